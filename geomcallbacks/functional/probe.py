@@ -45,7 +45,7 @@ class ProbeFeatures:
         # Scaling up a feature that is constant but for rounding would make noise a signal.
         spread = spread.where(spread > 1e-6 * mean.abs(), 1)
         train, test = (train - mean) / spread, (test - mean) / spread
-        self._variances, self._basis = _principal_axes(train)
+        self._variances, self._basis = principal_axes(train)
         self._train, self._test = train @ self._basis, test @ self._basis
         self._l2 = l2
 
@@ -87,7 +87,7 @@ class ProbeFeatures:
         return f"scored on only {rows} rows" if rows < _FEW_TEST_ROWS else None
 
 
-def _principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:
+def principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:
     """The non-zero eigenvalues of ``xᵀx`` and their axes, in whose span the optimum lies."""
     wide = x.shape[0] < x.shape[1]
     values, vectors = torch.linalg.eigh(x @ x.T if wide else x.T @ x)

@@ -5,6 +5,8 @@ import torch
 from kit import Classifier, blobs, fit, last
 from sklearn.datasets import load_diabetes, load_digits
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import r2_score
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -12,6 +14,7 @@ from geomcallbacks import HeldOut, LinearProbe
 from geomcallbacks.callbacks.probe_rows import choose_rows
 from geomcallbacks.functional import probe_accuracy, probe_r2
 from geomcallbacks.functional.probe import ProbeFeatures
+from geomcallbacks.functional.ridge import ridge_readout
 
 
 def split(load, rows):
@@ -59,3 +62,19 @@ def test_hidden_knowledge_shows_as_a_gap():
     assert last(probe.history, "probe_gap/val") == pytest.approx(score - own)
     assert last(probe.history, "probe_initial/val") == score
     assert last(probe.history, "probe_control/val") == pytest.approx(1 / 3, abs=0.12)
+
+
+@pytest.mark.parametrize("shape", [(60, 8), (30, 50)])
+def test_the_ridge_readout_equals_refitting_without_each_row(shape):
+    generator = torch.Generator().manual_seed(0)
+    z = torch.randn(shape, generator=generator, dtype=torch.float64)
+    labels = (z[:, :3] + torch.randn(len(z), 3, generator=generator)).argmax(1)
+    x, y = (z - z.mean(0)) / z.std(0), torch.eye(3, dtype=torch.float64)[labels]
+    left_out = torch.tensor(cross_val_predict(Ridge(0.1 * len(z)), x, y, cv=LeaveOneOut()))
+    found = ridge_readout(z, labels)
+    assert found.accuracy == pytest.approx((left_out.argmax(1) == labels).double().mean())
+    assert found.r2 == pytest.approx(r2_score(y, left_out, multioutput="variance_weighted"))
+    inputs, targets = x @ x.T, (y - y.mean(0)) @ (y - y.mean(0)).T
+    assert found.alignment == pytest.approx(
+        (inputs * targets).sum() / inputs.norm() / targets.norm()
+    )

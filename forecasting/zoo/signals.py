@@ -1,0 +1,106 @@
+"""A trained run as a line of the corpus, with its geometry from ``geomcallbacks.functional``."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from geomcallbacks import functional
+from geomcallbacks.functional.probe import ProbeFeatures, r_squared
+from geomcallbacks.functional.ridge import ridge_readout
+
+from .planning import Group
+from .settings import Settings
+from .tasks import IGNORE
+from .training import CLASS_SCORES, REAL_SCORES, Snapshots, Trained
+
+_PROBED_SHARE = 0.7
+_WIDE = 256  # as in LinearProbe
+
+
+def describe(run: Trained) -> dict[str, Any]:
+    settings, steps = run.settings, run.settings.measured_steps()
+    return {
+        "run": settings.name,
+        "settings": asdict(settings),
+        "horizon": settings.steps,
+        "steps": steps,
+        "learning_rate": _rounded(settings.learning_rates()[steps], 3),
+        "weight_norm": _rounded(run.weight_norms, 4),
+        "groups": {
+            group.name: _describe_group(group, snapshots, settings)
+            for group, snapshots in run.groups
+        },
+    }
+
+
+def _describe_group(group: Group, snapshots: Snapshots, settings: Settings) -> dict[str, Any]:
+    targets = torch.from_numpy(group.targets[: group.held_out])
+    real = targets.is_floating_point()
+    targets = targets if real else targets.long()
+    names = REAL_SCORES if real else CLASS_SCORES
+    series = {name: _rounded(each, 4) for name, each in zip(names, snapshots.scores.T, strict=True)}
+    if (targets != IGNORE).sum(1).max() == 1:
+        series.pop("sequence_accuracy", None)
+    geometry = _Geometry(group, targets.flatten(0, 1)[group.rows])
+    found: defaultdict[str, list[float]] = defaultdict(lambda: [math.nan] * len(snapshots.scores))
+    moments = zip(snapshots.first_states, snapshots.last_states, snapshots.answers, strict=True)
+    for index, moment in enumerate(moments if settings.trial is None else ()):  # sweeps need none
+        with suppress(ValueError, torch.linalg.LinAlgError):  # a run that diverged has gaps
+            for name, value in geometry.measure(*map(torch.from_numpy, moment)):
+                found[name][index] = value
+    series |= {name: _rounded(values, 3) for name, values in found.items()}
+    if real:
+        return {"chance": 0.0, "unlearnable": settings.random_targets, "series": series}
+    return {
+        "chance": round(functional.chance_level(targets), 5),
+        "sequence_chance": round(functional.chance_level(targets, "sequence"), 5),
+        "unlearnable": settings.random_targets,
+        "series": series,
+    }
+
+
+class _Geometry:
+    def __init__(self, group: Group, labels: Tensor) -> None:
+        examples = group.rows // group.targets.shape[1]
+        self._fitted = torch.from_numpy(examples <= np.quantile(examples, _PROBED_SHARE))
+        self._labels = labels
+        self._start: Tensor | None = None
+
+    def measure(self, first: Tensor, last: Tensor, answers: Tensor) -> Iterator[tuple[str, float]]:
+        centered = functional.spectrum_of(last, centered=True)
+        yield "rankme", functional.rankme(last)
+        yield "rankme_first", functional.rankme(first)
+        yield "rankme_covariance", functional.rankme(centered, "covariance")
+        yield "alpha_req", functional.alpha_req(centered)
+        yield "top_share", functional.top_direction_share(centered)
+        readout = ridge_readout(last, self._labels)
+        yield "ridge_r2", readout.r2
+        yield "label_alignment", readout.alignment
+        if readout.accuracy is not None:
+            yield "ridge_accuracy", readout.accuracy
+        yield from self._probe(last, answers)
+
+    def _probe(self, states: Tensor, answers: Tensor) -> Iterator[tuple[str, float]]:
+        fitted, labels, width = self._fitted, self._labels, states.shape[1]
+        l2 = 1.0 if width <= _WIDE else width / 5
+        features = ProbeFeatures(states[fitted], states[~fitted], l2=l2)
+        if labels.is_floating_point():
+            name, score = "probe_r2", features.regress(labels[fitted], labels[~fitted]).score
+            own = float(r_squared(answers[~fitted], labels[~fitted]))
+        else:
+            result = features.classify(labels[fitted], labels[~fitted], self._start)
+            name, score, self._start = "probe_accuracy", result.score, result.weights
+            own = float((answers == labels)[~fitted].double().mean())
+        yield name, score
+        yield "probe_gap", score - own
+
+
+def _rounded(values: Any, digits: int) -> list[float | None]:
+    return [float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in values]
