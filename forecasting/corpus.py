@@ -1,86 +1,98 @@
-"""The corpus's series, and what became of each task."""
+"""The corpus's runs, and the tasks that the forecast is fitted to and scored on."""
 
-import csv
 import gzip
+import hashlib
 import json
-import math
+import zlib
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from geomcallbacks.detection.acquisition import AcquisitionTracker
-from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL, Criterion
+import numpy as np
+
+from geomcallbacks.detection.forecast.finished import FinishedTask
+from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL, STAND_INS, Criterion, finite
 
 SERIES = Path(__file__).parent / "series"
+THRESHOLDS = (0.25, 0.5, 0.75)
 
-_ROLES = {"rankme": SIGNAL, "heldout_accuracy": BEHAVIOR, "heldout_loss": LOSS}
+_MOST_SCORED = 4  # tasks of one run
+
+Column = list[float | None]
+
+_ROLES = {
+    "heldout_accuracy": BEHAVIOR,
+    "heldout_r2": BEHAVIOR,
+    "heldout_loss": LOSS,
+    "rankme": SIGNAL,
+    **STAND_INS,
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """One task of one run. ``columns`` are by role, or by metric for further signals."""
+    """One group of one run. ``columns`` are by role, or by metric for further signals."""
 
     run: str
+    family: str
     group: str
     steps: list[int]
-    columns: dict[str, list[float | None]]
+    columns: Mapping[str, Column]
     chance: float
-    horizon: int
-    unlearnable: bool
+    sequence_chance: float
 
-    @property
-    def family(self) -> str:
-        return self.run.partition("-")[0]
+    def task(
+        self, criterion: Criterion, columns: Mapping[str, Column], chance: float | None = None
+    ) -> FinishedTask:
+        rows = [
+            (step, finite({role: values[index] for role, values in columns.items()}))
+            for index, step in enumerate(self.steps)
+        ]
+        chance = self.chance if chance is None else chance
+        return FinishedTask(self.run, self.group, rows, chance, self.steps[-1], criterion)
 
-    @cached_property
-    def acquired(self) -> int | None:
-        tracker = AcquisitionTracker(Criterion())
-        for step, behavior in zip(self.steps, self.columns[BEHAVIOR], strict=True):
-            if behavior is not None:
-                tracker.add(step, behavior, self.chance)
-        return tracker.step
 
-    @property
-    def censored(self) -> bool:
-        """Cut before its horizon with the task still open, which is not a failure."""
-        return self.acquired is None and self.steps[-1] < self.horizon
+def read_runs(path: Path) -> Iterator[dict[str, Any]]:
+    with gzip.open(path, "rt", encoding="utf-8") as file:
+        yield from map(json.loads, file)
+
+
+def series_in(run: Mapping[str, Any]) -> Iterator[Series]:
+    shared = {name: run[name] for name in ("learning_rate", "weight_norm") if name in run}
+    if "learning_rate" in run:
+        shared["learning_rate_ahead"] = _rate_ahead(run["steps"], run["learning_rate"])
+    for name, group in run["groups"].items():
+        columns = {_ROLES.get(metric, metric): each for metric, each in group["series"].items()}
+        chances = group["chance"], group.get("sequence_chance", group["chance"])
+        family = run["settings"]["family"]
+        yield Series(run["run"], family, name, run["steps"], columns | shared, *chances)
+
+
+def _rate_ahead(steps: list[int], rates: list[float]) -> list[float]:
+    """The mean rate of the rest of the run, as a share of the highest so far."""
+    areas = np.diff(steps) * np.add(rates[1:], rates[:-1]) / 2
+    ahead = areas[::-1].cumsum()[::-1] / np.subtract(steps[-1], steps[:-1])
+    return np.minimum(np.append(ahead, rates[-1]) / np.maximum.accumulate(rates), 1).tolist()
 
 
 def load_corpus() -> list[Series]:
-    found = []
-    for path in sorted(SERIES.glob("*.json.gz")):
-        run = json.loads(gzip.decompress(path.read_bytes()))
-        for group, metrics in run["groups"].items():
-            columns = {_ROLES.get(metric, metric): values for metric, values in metrics.items()}
-            chance = columns.pop("heldout_chance")[0]
-            columns["first_layer_rankme"] = metrics[min(m for m in metrics if "_layers/" in m)]
-            losses = zip(columns["heldout_loss_permuted"], columns[LOSS], strict=True)
-            columns["loss_gain"] = [
-                a and b and math.asinh(math.log(a / b) / 0.02) for a, b in losses
-            ]
-            name, unlearnable = path.name.partition(".")[0], group in run["unlearnable"]
-            found.append(
-                Series(name, group, run["steps"], columns, chance, run["horizon"], unlearnable)
-            )
-    return found
+    paths = sorted(SERIES.glob("*.jsonl.gz"))
+    return [series for path in paths for run in read_runs(path) for series in series_in(run)]
 
 
-def load_csv(path: Path) -> list[Series]:
-    """Finished runs from elsewhere, with the columns run, group, shuffled, step, rankme,
-    accuracy, loss and chance."""
-    rows = defaultdict(list)
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        for row in csv.DictReader(file):
-            rows[row["run"], row["group"]].append(row)
-    found = []
-    for (run, group), own in rows.items():
-        names = {SIGNAL: "rankme", BEHAVIOR: "accuracy", LOSS: "loss"}
-        columns: dict[str, list[float | None]] = {
-            role: [float(row[name]) for row in own] for role, name in names.items()
-        }
-        steps, chance = [int(row["step"]) for row in own], float(own[0]["chance"])
-        found.append(
-            Series(run, group, steps, columns, chance, steps[-1], own[0]["shuffled"] == "1")
-        )
-    return found
+def corpus_digest() -> str:
+    """Of the text, which no change of the compressor alters."""
+    texts = (gzip.decompress(path.read_bytes()) for path in sorted(SERIES.glob("*.jsonl.gz")))
+    return hashlib.sha256(b"".join(texts)).hexdigest()[:12]
+
+
+def scored_part(corpus: Iterable[Series]) -> list[Series]:
+    """A few tasks of each run, or the runs of two dozen would outweigh all other families."""
+    by_run = defaultdict(list)
+    for series in corpus:
+        by_run[series.run].append(series)
+    for tasks in by_run.values():
+        tasks.sort(key=lambda each: zlib.crc32(f"{each.run}/{each.group}".encode()))
+    return [series for tasks in by_run.values() for series in tasks[:_MOST_SCORED]]

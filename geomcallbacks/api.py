@@ -19,7 +19,7 @@ from .callbacks.rankme import RankMe
 from .callbacks.schedules import Budget, Epochs, Every, LogSpaced
 from .callbacks.subspace_pga import SubspacePGA
 from .callbacks.suite import geometry_suite
-from .callbacks.task_accuracy import TaskAccuracy
+from .callbacks.task_accuracy import TaskAccuracy, TrainingAccuracy
 from .detection import Event, Forecast, replay
 from .history import History
 
@@ -48,6 +48,7 @@ __all__ = [
     "SetupError",
     "SubspacePGA",
     "TaskAccuracy",
+    "TrainingAccuracy",
     "analyze",
     "geometry_suite",
     "replay",

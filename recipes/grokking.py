@@ -49,6 +49,7 @@ class Grokking(Recipe):
         split = round(train_share * len(sums))
         self.examples = inputs[:split], sums[:split]
         self.held_out = HeldOut((inputs[split:], sums[split:]), batch_size=512, model="net")
+        self.trained_on = HeldOut(self.examples, size=256, batch_size=512, model="net")
         self.batch_size, self.every = min(batch_size, split), every
 
     def forward(self, pairs: Tensor) -> Tensor:
@@ -60,4 +61,4 @@ class Grokking(Recipe):
         return inputs[chosen], sums[chosen]
 
     def measures(self) -> list[Callback]:
-        return geometry_suite(self.held_out, every=self.every)
+        return geometry_suite(self.held_out, train=self.trained_on, every=self.every)

@@ -1,14 +1,13 @@
 """PhaseDetector over a series of models."""
 
-import math
 from collections.abc import Collection, Mapping
 
 from geomcallbacks.access.errors import SetupError
 from geomcallbacks.callbacks.alerts import summarize_events
 from geomcallbacks.callbacks.engine.console import Console, describe_error
+from geomcallbacks.callbacks.engine.pruning import is_pruning
 from geomcallbacks.callbacks.phase_detector import PhaseDetector
 from geomcallbacks.detection.detector import TOPIC, Plan
-from geomcallbacks.detection.recorder import Recorder
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL, groups_of, wire
 from geomcallbacks.history import History, Info
 
@@ -37,12 +36,11 @@ class Follower:
                 "the events that depend on it are missing.",
             )
         first, last = steps
-        plan = Plan(wirings, detector.criterion, _horizon(detector, last))
+        plan = detector.plan(wirings, last)
         named = dict(behavior) if isinstance(behavior, Mapping) else behavior
         data = plan.as_data() | {"names": {SIGNAL: signal, BEHAVIOR: named}}
         _record_plan(history, Info(first, TOPIC, data))
-        earliest = Plan.from_data(history.info(TOPIC)[0].data)
-        self._recorder = Recorder(history, earliest, detector._roadmap)
+        self._recorder = detector.recorder(history, plan)
 
     def catch_up(self) -> None:
         events, on_event = self._recorder.catch_up(), self._detector.responses.on_event
@@ -53,23 +51,27 @@ class Follower:
                 if on_event:
                     on_event(event)
             except Exception as error:
-                if self._detector.strict:
+                if self._detector.strict or is_pruning(error):
                     raise
                 self._console.warn_once("on_event", f"on_event failed ({describe_error(error)}).")
 
 
-def _horizon(detector: PhaseDetector, last_step: int) -> int | None:
-    horizon = last_step if detector.horizon == "auto" else detector.horizon
-    return int(horizon) if horizon and math.isfinite(horizon) else None
-
-
 def _record_plan(history: History, info: Info) -> None:
-    """A series that has grown has a later horizon. Nothing else may change."""
-    known = next((each.data for each in reversed(history.info(TOPIC))), None)
-    if known and any(known[part] != info.data[part] for part in ("wirings", "criterion")):
+    """A series that has grown has a later horizon, and perhaps a newer forecaster."""
+    plan = Plan.from_data(info.data)
+    known = next((Plan.from_data(each.data) for each in reversed(history.info(TOPIC))), None)
+    if known and _followed(known) != _followed(plan):
         raise SetupError(
             "The folder holds an analysis with another PhaseDetector. Choose another folder, or "
             "try these settings on its history with replay(history, ...)."
         )
-    if not known or known["horizon"] != info.data["horizon"]:
+    if known != plan:
         history.add(info)
+
+
+def _followed(plan: Plan) -> object:
+    """What may not change. The further signals that a forecast reads may, between releases."""
+    return plan.criterion, {
+        group: (wiring.keys.get(SIGNAL), wiring.keys.get(BEHAVIOR), wiring.chance)
+        for group, wiring in plan.wirings.items()
+    }

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from geomcallbacks.access.errors import SetupError, near_matches
+from geomcallbacks.detection.phases import is_stalled
 from geomcallbacks.detection.settings import EVENT_KINDS
 from geomcallbacks.history import Event, Info
 from geomcallbacks.history.restoring import LASTING_TOPIC
 
 from .alerts import Webhook, alert_wandb, summarize_events
 from .engine import trainer_facts
+from .engine.pruning import is_pruning
 from .engine.run import Run
 
 Kinds = str | Sequence[str] | None
@@ -44,7 +46,9 @@ class StopRule:
         return named
 
     def is_met(self, events: Sequence[Event], groups: Collection[str]) -> bool:
-        reached = {event.group for event in events if event.kind in self.kinds}
+        reached = {event.group for event in events if event.kind in self.kinds - {"stalled"}}
+        if "stalled" in self.kinds:
+            reached |= {g for g in groups if is_stalled(e for e in events if e.group == g)}
         awaited = self.awaited(groups)
         if self.groups == "any" or not reached:
             return bool(reached)
@@ -63,6 +67,10 @@ class Responses:
     checkpoint_on: frozenset[str]
     alert_on: frozenset[str]
     strict: bool
+
+    def alerts(self, kind: str) -> bool:
+        """Whoever is told of a stall is also told when it no longer stands."""
+        return kind in self.alert_on or (kind == "stall_withdrawn" and "stalled" in self.alert_on)
 
 
 class Responder:
@@ -84,14 +92,10 @@ class Responder:
         run, responses = self._run, self._responses
         for line in summarize_events(events):
             run.console.say(line)
-        for event in events:
-            if responses.on_event and run.ranks.is_first:
-                with run.guarded("on_event", responses.strict):
-                    responses.on_event(event)
         if events:
-            if responses.on_event:  # it runs on one rank, and stopping only that one would hang
-                run.trainer.should_stop = run.ranks.from_first(run.trainer.should_stop)
-            self._alert([event for event in events if event.kind in responses.alert_on])
+            if responses.on_event:
+                self._call(responses.on_event, events)
+            self._alert([event for event in events if responses.alerts(event.kind)])
             self._stop_is_due = self._should_stop()
         if kinds := sorted({event.kind for event in events} & responses.checkpoint_on):
             self._save_checkpoint("-".join(kinds))
@@ -101,6 +105,21 @@ class Responder:
     def close(self) -> None:
         if self._webhook:
             self._webhook.close()
+
+    def _call(self, on_event: Callable[[Event], Any], events: Sequence[Event]) -> None:
+        """It runs on one rank, and stopping or pruning only that one would hang the others."""
+        run, pruned = self._run, None
+        try:
+            for event in events if run.ranks.is_first else ():
+                with run.guarded("on_event", self._responses.strict):
+                    on_event(event)
+        except Exception as error:
+            if not is_pruning(error):
+                raise
+            pruned = error
+        run.trainer.should_stop, pruned = run.ranks.from_first((run.trainer.should_stop, pruned))
+        if pruned:
+            raise pruned
 
     def _should_stop(self) -> bool:
         history = self._run.history

@@ -12,6 +12,7 @@ from dataclasses import asdict
 from typing import Any
 
 from geomcallbacks.access.errors import SetupError
+from geomcallbacks.detection.forecast.alarms import ALARM_KINDS
 from geomcallbacks.history import Event
 
 _MOST_LINES = 3
@@ -28,7 +29,7 @@ def summarize_events(events: Sequence[Event]) -> Iterator[str]:
     """A line for each event, but one for a turn of the signal that many groups take together."""
     for kind in dict.fromkeys(event.kind for event in events):
         alike = [event for event in events if event.kind == kind]
-        if len(alike) > _MOST_LINES and kind not in ("precursor", "stalled"):
+        if len(alike) > _MOST_LINES and kind not in ALARM_KINDS:
             first, last = min(e.step for e in alike), max(e.step for e in alike)
             when = f"step {first}" if first == last else f"steps {first} to {last}"
             yield f"{', '.join(event.group for event in alike)}: {kind} at {when}"

@@ -24,6 +24,8 @@ _PRODUCERS = {
     "heldout_r2": "TaskAccuracy",
     "probe_accuracy": "LinearProbe",
     "probe_r2": "LinearProbe",
+    "ridge_r2": "LinearProbe",
+    "ridge_accuracy": "LinearProbe",
     "hessian_top": "HessianSpectrum",
     "hessian_trace": "HessianSpectrum",
     "llc": "LLC",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
@@ -11,6 +12,7 @@ from geomcallbacks.access.layers import Layers
 from geomcallbacks.access.subject import Group, Subject
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.probe import ProbeFeatures, r_squared
+from geomcallbacks.functional.ridge import ridge_readout
 
 from .engine.measurer import Reading
 from .engine.shared_pass import SharedPass
@@ -20,6 +22,7 @@ from .scores import Predictions
 from .task_accuracy import NO_TARGETS
 
 _WIDE = 256
+_RIDGE_ROWS = 512  # as in the runs that the forecast was fitted on
 
 
 class LinearProbe(MeasuringCallback):
@@ -27,7 +30,8 @@ class LinearProbe(MeasuringCallback):
 
     It is fitted on 70% of the examples and scored on the rest. The last layer's score is the
     headline. Beside it stand its first value, a control fitted to shuffled labels, the model's
-    own score on the same rows, and the gap between the probe and the model.
+    own score on the same rows, and the gap between the probe and the model. A ridge regression
+    on the last layer, scored on each row left out in turn, is a steadier second opinion.
 
     Args:
         layers: Names, globs or module types. Defaults to the repeated blocks.
@@ -83,7 +87,8 @@ class LinearProbe(MeasuringCallback):
         if not self.subject.groups[group].misfit:
             names += [f"model_{score}", "gap"]
         layers = [f"probe_layers/{group}/{site.name}" for site in self._sites]
-        return [*(f"probe_{name}/{group}" for name in names), *layers]
+        ridge = [f"ridge_{name}/{group}" for name in dict.fromkeys(["r2", score])]
+        return [*(f"probe_{name}/{group}" for name in names), *layers, *ridge]
 
     def request(self, shared: SharedPass) -> None:
         for site in self._sites:
@@ -110,6 +115,11 @@ class LinearProbe(MeasuringCallback):
             own = _model_score(shared.result(Predictions).all(), choice)
             yield f"probe_model_{name}/{group}", own
             yield f"probe_gap/{group}", Estimate(score - own, score.note)
+        sample = torch.linspace(0, len(rows) - 1, min(len(rows), _RIDGE_ROWS)).round().long()
+        readout = ridge_readout(rows[sample], choice.labels[sample])
+        yield f"ridge_r2/{group}", readout.r2
+        if readout.accuracy is not None:
+            yield f"ridge_accuracy/{group}", readout.accuracy
 
     def _fit(
         self, features: ProbeFeatures, labels: Tensor, choice: RowChoice, key: str

@@ -13,8 +13,9 @@ from geomcallbacks.access.errors import SetupError
 from geomcallbacks.detection import Forecast, replay, summarize
 from geomcallbacks.detection.comparison import Roadmap
 from geomcallbacks.detection.detector import TOPIC, Plan
+from geomcallbacks.detection.forecast.model import as_forecaster
 from geomcallbacks.detection.recorder import Recorder
-from geomcallbacks.detection.settings import BEHAVIOR, Criterion, Mode
+from geomcallbacks.detection.settings import Criterion, Mode, Target, Wiring
 from geomcallbacks.detection.table import closing_table
 from geomcallbacks.history import Event, History
 
@@ -24,13 +25,23 @@ from .base import RunCallback
 from .engine import trainer_facts
 from .engine.run import Run
 from .followed import Followed, check_chance
+from .goals import check_direction, check_goals, describe_levels
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Following:
+    plan: Plan
     followed: Followed
     recorder: Recorder
     responder: Responder
+    introduced: bool = False
+
+    def describe(self, history: History) -> str:
+        line, horizon = f"PhaseDetector follows {self.followed.describe()}", self.plan.horizon
+        if (levels := describe_levels(self.plan, history)) is None:
+            return f"{line}, so there is no forecast"
+        until = f"step {horizon}" if horizon else "no known last step, so no forecast"
+        return f"{line}; target: {levels}; horizon: {until}"
 
 
 class PhaseDetector(RunCallback):
@@ -40,18 +51,20 @@ class PhaseDetector(RunCallback):
         signal: The metric whose collapse and recovery are followed.
         behavior: The metric that tells whether a task is acquired, or a mapping by group. Either
             may be one that you log yourself, such as ``"val_acc"`` or ``"acc_{group}"``.
-        threshold: Acquired means ``behavior >= chance + threshold * (1 - chance)``.
+        target: The level at which it is acquired, in the metric's own unit, or levels by group.
+        threshold: Without a target, the level is ``chance + threshold * (1 - chance)``: 0.5.
         chance: A number, a mapping by group, or ``"auto"``: measured, or 0 for your own metric.
         patience: How many times in a row that must hold.
-        mode: With ``"min"``, acquired means ``behavior <= threshold``, as suits a loss.
+        mode: With ``"min"``, the behaviour must fall to the target, as suits a loss.
         horizon: The step by which acquisition is forecast. ``"auto"`` is the Trainer's last.
+        forecaster: A file from ``geomcallbacks backtest --fit``, in place of the bundled one.
         reference: A smaller model's ``History``, or its path, as a ``roadmap`` for this run.
         stop_on: Event kinds on which to save a checkpoint and stop, once ``min_steps`` allows.
         stop_groups: Whose events that takes: ``"all"``, ``"any"``, or all of some named groups.
         checkpoint_on: Event kinds on which to save a checkpoint.
         alert_on: Event kinds to send to the webhook and, with a ``WandbLogger``, as W&B alerts.
         webhook: A URL that takes JSON, such as Slack's.
-        on_event: Called with each ``Event``, on the first rank.
+        on_event: Called with each ``Event``, on the first rank. It may raise ``TrialPruned``.
         dirpath: Where the run's ``geometry.jsonl`` goes, instead of the logger's folder.
         strict: Let an error in ``on_event`` or in saving end the run.
     """
@@ -61,11 +74,13 @@ class PhaseDetector(RunCallback):
         *,
         signal: str | None = "rankme",
         behavior: str | Mapping[str, str] | None = "heldout_accuracy",
-        threshold: float = 0.5,
+        target: Target | None = None,
+        threshold: float | None = None,
         chance: Literal["auto"] | float | Mapping[str, float] = "auto",
         patience: int = 3,
         mode: Mode = "max",
         horizon: Literal["auto"] | int | None = "auto",
+        forecaster: str | os.PathLike[str] | None = None,
         reference: str | os.PathLike[str] | History | None = None,
         stop_on: Kinds = None,
         stop_groups: str | Sequence[str] = "all",
@@ -83,7 +98,9 @@ class PhaseDetector(RunCallback):
             raise SetupError(f"on_event must be a function that takes an Event, not {on_event!r}.")
         self.signal, self.behavior, self.horizon = signal, behavior, horizon
         self.chance = check_chance(chance)
-        self.criterion = Criterion(threshold, patience, mode)
+        self.criterion = Criterion().changed(threshold, patience, mode, target)
+        self.forecaster = as_forecaster(forecaster)
+        check_direction(behavior, self.criterion)
         self.responses = Responses(
             on_event,
             StopRule(event_kinds("stop_on", stop_on), stop_groups),
@@ -107,17 +124,24 @@ class PhaseDetector(RunCallback):
 
     @property
     def forecasts(self) -> list[Forecast]:
-        """One for each measurement and group, until its task is acquired."""
-        return list(
-            (
-                self._following.recorder.detector if self._following else replay(self.history)
-            ).forecasts
-        )
+        """One for each reading of a group's behaviour, until its task is acquired."""
+        if self._following:
+            return list(self._following.recorder.detector.forecasts)
+        return replay(self.history, forecaster=self.forecaster).forecasts
 
     @property
     def roadmap(self) -> dict[str, float]:
         """The step at which each open task should come, by the reference at this run's pace."""
         return self._roadmap.expected(self.events) if self._roadmap else {}
+
+    def plan(self, wirings: Mapping[str, Wiring], last_step: int | None) -> Plan:
+        """For these groups, in a run whose last step is ``last_step`` if that is known."""
+        horizon = last_step if self.horizon == "auto" else self.horizon
+        known = int(horizon) if horizon and math.isfinite(horizon) else None
+        return Plan(wirings, self.criterion, known, self.forecaster.identity)
+
+    def recorder(self, history: History, plan: Plan) -> Recorder:
+        return Recorder(history, plan, self.forecaster, self._roadmap)
 
     def gives_way(self, members: Sequence[RunCallback]) -> bool:
         detectors = [member for member in members if isinstance(member, PhaseDetector)]
@@ -130,24 +154,20 @@ class PhaseDetector(RunCallback):
                 "mapping from group to metric."
             )
         followed = Followed(run, self.signal, self.behavior, self.chance)
-        if not followed.has(BEHAVIOR) and "acquired" in self.responses.stop.kinds:
-            raise SetupError(
-                "stop_on='acquired' needs a behaviour. Add TaskAccuracy(), or name a metric that "
-                "you log with PhaseDetector(behavior=...)."
-            )
-        plan = Plan(followed.wirings, self.criterion, self._last_step(run.trainer))
+        plan = self.plan(followed.wirings, trainer_facts.last_step(run.trainer))
+        for doubt in check_goals(plan, self.responses.stop, run.history):
+            run.console.warn_once(doubt, doubt)
         self._announce_roadmap(run, plan)
         url = self._webhook.get_secret_value() if self._webhook else None
         responder = Responder(run, self.responses, plan.wirings, url)
-        self._following = _Following(
-            followed, Recorder(run.history, plan, self._roadmap), responder
-        )
+        self._following = _Following(plan, followed, self.recorder(run.history, plan), responder)
         run.note(TOPIC, plan.as_data() | {"names": followed.names})
-        until = f"step {plan.horizon}" if plan.horizon else "no known last step, so no forecast"
-        run.console.say(f"PhaseDetector follows {followed.describe()}; horizon: {until}")
 
     def on_run_update(self, run: Run) -> None:
         assert self._following
+        if not self._following.introduced:  # only now is a measured chance level known
+            self._following.introduced = True
+            run.console.say(self._following.describe(run.history))
         self._following.followed.record_logged()
         self._following.responder.respond(self._following.recorder.catch_up())
 
@@ -178,11 +198,6 @@ class PhaseDetector(RunCallback):
         order = ", ".join(f"{group} ({step:.0f})" for group, step in self.roadmap.items())
         never = ", ".join(self._roadmap.never) or "none"
         run.console.say(f"Expected from the reference: {order or 'none'}. It never got: {never}.")
-
-    def _last_step(self, trainer: Trainer) -> int | None:
-        if self.horizon == "auto":
-            return trainer_facts.last_step(trainer)
-        return int(self.horizon) if self.horizon and math.isfinite(self.horizon) else None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_following": None}

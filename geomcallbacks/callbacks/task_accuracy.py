@@ -31,6 +31,9 @@ class TaskAccuracy(MeasuringCallback):
             chance level is what it gives for always guessing the commonest target.
     """
 
+    split = "heldout"
+    """What its keys begin with."""
+
     def __init__(
         self,
         held_out: HeldOut | None = None,
@@ -67,7 +70,7 @@ class TaskAccuracy(MeasuringCallback):
     def keys(self, group: str) -> list[str]:
         kind = self._kind(self.subject.groups[group])
         names = {"values": ["r2"], "loss": []}.get(kind, ["accuracy", "chance"])
-        return [f"heldout_{name}/{group}" for name in (*names, "loss")]
+        return [f"{self.split}_{name}/{group}" for name in (*names, "loss")]
 
     def request(self, shared: SharedPass) -> None:
         shared.request(MeanLoss)
@@ -80,19 +83,19 @@ class TaskAccuracy(MeasuringCallback):
         group, targets, kind = shared.group.name, shared.group.targets, self._kind(shared.group)
         if kind == "metric":
             metric = shared.result(CustomMetric, self.metric)
-            yield f"heldout_accuracy/{group}", metric.value()
-            yield f"heldout_chance/{group}", metric.chance()
+            yield f"{self.split}_accuracy/{group}", metric.value()
+            yield f"{self.split}_chance/{group}", metric.chance()
         elif kind == "classes" and targets is not None:
             predictions = shared.result(Predictions).all()
-            yield f"heldout_accuracy/{group}", accuracy(predictions, targets, self.unit)
-            yield f"heldout_chance/{group}", self._chance[group]
+            yield f"{self.split}_accuracy/{group}", accuracy(predictions, targets, self.unit)
+            yield f"{self.split}_chance/{group}", self._chance[group]
         elif kind == "values" and targets is not None:
             known = ~targets.isnan().any(-1)
             score = r_squared(shared.result(Predictions).all()[known], targets[known])
-            yield f"heldout_r2/{group}", Estimate(score, score.note, shared.group.doubt)
+            yield f"{self.split}_r2/{group}", Estimate(score, score.note, shared.group.doubt)
         note = _COUPLED if shared.group.coupled else None
         loss = shared.result(MeanLoss).mean()
-        yield f"heldout_loss/{group}", Estimate(loss, note, shared.group.doubt)
+        yield f"{self.split}_loss/{group}", Estimate(loss, note, shared.group.doubt)
 
     def _kind(self, group: Group) -> str:
         if group.targets is None or group.misfit:
@@ -100,3 +103,24 @@ class TaskAccuracy(MeasuringCallback):
         if self.metric is not None:
             return "metric"
         return "values" if group.targets.is_floating_point() else "classes"
+
+
+class TrainingAccuracy(TaskAccuracy):
+    """``TaskAccuracy`` on training examples, which shows the forecast what is memorised.
+
+    Its ``held_out`` defaults to a sample of the Trainer's training data. With several tasks, give
+    it groups of the same names.
+    """
+
+    split = "train"
+
+    def __init__(
+        self,
+        held_out: HeldOut | None = None,
+        *,
+        unit: Unit = "token",
+        metric: Metric | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        given = HeldOut("train", size=256) if held_out is None else held_out
+        super().__init__(given, unit=unit, metric=metric, **options)

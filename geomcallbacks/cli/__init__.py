@@ -12,6 +12,7 @@ _COMMANDS = {
     "train": ("train", "train a bundled recipe"),
     "list": ("configs", "list the bundled recipes"),
     "replay": ("replay", "find events and forecasts in recorded curves"),
+    "backtest": ("backtest", "score the forecast on finished runs, or adapt it to them"),
     "report": ("report", "write report.html for one run, or a comparison of several"),
     "analyze": ("analyze", "measure finished models or a series of checkpoints"),
 }

@@ -35,6 +35,19 @@ def read_recording(path: str, step_column: str | None, run: str | None) -> Histo
     raise ValueError(f"{path} holds no geometry.jsonl, TensorBoard events or metrics.csv.")
 
 
+def find_recordings(path: str) -> list[str]:
+    """Every run that a file or folder holds: its histories, else its events, else its CSV files."""
+    place = Path(path)
+    if "://" not in path and not place.is_dir():
+        return [path]
+    if histories := find_runs(path):
+        return histories
+    folders = {file.parent for file in place.rglob("*tfevents*")}
+    if found := folders or set(place.rglob("metrics.csv")) or set(place.rglob("*.csv")):
+        return sorted(map(str, found))
+    raise ValueError(f"{path} holds no geometry.jsonl, TensorBoard events or CSV files.")
+
+
 def _only(found: list[Path], folder: Path) -> Path:
     if len(found) > 1:
         listed = "\n  ".join(map(str, found[:20]))

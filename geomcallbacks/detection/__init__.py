@@ -3,7 +3,7 @@
 from geomcallbacks.history import Event
 
 from .comparison import Agreement, compare_runs
-from .forecast import Forecast
+from .forecast import Forecast, Forecaster
 from .replaying import replay
 from .stages import Stage, stage_boundaries, stages
 from .summary import GroupSummary, summarize
@@ -12,6 +12,7 @@ __all__ = [
     "Agreement",
     "Event",
     "Forecast",
+    "Forecaster",
     "GroupSummary",
     "Stage",
     "compare_runs",

@@ -5,23 +5,32 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from geomcallbacks.history import Entry, Event, Info, Measurement
+from geomcallbacks.history import Entry, Event, History, Info, Measurement
 
-from .forecast import Forecast
-from .forecaster import Forecaster, bundled_forecaster
+from .forecast import Forecast, Forecaster
+from .forecast.alarms import ALARM_KINDS
 from .group import GroupDetector
-from .settings import BEHAVIOR, Criterion, Wiring
+from .settings import Criterion, Wiring
 
 TOPIC = "detector"
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything that the detector's answers depend on, besides the measurements."""
+    """Everything that the detector's answers depend on, besides the measurements.
+
+    Attributes:
+        forecaster: Its ``identity``. A history may lack it.
+    """
 
     wirings: Mapping[str, Wiring]
     criterion: Criterion
     horizon: int | None
+    forecaster: str | None = None
+
+    def level(self, group: str, history: History) -> float:
+        """The behaviour at which a group counts as acquired."""
+        return self.criterion.for_group(group).level(self.wirings[group].chance_in(history))
 
     def as_data(self) -> dict[str, Any]:
         return asdict(self)
@@ -29,24 +38,27 @@ class Plan:
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> "Plan":
         wirings = {group: Wiring(**wiring) for group, wiring in data["wirings"].items()}
-        return cls(wirings, Criterion(**data["criterion"]), data["horizon"])
+        criterion = Criterion(**data["criterion"])
+        return cls(wirings, criterion, data["horizon"], data.get("forecaster"))
 
 
 class Detector:
-    """Takes a history's entries one by one. The live callback and ``replay`` both run this."""
+    """Takes a history's entries one by one. The live callback and ``replay`` both run this.
 
-    def __init__(self, plan: Plan, forecaster: Forecaster | None = None) -> None:
-        forecaster = forecaster or bundled_forecaster()
+    Where a stored plan says that a stretch was forecast in another way, such as by an earlier
+    release, its stored alarms and forecasts stand, and none are made anew.
+    """
+
+    def __init__(self, plan: Plan, forecaster: Forecaster) -> None:
         self.events: list[Event] = []
         self.forecasts: list[Forecast] = []
         self.horizon = plan.horizon
         self.groups = {
-            group: GroupDetector(group, wiring, plan.criterion, forecaster)
+            group: GroupDetector(group, wiring, plan.criterion.for_group(group), forecaster)
             for group, wiring in plan.wirings.items()
         }
-        # Beside groups that have a behaviour, one without is no task, and gets no forecast.
-        self._tasks = {g for g, wiring in plan.wirings.items() if BEHAVIOR in wiring.keys}
-        self._tasks = self._tasks or set(plan.wirings)
+        self._method = (forecaster.identity, plan.criterion)
+        self._forecasts_anew = True
         self._readers = defaultdict(list)
         for group, wiring in plan.wirings.items():
             for role, key in wiring.keys.items():
@@ -55,19 +67,35 @@ class Detector:
     def feed(self, entry: Entry) -> list[Event]:
         """The events that this entry makes known."""
         if isinstance(entry, Info) and entry.topic == TOPIC:
-            self.horizon = entry.data["horizon"]  # a resumed run may have been extended
-        if not isinstance(entry, Measurement):
-            return []
+            stored = Plan.from_data(entry.data)
+            self.horizon = stored.horizon  # a resumed run may have been extended
+            self._forecasts_anew = (stored.forecaster, stored.criterion) == self._method
+        if isinstance(entry, Event) and not self._forecasts_anew:
+            return self._adopt(entry)
+        return self._measured(entry) if isinstance(entry, Measurement) else []
+
+    def _measured(self, entry: Measurement) -> list[Event]:
         readings: dict[str, dict[str, float | None]] = defaultdict(dict)
         for key, value in entry.values.items():
             for group, role in self._readers.get(key, ()):
                 readings[group][role] = value
-        found = []
+        found: list[Event] = []
         for group, detector in self.groups.items():
+            forecast = None if self._forecasts_anew else Forecast.stored_in(entry, group)
             if group in readings:
-                horizon = self.horizon if group in self._tasks else None
-                events, forecast = detector.update(entry.step, readings[group], horizon)
-                found += events
-                self.forecasts += [forecast] if forecast and group in self._tasks else []
+                events, made = detector.update(
+                    entry.step, readings[group], self.horizon, self._forecasts_anew
+                )
+                found, forecast = found + events, forecast or made
+            self.forecasts += [forecast] if forecast else []
         self.events += found
         return found
+
+    def _adopt(self, event: Event) -> list[Event]:
+        if event in self.events:  # it takes its stored place among the alarms
+            self.events.append(self.events.pop(self.events.index(event)))
+        elif event.kind in ALARM_KINDS and event.group in self.groups:
+            self.groups[event.group].outlook.alarms.note(event.kind)
+            self.events.append(event)
+            return [event]
+        return []

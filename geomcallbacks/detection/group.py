@@ -1,17 +1,15 @@
 """One group's readings in, its events and forecasts out."""
 
-import math
 from collections.abc import Iterator, Mapping
 
 from geomcallbacks.history import Event
 
 from .acquisition import AcquisitionTracker
 from .dips import DipTracker, Turn
-from .forecast import Forecast
-from .forecaster import Forecaster
-from .outlook import Outlook
+from .forecast import Forecast, Forecaster
+from .forecast.outlook import Outlook
 from .phases import has_gap
-from .settings import BEHAVIOR, CHANCE, LLC, SIGNAL, Criterion, Wiring
+from .settings import BEHAVIOR, CHANCE, LLC, SIGNAL, Criterion, Wiring, finite
 from .smoothing import Point
 from .stages import StageTracker
 
@@ -39,22 +37,22 @@ class GroupDetector:
         self._forecast_at: int | None = None
 
     def update(
-        self, step: int, readings: Mapping[str, float | None], horizon: int | None
+        self, step: int, readings: Mapping[str, float | None], horizon: int | None, forecasts: bool
     ) -> tuple[list[Event], Forecast | None]:
         """Take the readings of one step, by role. Missing and non-finite ones are skipped."""
-        known = {k: v for k, v in readings.items() if v is not None and math.isfinite(v)}
+        known = finite(readings)
         self._chance = known.get(CHANCE, self._chance)
-        found, forecast = list(self._find(step, known)), None
+        found, forecast = list(self._find(step, known, forecasts)), None
         if self._acquisition.step is None:
-            self.outlook.observe(step, known, self._chance)
-            if known.keys() & {SIGNAL, BEHAVIOR} and step != self._forecast_at:
+            self.outlook.observe(step, known)
+            if forecasts and BEHAVIOR in known and step != self._forecast_at:
                 self._forecast_at = step
                 met_at = next(iter(self._acquisition.streak), None)
                 forecast = self.outlook.forecast(step, horizon, self._chance, met_at)
-                found += self._alarms(forecast, horizon) if met_at is None else []
+                found += self._alarms(forecast, horizon, met_at is not None)
         return [Event(kind, self.group, at, step, text) for kind, at, text in found], forecast
 
-    def _find(self, step: int, known: Mapping[str, float]) -> Iterator[Finding]:
+    def _find(self, step: int, known: Mapping[str, float], forecasts: bool) -> Iterator[Finding]:
         acquisition = self._acquisition
         self._has_behavior |= BEHAVIOR in known
         if SIGNAL in known:
@@ -67,18 +65,18 @@ class GroupDetector:
             text = f"the LLC changed by {stage.change:+.3g} in the stage from step {stage.start}"
             yield "stage_boundary", stage.end, text
         if BEHAVIOR in known and acquisition.add(step, known[BEHAVIOR], self._chance):
-            yield (
-                "acquired",
-                acquisition.streak[0],
-                self._describe_acquisition(acquisition.streak[0]),
-            )
+            began = acquisition.streak[0]
+            if forecasts and self.outlook.alarms.is_stalled:
+                yield "stall_withdrawn", step, "it was acquired after all"
+            yield "acquired", began, self._describe_acquisition(began)
 
-    def _alarms(self, forecast: Forecast, horizon: int | None) -> list[Finding]:
-        recovery = None
-        if self._recovered_at is not None:
-            recovery = f"{self._signal_name} recovered at step {self._recovered_at}"
-        alarm = self.outlook.alarm(forecast, horizon, recovery)
-        return [(alarm[0], forecast.step, alarm[1])] if alarm else []
+    def _alarms(self, forecast: Forecast, horizon: int | None, is_met: bool) -> list[Finding]:
+        spent = forecast.step / horizon if horizon else 0
+        may_grok = self.outlook.may_grok(self._chance)
+        return [
+            (kind, forecast.step, self.outlook.describe(kind, forecast, horizon, self._chance))
+            for kind in self.outlook.alarms.check(forecast.probability, spent, is_met, may_grok)
+        ]
 
     def _describe(self, turn: Turn) -> str:
         return (

@@ -22,6 +22,12 @@ def has_gap(recovery: int | None, acquired: int) -> bool:
     return recovery is not None and _BRIEF_DIP < recovery < 0.8 * acquired
 
 
+def is_stalled(events: Iterable[Event]) -> bool:
+    """Whether, among one group's events, a stall still stands."""
+    said = [e.kind for e in events if e.kind in ("stalled", "stall_withdrawn", "acquired")]
+    return said[-1:] == ["stalled"]
+
+
 def phase_changes(events: Iterable[Event]) -> list[tuple[int, str]]:
     """The step at which each phase of one group began. A recovery leaves a task acquired."""
     changes, acquired = [(0, FIRST_PHASE)], False

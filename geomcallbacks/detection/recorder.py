@@ -6,7 +6,7 @@ from geomcallbacks.history import Event, History, Measurement
 
 from .comparison import Roadmap
 from .detector import Detector, Plan
-from .forecast import Forecast, forecast_key
+from .forecast import Forecast, Forecaster, forecast_key
 
 
 class Recorder:
@@ -15,8 +15,10 @@ class Recorder:
     After a resume the earlier entries are fed again, which is all the state that it needs.
     """
 
-    def __init__(self, history: History, plan: Plan, roadmap: Roadmap | None = None) -> None:
-        self.detector = Detector(plan)
+    def __init__(
+        self, history: History, plan: Plan, forecaster: Forecaster, roadmap: Roadmap | None
+    ) -> None:
+        self.detector = Detector(plan, forecaster)
         self._history, self._roadmap = history, roadmap
         self._fed = self._forecasts_seen = 0
         self._recorded = Counter((event.kind, event.group) for event in history.events)

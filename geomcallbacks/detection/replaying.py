@@ -8,7 +8,20 @@ from typing import Any, Literal
 from geomcallbacks.history import History, Measurement
 
 from .detector import TOPIC, Detector, Plan
-from .settings import BEHAVIOR, LOSS, SIGNAL, Criterion, Mode, Wiring, groups_of, wire
+from .forecast.model import Forecaster, ForecasterLike, as_forecaster
+from .settings import (
+    BEHAVIOR,
+    LLC,
+    LOSS,
+    SIGNAL,
+    STAND_INS,
+    Criterion,
+    Mode,
+    Target,
+    Wiring,
+    groups_of,
+    wire,
+)
 
 Series = Iterable[float | None]
 
@@ -23,11 +36,13 @@ def replay(
     *,
     loss: Series | str | None = None,
     extra: Mapping[str, Series] | None = None,
+    target: Target | None = None,
     threshold: float | None = None,
     chance: Literal["auto"] | float | Mapping[str, float] = "auto",
     patience: int | None = None,
     mode: Mode | None = None,
     horizon: float | None = None,
+    forecaster: ForecasterLike = None,
     group: str = "val",
 ) -> Detector:
     """Run the live detector's code over series, and return it: see ``.events`` and ``.forecasts``.
@@ -37,11 +52,13 @@ def replay(
     Args:
         steps: The steps of the series, in order. Or a ``History``: ``signal``, ``behavior`` and
             ``loss`` then name metrics, and whatever is left out is as it was in the live run.
+            With no setting changed, what another forecaster said in that run stands.
         signal: RankMe at each step. In any series, ``None`` and NaN are gaps.
-        behavior: The accuracy at each step.
+        behavior: The accuracy, loss or other metric that is to reach the target.
         loss: The held-out loss at each step.
         extra: Further series, by the name of their metric, such as ``"probe_accuracy"``.
-        threshold, chance, patience, mode: As in ``PhaseDetector``: 0.5, 0, 3 and ``"max"``.
+            Those that the forecaster doesn't read are ignored.
+        target, threshold, chance, patience, mode, forecaster: As in ``PhaseDetector``.
         horizon: The last step of training. Without one, the forecast abstains.
         group: The name that the events of plain series carry.
 
@@ -51,23 +68,26 @@ def replay(
     >>> [(event.kind, event.step) for event in replay(steps, rank, accuracy).events]
     [('collapse', 100), ('recovery', 500), ('acquired', 700)]
     """
-    given = {"threshold": threshold, "patience": patience, "mode": mode}
-    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    settings, model = (threshold, patience, mode, target), as_forecaster(forecaster)
     last = int(horizon) if horizon is not None and math.isfinite(horizon) else None
     if isinstance(steps, History):
-        plan = plan_of(steps, signal, behavior, chance, loss)
-        plan = dataclasses.replace(plan, criterion=dataclasses.replace(plan.criterion, **changes))
-        if horizon is None:
-            return _run(plan, steps.entries)
-        measurements = (entry for entry in steps.entries if isinstance(entry, Measurement))
-        return _run(dataclasses.replace(plan, horizon=last), measurements)
+        stored, plan = plan_of(steps), plan_of(steps, signal, behavior, chance, loss)
+        plan = dataclasses.replace(plan, criterion=plan.criterion.changed(*settings))
+        as_it_ran = plan == stored and (forecaster is None or model.identity == plan.forecaster)
+        if as_it_ran and horizon is None:
+            return _run(plan, model, steps.entries)
+        plan = plan if horizon is None else dataclasses.replace(plan, horizon=last)
+        return _run(plan, model, (each for each in steps.entries if isinstance(each, Measurement)))
     if isinstance(signal, str) or isinstance(behavior, str | Mapping) or isinstance(loss, str):
         raise TypeError("Names of metrics need a History. With steps, pass the values themselves.")
-    series = {**(extra or {}), SIGNAL: signal, BEHAVIOR: behavior, LOSS: loss}
+    roles = {STAND_INS.get(name, name): values for name, values in (extra or {}).items()}
+    read = {role: values for role, values in roles.items() if role in (*model.sources, LLC)}
+    series = {**read, SIGNAL: signal, BEHAVIOR: behavior, LOSS: loss}
     columns = {role: list(values) for role, values in series.items() if values is not None}
     level = chance.get(group, 0.0) if isinstance(chance, Mapping) else chance
     wiring = Wiring({role: role for role in columns}, 0.0 if level == "auto" else float(level))
-    return _run(Plan({group: wiring}, Criterion(**changes), last), _rows(list(steps), columns))
+    plan = Plan({group: wiring}, Criterion().changed(*settings), last)
+    return _run(plan, model, _rows(list(steps), columns))
 
 
 def plan_of(
@@ -77,9 +97,9 @@ def plan_of(
     chance: Any = "auto",
     loss: Any = None,
 ) -> Plan:
-    """The plan of the run's live detector, or the default one, with any of these changed."""
+    """The latest plan of the run's live detector, or the default one, with any of these changed."""
     stored = history.info(TOPIC)
-    plan = Plan.from_data(stored[0].data) if stored else Plan({}, Criterion(), None)
+    plan = Plan.from_data(stored[-1].data) if stored else Plan({}, Criterion(), None)
     if stored and (signal, behavior, chance, loss) == (None, None, "auto", None):
         return plan
     keys = history.keys()
@@ -91,13 +111,13 @@ def plan_of(
         if isinstance(name, str) and not has(name):
             listed = ", ".join(keys[:_MOST_LISTED]) + (", ..." if len(keys) > _MOST_LISTED else "")
             raise ValueError(f"There is no metric or column {name!r}. There are: {listed}.")
-    names = stored[0].data["names"] if stored else {r: n for r, n in _DEFAULTS.items() if has(n)}
+    names = stored[-1].data["names"] if stored else {r: n for r, n in _DEFAULTS.items() if has(n)}
     signal, behavior = signal or names.get(SIGNAL), behavior or names.get(BEHAVIOR)
     return dataclasses.replace(plan, wirings=wire(keys, signal, behavior, chance, loss))
 
 
-def _run(plan: Plan, entries: Iterable[Any]) -> Detector:
-    detector = Detector(plan)
+def _run(plan: Plan, forecaster: Forecaster, entries: Iterable[Any]) -> Detector:
+    detector = Detector(plan, forecaster)
     for entry in entries:
         detector.feed(entry)
     return detector

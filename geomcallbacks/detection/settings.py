@@ -1,10 +1,15 @@
 """What the detector follows, and which history keys that means for each group."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Literal
 
+from geomcallbacks.history import History
+
 Mode = Literal["max", "min"]
+Target = float | Mapping[str, float]
 
 EVENT_KINDS = (
     "collapse",
@@ -14,56 +19,96 @@ EVENT_KINDS = (
     "precursor",
     "acquired",
     "stalled",
+    "stall_withdrawn",
     "stage_boundary",
 )
 
 SIGNAL, BEHAVIOR, CHANCE, LOSS, LLC = "signal", "behavior", "chance", "loss", "llc"
 """The roles of a group's readings. Further signals go by the name of their metric."""
 
-FURTHER_SIGNALS = (
-    "rankme_covariance",
-    "alpha_req",
-    "top_share",
-    "probe_accuracy",
-    "probe_gap",
-)
+PROBES = ("probe_accuracy", "probe_gap", "ridge_r2", "ridge_accuracy")
+TRAINING_SCORES = ("train_accuracy", "train_loss")
+STAND_INS = {"probe_r2": "probe_accuracy", "train_r2": "train_accuracy"}
+"""The metrics of a regression that play an accuracy's role."""
+
 _PLACEHOLDER = "{group}"
 _DEFAULT_GROUP = "val"
 
 
 @dataclass(frozen=True)
 class Criterion:
-    """When a task counts as acquired."""
+    """When a task counts as acquired. A ``target`` takes the place of the ``threshold``."""
 
     threshold: float = 0.5
     patience: int = 3
     mode: Mode = "max"
+    target: float | dict[str, float] | None = None
 
     def __post_init__(self) -> None:
         if self.mode not in ("max", "min"):
             raise ValueError(f"mode must be 'max' or 'min', not {self.mode!r}.")
         if not isinstance(self.patience, int) or self.patience < 1:
             raise ValueError(f"patience must be a positive integer, not {self.patience!r}.")
-        if self.mode == "max" and not 0 < self.threshold <= 1:
+        if self.mode == "max" and self.target is None and not 0 < self.threshold <= 1:
             raise ValueError(
                 f"threshold is a share of the way from chance to 1, so it must be in (0, 1], not "
-                f"{self.threshold!r}. For an absolute level of a loss, pass mode='min'."
+                f"{self.threshold!r}. For a level in the metric's own unit, pass target=."
             )
 
+    def changed(
+        self,
+        threshold: float | None = None,
+        patience: int | None = None,
+        mode: Mode | None = None,
+        target: Target | None = None,
+    ) -> "Criterion":
+        """With whichever settings are given."""
+        if threshold is not None and target is not None:
+            raise ValueError(
+                "Give either target, a level in the metric's own unit, or threshold, a share of "
+                "the way from chance to 1."
+            )
+        kept = self.target if threshold is None else None
+        return Criterion(
+            self.threshold if threshold is None else threshold,
+            self.patience if patience is None else patience,
+            mode or self.mode,
+            kept if target is None else _plain(target),
+        )
+
+    def for_group(self, group: str) -> "Criterion":
+        """A group that a mapping of targets leaves out goes by the threshold."""
+        if isinstance(self.target, dict):
+            return replace(self, target=self.target.get(group))
+        return self
+
     def level(self, chance: float) -> float:
+        assert not isinstance(self.target, dict), "call for_group first"
+        if self.target is not None:
+            return self.target
         return self.threshold if self.mode == "min" else chance + self.threshold * (1 - chance)
 
-    def progress(self, behavior: float, chance: float) -> float | None:
-        """The behaviour on a scale from 0 at chance to 1 at the threshold, if it has one."""
-        if self.mode == "min" or chance >= 1:
-            return None
-        return (behavior - chance) / (self.level(chance) - chance)
-
     def is_met(self, behavior: float, chance: float) -> bool:
-        # A float32 accuracy that equals the level may be a rounding below it.
+        level = self.level(chance)
+        slack = 1e-7 * abs(level)  # a float32 value that equals the level may be a rounding off it
         if self.mode == "min":
-            return behavior <= self.threshold
-        return chance < 1 and behavior >= self.level(chance) - 1e-7
+            return behavior <= level + slack
+        return behavior >= level - slack and (chance < 1 or self.target is not None)
+
+
+def _plain(target: Target) -> float | dict[str, float]:
+    """As builtins, which a history and a checkpoint can hold."""
+    if isinstance(target, Mapping):
+        return {group: _level(level) for group, level in target.items()}
+    return _level(target)
+
+
+def _level(target: object) -> float:
+    if isinstance(target, bool) or not isinstance(target, Real) or not math.isfinite(target):
+        raise ValueError(
+            f"target must be a finite number, or such numbers by group, not {target!r}."
+        )
+    return float(target)
 
 
 @dataclass(frozen=True)
@@ -74,6 +119,14 @@ class Wiring:
     """Role to history key."""
     chance: float = 0.0
     """Used unless ``keys`` has a measured chance level."""
+
+    def chance_in(self, history: History) -> float:
+        measured = history.last(self.keys.get(CHANCE, ""))
+        return measured[1] if measured else self.chance
+
+
+def finite(readings: Mapping[str, float | None]) -> dict[str, float]:
+    return {k: v for k, v in readings.items() if v is not None and math.isfinite(v)}
 
 
 def wire(
@@ -103,7 +156,17 @@ def wire(
         given = chance.get(group, "auto") if isinstance(chance, Mapping) else chance
         keys = _companions(keys, group, available, measured_chance=given == "auto") | keys
         wirings[group] = Wiring(keys, 0.0 if isinstance(given, str) else float(given))
+    tasks = [wiring for wiring in wirings.values() if BEHAVIOR in wiring.keys]
+    if len(tasks) == 1:  # the training examples are this task's, whatever their group is called
+        for name, role in _roles(TRAINING_SCORES).items():
+            if len(trained := groups_of(name, available)) == 1:
+                tasks[0].keys.setdefault(role, f"{name}/{trained[0]}")
     return wirings
+
+
+def _roles(roles: Collection[str]) -> dict[str, str]:
+    """By metric."""
+    return {r: r for r in roles} | {name: r for name, r in STAND_INS.items() if r in roles}
 
 
 def groups_of(name: str | None, available: Iterable[str]) -> list[str]:
@@ -130,7 +193,8 @@ def _companions(
     keys: Mapping[str, str], group: str, available: Collection[str], measured_chance: bool
 ) -> dict[str, str]:
     """The loss and chance level that come with the behaviour, and any further signals."""
-    found = {name: f"{name}/{group}" for name in (*FURTHER_SIGNALS, LLC)}
+    further = _roles((*PROBES, *TRAINING_SCORES, LLC)).items()
+    found = {role: key for name, role in further if (key := f"{name}/{group}") in available}
     behavior = keys.get(BEHAVIOR, "")
     if behavior.endswith(f"/{group}"):
         metric = behavior.removesuffix(f"/{group}")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from geomcallbacks.history import Event, History
 
 from .detector import TOPIC
-from .forecast import FIELDS, Forecast, forecast_key
-from .phases import has_gap, phase_changes
+from .forecast import Forecast, forecast_key
+from .phases import has_gap, is_stalled, phase_changes
 from .replaying import plan_of, replay
 from .settings import SIGNAL, Wiring
 
@@ -19,6 +19,7 @@ class GroupSummary:
 
     Attributes:
         phase: ``initial``, ``collapsed``, ``recovering``, ``acquired`` or ``compressing``.
+        stalled: Whether a stall was raised, and not withdrawn since.
         keys: The history keys of its ``signal``, ``behavior``, ``loss`` and ``chance``.
         forecast: The latest one, unless the task is acquired.
     """
@@ -93,18 +94,11 @@ def summarize_group(
         collapse=collapse,
         recovery=recovery,
         acquired=acquired,
-        stalled=acquired is None and bool(steps_of("stalled")),
+        stalled=acquired is None and is_stalled(events),
         forecast=_latest_forecast(history, group) if acquired is None else None,
     )
 
 
 def _latest_forecast(history: History, group: str) -> Forecast | None:
-    key = forecast_key("probability", group)
-    step, last = history.last_step(key), history.last(key)
-    if step is None:
-        return None
-    if last is None or last[0] != step:
-        return Forecast(group, step, reason=history.notes(key).get(step))
-    numbers = [history.last(forecast_key(name, group)) for name in FIELDS]
-    probability, low, median, high = (found[1] if found else None for found in numbers)
-    return Forecast(group, step, probability, low, median, high)
+    entries = history.measurements(forecast_key("probability", group))
+    return Forecast.stored_in(entries[-1], group) if entries else None

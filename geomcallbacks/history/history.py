@@ -76,14 +76,14 @@ class History:
         """The steps and values of a key. Gaps are left out."""
         found = [
             (entry.step, value)
-            for entry in self._measurements(key)
+            for entry in self._known(key)
             if (value := entry.values[key]) is not None
         ]
         return [step for step, _ in found], [value for _, value in found]
 
     def notes(self, key: str) -> dict[int, str]:
         """By step, why a key has a gap or why its value is in doubt."""
-        return {each.step: each.notes[key] for each in self._measurements(key) if key in each.notes}
+        return {each.step: each.notes[key] for each in self._known(key) if key in each.notes}
 
     def first(self, key: str) -> tuple[int, float] | None:
         """The earliest step and value of a key, if it has any."""
@@ -96,6 +96,10 @@ class History:
     def last_step(self, key: str) -> int | None:
         """The latest step at which a key has a value or a gap."""
         return self._by_key[key][-1].step if key in self._by_key else None
+
+    def measurements(self, key: str) -> list[Measurement]:
+        """The entries that have a value or a gap for a key."""
+        return list(self._by_key.get(key, []))
 
     def curve_keys(self) -> list[str]:
         return list(self._curves)
@@ -118,7 +122,7 @@ class History:
         ]
         return pd.DataFrame(rows, columns=["key", "step", "value", "note"])
 
-    def _measurements(self, key: str) -> list[Measurement]:
+    def _known(self, key: str) -> list[Measurement]:
         if key not in self._by_key:
             near = difflib.get_close_matches(key, self._by_key, n=5, cutoff=0.4)
             raise KeyError(f"The history has no key {key!r}. The nearest in keys(): {near}.")

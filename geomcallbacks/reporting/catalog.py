@@ -9,6 +9,9 @@ TITLES = {
     "heldout_r2": "held-out R²",
     "heldout_loss": "held-out loss",
     "forecast_probability": "forecast probability",
+    "train_accuracy": "training accuracy",
+    "train_r2": "training R²",
+    "train_loss": "training loss",
     "rankme_covariance": "covariance RankMe",
     "alpha_req": "α-ReQ",
     "top_share": "top direction's share",
@@ -17,6 +20,8 @@ TITLES = {
     "probe_r2": "probe R²",
     "probe_gap": "probe minus model",
     "probe_control": "probe on shuffled labels",
+    "ridge_r2": "ridge R²",
+    "ridge_accuracy": "ridge accuracy",
     "hessian_top": "top Hessian eigenvalue",
     "hessian_trace": "Hessian trace",
     "llc": "LLC",
@@ -34,7 +39,8 @@ TITLES = {
 """The metrics that the callbacks record, the most telling first."""
 
 _SUPPORTING = re.compile(
-    r"alpha_req_r2|forecast_(low|median|high)|llc_(localization|nbeta|step_size)|pga_null(_std)?"
+    r"alpha_req_r2|forecast_(final_)?(low|median|high)"
+    r"|llc_(localization|nbeta|step_size)|pga_null(_std)?"
     r"|probe_(coverage|initial|model_accuracy|model_r2)|rankme_floor(_step)?"
     r"|event_.*_(count|completed)|.*_(chance|stderr)|hessian_top_spread"
 )

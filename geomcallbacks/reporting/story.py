@@ -110,7 +110,7 @@ def _pending(view: RunView) -> Iterator[str]:
         yield f"{listing((each.group for each in waiting), 10)}."
     elif waiting and (last := view.history.last(waiting[0].keys[BEHAVIOR])):
         level = number(view.level(waiting[0].group))
-        yield f"Its {view.title(BEHAVIOR)} is {number(last[1])}, and the threshold is {level}."
+        yield f"Its {view.title(BEHAVIOR)} is {number(last[1])}, and the target is {level}."
     if stalled := [each.group for each in waiting if each.stalled]:
         share = "All" if len(stalled) == len(waiting) else str(len(stalled))
         yield f"{share} of them stalled." if len(stalled) > 3 else f"{listing(stalled)} stalled."
@@ -130,9 +130,13 @@ def _forecasts(view: RunView) -> Iterator[str]:
         yield f"{best.group} is {percent(best.probability or 0)} likely to be {by_then}{when}."
         if len(forecasts) > 1:
             yield "The others are less likely."
+        elif best.final_median is not None:
+            ends = f"{number(best.final_low)} to {number(best.final_high)}"
+            yield f"It should end near {number(best.final_median)} (80%: {ends})."
     else:
         yield from _abstention(view)
     yield from _track_record(view)
+    yield from _withdrawn_stalls(view)
 
 
 def _abstention(view: RunView) -> Iterator[str]:
@@ -156,6 +160,14 @@ def _track_record(view: RunView) -> Iterator[str]:
         yield f"A precursor was raised for {tasks}, and {right} of them made it{so_far}."
         if missed:
             yield f"Another {missed} got there unannounced."
+
+
+def _withdrawn_stalls(view: RunView) -> Iterator[str]:
+    given_up = [s for s in view.summaries.values() if any(e.kind == "stalled" for e in s.events)]
+    if wrong := [each.group for each in given_up if each.acquired is not None]:
+        yield f"Wrongly called stalled, and then acquired: {listing(wrong)}."
+    if open_again := [s.group for s in given_up if s.acquired is None and not s.stalled]:
+        yield f"No longer called stalled: {listing(open_again)}."
 
 
 def _trust(view: RunView, concerns: Sequence[Concern]) -> Iterator[str]:

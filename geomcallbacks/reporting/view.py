@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from geomcallbacks.detection import Forecast, GroupSummary, summarize
 from geomcallbacks.detection.detector import TOPIC
-from geomcallbacks.detection.forecast import FIELDS, forecast_key
+from geomcallbacks.detection.forecast import forecast_key
 from geomcallbacks.detection.replaying import plan_of
-from geomcallbacks.detection.settings import BEHAVIOR, CHANCE, SIGNAL
+from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history import Curve, Event, History, Measurement
 
 from .catalog import Catalog, title_of
@@ -74,12 +74,13 @@ class RunView:
 
     def level(self, group: str) -> float:
         """The behaviour at which a group counts as acquired."""
-        return self._plan.criterion.level(self._chance(group))
+        return self._plan.level(group, self.history)
 
     def holds(self, group: str) -> bool:
         """Whether a group's latest behaviour is at that level."""
         last = self.history.last(self.key(group, BEHAVIOR) or "")
-        return last is not None and self._plan.criterion.is_met(last[1], self._chance(group))
+        chance = self._plan.wirings[group].chance_in(self.history)
+        return last is not None and self._plan.criterion.for_group(group).is_met(last[1], chance)
 
     def is_doubted(self, group: str) -> bool:
         """Whether the numbers behind a group's phases carry notes."""
@@ -98,20 +99,8 @@ class RunView:
             return forecast
         events = self.summaries[group].events
         step = next((event.detected_at for event in events if event.kind == "precursor"), None)
-        keys = [forecast_key(name, group) for name in FIELDS]
-        if step is None or not all(key in self.history for key in keys):
-            return None
-        probability, low, median, high = (
-            dict(zip(*self.history.series(key), strict=True)).get(step) for key in keys
-        )
-        return (
-            None if probability is None else Forecast(group, step, probability, low, median, high)
-        )
-
-    def _chance(self, group: str) -> float:
-        wiring = self._plan.wirings[group]
-        measured = self.history.last(wiring.keys.get(CHANCE, ""))
-        return measured[1] if measured else wiring.chance
+        entries = self.history.measurements(forecast_key("probability", group))
+        return next((Forecast.stored_in(e, group) for e in entries if e.step == step), None)
 
     def _metric(self, key: str) -> str:
         metric, group = self.catalog.places[key]

@@ -103,3 +103,7 @@ def test_ddp_spawn_brings_the_history_back():
     command = [sys.executable, two_ranks.__file__, "spawn"]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=400)
     assert done.stdout.splitlines()[-1] == "[0, 2, 4, 6, 8]", done.stderr
+
+
+def test_a_trial_that_the_first_rank_prunes_ends_on_both(folder):
+    assert [seen(folder, "pruned", rank) for rank in (0, 1)] == [{"pruned": 2}] * 2

@@ -2,6 +2,7 @@
 
 import sys
 
+import optuna
 import torch
 from kit import Classifier, blobs, make_trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -70,6 +71,8 @@ def train(name, callbacks, model=None, strategy="ddp", steps=4):
         trainer.fit(model, *data())
     except SetupError as error:
         seen = {"refused": str(error)}
+    except optuna.TrialPruned:
+        seen = {"pruned": trainer.global_step}
     else:
         state = model.state_dict()
         seen = {
@@ -93,6 +96,10 @@ def gathering(module, batch):
     return module.all_gather(module(batch[0]))[module.global_rank]
 
 
+def prune(event):
+    raise optuna.TrialPruned
+
+
 def fsdp():
     return ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
 
@@ -110,6 +117,7 @@ def launched():
     train("gathering", [RankMe(HeldOut(forward=gathering), every=2)])
     detector = PhaseDetector(behavior="val_acc", threshold=0.2, patience=2, stop_on="acquired")
     train("decisions", [RankMe(every=Budget(0.9)), detector], steps=200)
+    train("pruned", [TaskAccuracy(every=1), PhaseDetector(signal=None, target=0, on_event=prune)])
     train("fsdp-plain", [], Sharded(deep_net), fsdp())
     train("fsdp", activation_measures(), Sharded(deep_net), fsdp())
     train("fsdp-llc", gradient_measures(), Sharded(deep_net), fsdp())

@@ -19,6 +19,7 @@ from .archive import Archive
 from .console import Console, describe_error
 from .hosting import make_subject
 from .measurer import Measurer
+from .pruning import is_pruning
 from .publisher import Publisher
 from .ranks import Ranks
 from .roster import Roster
@@ -170,7 +171,7 @@ class Run:
         try:
             yield
         except Exception as error:
-            if strict:
+            if strict or is_pruning(error):
                 raise
             self.console.warn_once(
                 action, f"{action} failed ({describe_error(error)}). Training goes on."

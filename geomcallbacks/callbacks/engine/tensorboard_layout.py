@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 from torch.utils.tensorboard.summary import custom_scalars
 
-from geomcallbacks.detection.forecast import forecast_key
+from geomcallbacks.detection.forecast import FIELDS, forecast_key
 from geomcallbacks.reporting.catalog import bare, is_stage, is_supporting, title_of
 from geomcallbacks.reporting.view import RunView
 from geomcallbacks.reporting.wording import capital
@@ -24,6 +24,11 @@ _TOGETHER = {
         "forecast_probability",
     ),
     "Expected step, with its 80% interval": ("forecast_low", "forecast_median", "forecast_high"),
+    "Expected final value, with its 80% interval": (
+        "forecast_final_low",
+        "forecast_final_median",
+        "forecast_final_high",
+    ),
     "Probe, model and shuffled control": (
         "probe_accuracy",
         "probe_r2",
@@ -56,7 +61,7 @@ def write_layout(writer: Any, view: RunView, tag: Callable[[str], str]) -> None:
 def _categories(view: RunView) -> Iterator[tuple[str, Charts]]:
     catalog = view.catalog
     scalars = dict(catalog.scalars)
-    for name in ("probability", "low", "median", "high") if view.horizon else ():  # still to come
+    for name in FIELDS if view.horizon else ():  # still to come
         scalars[f"forecast_{name}"] = {group: forecast_key(name, group) for group in catalog.groups}
     leading = (m for m in scalars if bare(m) in (*_HEADLINES, "llc", "hessian_top"))
     yield "All groups", {title_of(metric): list(scalars[metric].values()) for metric in leading}

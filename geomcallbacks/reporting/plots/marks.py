@@ -62,7 +62,7 @@ def legend_entries(view: RunView, groups: Sequence[str], kinds: Collection[str])
         marker = _marker(_BEGUN_BY[phase]) if _BEGUN_BY.get(phase) in kinds else {}
         entries.append(line_key(phase, PHASES[phase], lw=8, solid_capstyle="butt", **marker))
     others = (k for k in kinds if k in happened and k not in (*_BEGUN_BY.values(), "relapse"))
-    entries += (line_key(kind, INK, "", **_marker(kind)) for kind in others)
+    entries += (line_key(kind.replace("_", " "), INK, "", **_marker(kind)) for kind in others)
     return entries
 
 

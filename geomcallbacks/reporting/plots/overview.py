@@ -21,7 +21,7 @@ MOST_ROWS = 150
 _ROW, _BAR = 0.2, 0.36  # inches; half a bar's height, in rows
 _BOTTOM = 0.5
 _ROWS_ON_A_SCREEN = 30
-_KINDS = ("precursor", "acquired", "stalled")
+_KINDS = ("precursor", "acquired", "stalled", "stall_withdrawn")
 
 
 def plot_overview(run: Run, groups: Sequence[str] | None = None) -> Sheet:

@@ -21,6 +21,7 @@ EVENTS = {
     "precursor": ("D", VERMILION),
     "acquired": ("*", "white"),
     "stalled": ("X", "white"),
+    "stall_withdrawn": ("P", "white"),
 }
 FORECAST = VERMILION
 SEQUENTIAL, DIVERGING = "viridis", "RdBu"

@@ -57,7 +57,7 @@ def _legend_entries(view: RunView, groups: Sequence[str]) -> list[Artist]:
     if signal := view.title(SIGNAL, groups):
         entries.append(line_key(signal, BLUE))
     if behavior := view.title(BEHAVIOR, groups):
-        entries += [line_key(behavior, INK), line_key("threshold", MUTED, ":", lw=1)]
+        entries += [line_key(behavior, INK), line_key("target", MUTED, ":", lw=1)]
     entries += marks.legend_entries(view, groups, EVENTS)
     entries += marks.forecast_entries(map(view.shown_forecast, groups))
     return [*entries, doubt_key()] if any(map(view.is_doubted, groups)) else entries
@@ -104,7 +104,7 @@ def _draw_behavior(axes: Axes, view: RunView, group: str, title: str) -> None:
     series, level = view.series(view.key(group, BEHAVIOR)), view.level(group)
     axes.axhline(level, color=MUTED, linestyle=":", linewidth=1)
     draw_series(axes, series, INK, lw=1.3)
-    _mark_on(axes, series, view, group, ["precursor", "acquired", "stalled"])
+    _mark_on(axes, series, view, group, ["precursor", "acquired", "stalled", "stall_withdrawn"])
     marks.mark_forecast(axes, view.shown_forecast(group), level)
     is_share = not ((series.values < 0) | (series.values > 1)).any() and 0 <= level <= 1
     axes.set_ylim((-0.04, 1.12) if is_share else _limits(series, least=level))

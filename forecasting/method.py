@@ -1,0 +1,45 @@
+"""How the bundled forecaster is fitted."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from geomcallbacks.detection.forecast.fit import Effort, fit, untrained
+from geomcallbacks.detection.forecast.model import Forecaster
+from geomcallbacks.detection.settings import LOSS, PROBES, TRAINING_SCORES
+
+from .corpus import Series, series_in
+from .folds import FOLDS
+from .lessons import Lessons, table_of
+from .parallel import in_parallel
+from .synthetic import synthetic_run
+
+SUITE = (LOSS, *PROBES)
+SHIPPED = (*SUITE, *TRAINING_SCORES)
+MEMBERS, WIDTH = 4, 64
+EFFORT = Effort(steps=1500, rate=6e-3, pull=1.5, noise=0.3)
+SYNTHETIC_RUNS, SYNTHETIC_SHARE = 1500, 0.3
+
+
+def lessons_of(corpus: Sequence[Series]) -> Lessons:
+    made_up = [each for seed in range(SYNTHETIC_RUNS) for each in series_in(synthetic_run(seed))]
+    series = [*corpus, *made_up]
+    return Lessons.of(series, in_parallel(table_of, series))
+
+
+def fitted(
+    lessons: Lessons,
+    without: Collection[str] = (),
+    sources: Sequence[str] = SHIPPED,
+    members: int = MEMBERS,
+    synthetic_share: float = SYNTHETIC_SHARE,
+) -> Forecaster:
+    """``without`` names the families that are left out."""
+    weights = lessons.weights(without, synthetic_share)
+    start = untrained(lessons.table, weights, sources, members, WIDTH)
+    return fit(start, lessons.table, weights, EFFORT, anchored=False)
+
+
+def cross_fitted(lessons: Lessons, folds: Mapping[str, int], **options: Any) -> list[Forecaster]:
+    """For each fold, a fit on all the others."""
+    left_out = [[family for family in folds if folds[family] == fold] for fold in FOLDS]
+    return in_parallel(lambda without: fitted(lessons, without, **options), left_out)

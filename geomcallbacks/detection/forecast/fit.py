@@ -1,0 +1,175 @@
+"""Fitting a forecaster to examples, from nothing or from another one. Only this needs torch."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from ..gaussian_process import Floats
+from ..settings import BEHAVIOR, LOSS
+from . import network
+from .examples import Example
+from .model import Forecaster, Spread, patience_input
+
+_DECIMALS = 3
+_INTERVAL_WEIGHT = 0.25
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard to fit. ``pull`` draws the weights towards where they started, or towards zero."""
+
+    steps: int
+    rate: float
+    pull: float
+    batch: int = 256
+    noise: float = 0.0
+    """Added to the standardised features."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Examples as arrays, a row each. A source that an example lacks is NaN."""
+
+    features: Mapping[str, NDArray[Any]]
+    columns: Mapping[str, NDArray[Any]]
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> "Table":
+        found = [example.situation.features for example in examples]
+        sizes = {source: len(row) for each in found for source, row in each.items()}
+        features = {
+            source: np.array([each.get(source, [np.nan] * size) for each in found], np.float32)
+            for source, size in sizes.items()
+        }
+        columns = {
+            name: [getattr(example, name) for example in examples]
+            for name in ("left", "targets", "reached", "timing", "final")
+        }
+        columns["anchors"] = [example.situation.anchors for example in examples]
+        columns["patience"] = [patience_input(example.patience) for example in examples]
+        return cls(features, {name: np.array(rows, np.float32) for name, rows in columns.items()})
+
+    @classmethod
+    def joined(cls, tables: Sequence["Table"]) -> "Table":
+        sizes = {source: rows.shape[1] for each in tables for source, rows in each.features.items()}
+        features = {
+            source: np.vstack([each._rows(source, size) for each in tables])
+            for source, size in sizes.items()
+        }
+        columns = {n: np.concatenate([t.columns[n] for t in tables]) for n in tables[0].columns}
+        return cls(features, columns)
+
+    def __len__(self) -> int:
+        return len(self.columns["left"])
+
+    def _rows(self, source: str, size: int) -> NDArray[Any]:
+        return self.features.get(source, np.full((len(self), size), np.nan, np.float32))
+
+
+def untrained(
+    table: Table, weights: Floats, sources: Sequence[str], members: int, width: int, seed: int = 0
+) -> Forecaster:
+    """Random weights, for the features of the rows that have a weight."""
+    spreads = {}
+    for source in (BEHAVIOR, *sources):
+        rows = table.features[source]
+        rows = rows[np.isfinite(rows).all(1) & (weights > 0)].astype(float)
+        lowest, highest = np.quantile(rows, [0.001, 0.999], axis=0)
+        rows = rows.clip(lowest, highest)
+        numbers = rows.mean(0), rows.std(0) + 0.01, lowest, highest
+        spreads[source] = Spread(*(each.round(_DECIMALS) for each in numbers))
+    inputs = 1 + sum(len(spread.mean) + 1 for spread in spreads.values())
+    rng = np.random.default_rng(seed)
+    layers = {
+        name: rng.normal(0, 0.5 / size**0.5, (members, size + 1, outputs))
+        for name, (size, outputs) in network.shapes(inputs, width).items()
+    }
+    return Forecaster(spreads, layers)
+
+
+def fit(
+    start: Forecaster, table: Table, weights: Floats, effort: Effort, *, anchored: bool
+) -> Forecaster:
+    """Rows are drawn by their ``weights``. If ``anchored``, the result stays close to ``start``."""
+    generator = torch.Generator().manual_seed(0)
+    inputs, owners = inputs_of(start, table)
+    columns = {name: torch.from_numpy(rows) for name, rows in table.columns.items()}
+    layers = {name: torch.tensor(each, dtype=torch.float32) for name, each in start.weights.items()}
+    homes = [anchored * layer for layer in layers.values()]
+    trained = [layer.requires_grad_() for layer in layers.values()]
+    optimizer = torch.optim.Adam(trained, effort.rate, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, effort.rate, effort.steps, pct_start=0.05, cycle_momentum=False
+    )
+    shares = torch.from_numpy(np.cumsum(weights) / weights.sum())
+    shape = len(layers["first"]), effort.batch
+    for _ in range(effort.steps):
+        drawn = torch.rand(shape, generator=generator, dtype=torch.float64)
+        rows = torch.searchsorted(shares, drawn).clamp(max=len(shares) - 1)
+        batch = {name: column[rows] for name, column in columns.items()}
+        shown = inputs[rows] * _shown(start.sources, shape, generator)[..., owners]
+        if effort.noise:
+            shown = shown + effort.noise * (shown != 0) * torch.randn(
+                shown.shape, generator=generator
+            )
+        given = batch["anchors"], batch["targets"], batch["left"]
+        optimizer.zero_grad()
+        _loss(network.run(torch, layers, shown, *given), batch).backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        with torch.no_grad():
+            for layer, home in zip(trained, homes, strict=True):
+                layer.lerp_(home, effort.pull * schedule.get_last_lr()[0])
+        schedule.step()
+    fitted = {
+        name: each.detach().double().numpy().round(_DECIMALS) for name, each in layers.items()
+    }
+    return dataclasses.replace(start, weights=fitted)
+
+
+def inputs_of(forecaster: Forecaster, table: Table) -> tuple[Tensor, Tensor]:
+    """As the forecaster lays them out, and for each column the number of its source."""
+    parts, owners = [table.columns["patience"][:, None]], [0]
+    for number, (source, spread) in enumerate(forecaster.spreads.items()):
+        part = np.zeros((len(table), len(spread.mean) + 1), np.float32)
+        if source in table.features:
+            known = np.isfinite(table.features[source]).all(1)
+            part[known, :-1], part[known, -1] = (
+                spread.standardized(table.features[source][known]),
+                1,
+            )
+        parts.append(part)
+        owners += [number] * part.shape[1]
+    return torch.from_numpy(np.hstack(parts)), torch.tensor(owners)
+
+
+def _shown(sources: Sequence[str], shape: tuple[int, int], generator: torch.Generator) -> Tensor:
+    """Signals are hidden at random, so that any subset will do. Many logs have only a loss."""
+    kept = torch.tensor([0, 0, 0.3, 0.6, 0.8, 1])[
+        torch.randint(6, (*shape, 1), generator=generator)
+    ]
+    always = torch.tensor([1.0] + [0.75 * (source == LOSS) for source in sources])
+    return torch.rand(*shape, len(always), generator=generator) < torch.maximum(kept, always)
+
+
+def _loss(outputs: network.Outputs, batch: Mapping[str, Tensor]) -> Tensor:
+    reached = batch["reached"]
+    surprise = binary_cross_entropy_with_logits(
+        outputs.log_odds, reached.nan_to_num(), weight=reached.isfinite().float()
+    )
+    intervals = _pinball(outputs.timing, batch["timing"]) + _pinball(outputs.final, batch["final"])
+    return surprise + _INTERVAL_WEIGHT * intervals
+
+
+def _pinball(quantiles: Tensor, truth: Tensor) -> Tensor:
+    levels, errors = torch.tensor(network.QUANTILES), truth.nan_to_num()[..., None] - quantiles
+    return (
+        torch.maximum(levels * errors, (levels - 1) * errors).mean(-1) * truth.isfinite()
+    ).mean()

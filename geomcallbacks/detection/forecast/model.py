@@ -1,0 +1,187 @@
+"""A fitted forecaster: its file, and the way from a situation to a forecast."""
+
+import functools
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+
+from ..gaussian_process import Floats
+from ..settings import BEHAVIOR
+from . import network
+from .features import SOURCES, Situation
+from .prediction import Forecast
+
+FORMAT, VERSION = "geomcallbacks-forecaster", 1
+
+_TOO_FAR = 3.0  # standard deviations beyond anything in the corpus
+_WIDENING = 1.18  # the fitted intervals suit familiar families, and are too narrow for new ones
+_LARGEST_FILE = 20 * 2**20  # bytes
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How one source's features were distributed in the fit."""
+
+    mean: Floats
+    deviation: Floats
+    lowest: Floats
+    highest: Floats
+
+    def standardized(self, features: Floats) -> Floats:
+        return (features.clip(self.lowest, self.highest) - self.mean) / self.deviation
+
+    def covers(self, features: Floats) -> bool:
+        beyond = np.maximum(features - self.highest, self.lowest - features)
+        return bool((beyond <= _TOO_FAR * self.deviation).all())
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The probabilities at which the alarms fire, set on families that a fit had left out.
+
+    The level for a stall grows in proportion to the step, and is ``stalled`` at the horizon.
+    """
+
+    precursor: float = 0.9
+    stalled: float = 0.04
+
+
+@dataclass(frozen=True, eq=False)
+class Forecaster:
+    """The parameters of a forecast. ``PhaseDetector`` and ``replay`` take one, or its path."""
+
+    spreads: Mapping[str, Spread]
+    weights: Mapping[str, Floats]
+    calibration: Calibration = Calibration()
+    about: str = ""
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Forecaster":
+        """Read a file that ``geomcallbacks backtest --fit`` wrote."""
+        remedy = "Write one with `geomcallbacks backtest DIR --fit FILE`."
+        if not Path(path).is_file() or Path(path).stat().st_size > _LARGEST_FILE:
+            raise ValueError(f"There is no forecaster of at most 20 MB at {path}. {remedy}")
+        try:
+            return cls._from_data(json.loads(Path(path).read_bytes()))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{path} is no forecaster ({error!r}). {remedy}") from error
+
+    @classmethod
+    def _from_data(cls, data: Mapping[str, Any]) -> "Forecaster":
+        if (data["format"], data["version"]) != (FORMAT, VERSION):
+            raise ValueError(f"this release reads version {VERSION} of {FORMAT}")
+        spreads = {
+            source: Spread(**{name: np.array(row, float) for name, row in spread.items()})
+            for source, spread in data["spreads"].items()
+        }
+        weights = {name: np.array(rows, float) for name, rows in data["weights"].items()}
+        inputs = 1 + sum(len(spread.mean) + 1 for spread in spreads.values())
+        members, _, width = weights["first"].shape
+        needed = {n: (members, i + 1, o) for n, (i, o) in network.shapes(inputs, width).items()}
+        fits = {name: each.shape for name, each in weights.items()} == needed
+        if not fits or not all(np.isfinite(each).all() for each in weights.values()):
+            raise ValueError("its weights are damaged")
+        if unknown := spreads.keys() - {BEHAVIOR, *SOURCES}:
+            raise ValueError(f"it reads signals that this release lacks: {sorted(unknown)}")
+        return cls(spreads, weights, Calibration(**data["calibration"]), data["about"])
+
+    def as_text(self) -> str:
+        """JSON with a line for each row of numbers."""
+        data = {
+            "format": FORMAT,
+            "version": VERSION,
+            "about": self.about,
+            "calibration": asdict(self.calibration),
+            "spreads": {source: vars(spread) for source, spread in self.spreads.items()},
+            "weights": self.weights,
+        }
+        text = json.dumps(data, indent=1, default=np.ndarray.tolist)
+        return re.sub(r"\[\n[-\d\s.,e]*\]", lambda row: "".join(row[0].split()), text) + "\n"
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Equal for forecasters that give the same forecasts. A history records it."""
+        digest = hashlib.sha256(repr((list(self.spreads), self.calibration)).encode())
+        spreads = (row for spread in self.spreads.values() for row in vars(spread).values())
+        for numbers in (*spreads, *self.weights.values()):
+            digest.update(numbers.astype("<f8").tobytes())
+        return digest.hexdigest()[:12]
+
+    @property
+    def sources(self) -> list[str]:
+        """The signals that it reads beside the behaviour."""
+        return [source for source in self.spreads if source != BEHAVIOR]
+
+    def forecast(
+        self, group: str, step: int, horizon: int, situation: Situation, level: float, patience: int
+    ) -> Forecast:
+        scale, anchors = situation.scale, situation.anchors
+        if not scale.contains(level):
+            side = "at most 1" if scale.kind == "share" else "positive"
+            reason = f"every value so far is {side}, and the target of {level:g} isn't"
+            return Forecast(group, step, reason=reason)
+        if not self.spreads[BEHAVIOR].covers(situation.features[BEHAVIOR]):
+            return Forecast(group, step, reason="the curve is unlike those it was fitted on")
+        members, left = len(self.weights["first"]), math.log(horizon / step)
+        outputs = network.run(
+            np,
+            self.weights,
+            np.tile(self._inputs(situation, patience), (members, 1, 1)),
+            np.tile(anchors, (members, 1, 1)),
+            np.full((members, 1, 1), scale.height(level).clip(-1e6, 1e6)),
+            np.full((members, 1), left),
+        )
+        shares = expit(_pooled(outputs.timing[:, 0, 0]))
+        low, median, high = np.minimum(step * np.exp(left * shares), horizon).tolist()
+        gains = np.sinh(_pooled(outputs.final[:, 0]).clip(-20, 20))
+        finals = np.sort(scale.value(anchors.recent + network.FINAL_UNIT * gains)).tolist()
+        probability = float(expit(outputs.log_odds).mean())
+        return Forecast(group, step, probability, low, median, high, None, *finals)
+
+    def _inputs(self, situation: Situation, patience: int) -> Floats:
+        """A signal that is missing, or unlike any in the fit, is hidden, as it often was there."""
+        parts = [np.array([patience_input(patience)])]
+        for source, spread in self.spreads.items():
+            features = situation.features.get(source)
+            if features is not None and spread.covers(features):
+                parts += [spread.standardized(features), np.ones(1)]
+            else:
+                parts.append(np.zeros(len(spread.mean) + 1))
+        return np.concatenate(parts)
+
+
+ForecasterLike = Forecaster | str | os.PathLike[str] | None
+
+
+def patience_input(patience: int) -> float:
+    return math.log(min(patience, 8) / 3)
+
+
+def _pooled(quantiles: Floats) -> Floats:
+    """The members' mean interval, which is wider where they disagree."""
+    low, median, high = quantiles.mean(0)
+    doubt = 1.28 * quantiles[:, 1].std()  # to the 90th percentile of a normal distribution
+    below, above = _WIDENING * np.hypot([median - low, high - median], doubt)
+    return np.array([median - below, median, median + above])
+
+
+def as_forecaster(given: ForecasterLike) -> Forecaster:
+    if given is None:
+        return bundled_forecaster()
+    return given if isinstance(given, Forecaster) else Forecaster.load(given)
+
+
+@functools.cache
+def bundled_forecaster() -> Forecaster:
+    text = files(__package__).joinpath("forecaster.json").read_bytes()
+    return Forecaster._from_data(json.loads(text))

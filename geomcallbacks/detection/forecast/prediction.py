@@ -1,0 +1,43 @@
+"""What is expected of a task, and how that is recorded."""
+
+from dataclasses import dataclass
+
+from geomcallbacks.history import Measurement
+
+FIELDS = ("probability", "low", "median", "high", "final_low", "final_median", "final_high")
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Made at ``step``. All numbers are ``None`` where it abstains, and ``reason`` says why.
+
+    Attributes:
+        probability: That the task is acquired by the horizon.
+        low, median, high: The 10th, 50th and 90th percentile of the step, if it comes by then.
+        final_low, final_median, final_high: Those of the behaviour's value at the horizon.
+    """
+
+    group: str
+    step: int
+    probability: float | None = None
+    low: float | None = None
+    median: float | None = None
+    high: float | None = None
+    reason: str | None = None
+    final_low: float | None = None
+    final_median: float | None = None
+    final_high: float | None = None
+
+    @classmethod
+    def stored_in(cls, entry: Measurement, group: str) -> "Forecast | None":
+        if (key := forecast_key("probability", group)) not in entry.values:
+            return None
+        numbers = {name: entry.values.get(forecast_key(name, group)) for name in FIELDS}
+        return cls(group, entry.step, reason=entry.notes.get(key), **numbers)
+
+    def by_key(self) -> dict[str, float | None]:
+        return {forecast_key(name, self.group): getattr(self, name) for name in FIELDS}
+
+
+def forecast_key(name: str, group: str) -> str:
+    return f"forecast_{name}/{group}"

@@ -1,0 +1,52 @@
+"""The bundled forecaster, its corpus and the figures in the docs all belong together."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from forecasting.corpus import corpus_digest, load_corpus
+from forecasting.fit import fingerprint
+from forecasting.folds import folds_of, is_public
+from forecasting.lessons import family_shares
+from forecasting.results import RESULTS
+from forecasting.tables import headline, tables
+from geomcallbacks.detection.forecast.model import bundled_forecaster
+
+pytestmark = pytest.mark.xdist_group("corpus")
+
+ROOT = Path(__file__).parents[2]
+MEASURED = json.loads(RESULTS.read_bytes())
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    return load_corpus()
+
+
+def test_the_bundled_forecaster_was_fitted_to_this_corpus_with_these_features(corpus):
+    forecaster, fit = bundled_forecaster(), MEASURED["fit"]
+    assert corpus_digest() == fit["corpus"] == MEASURED["corpus"]["digest"]
+    assert forecaster.identity == fit["forecaster"] and fit["corpus"] in forecaster.about
+    assert fingerprint(forecaster, corpus) == pytest.approx(fit["fingerprint"], abs=2e-4)
+
+
+def test_the_corpus_is_broad(corpus):
+    own = {series.run: series.family for series in corpus if not is_public(series.family)}
+    assert len(own) == MEASURED["corpus"]["own runs"] >= 600 and len(set(own.values())) >= 40
+    assert max(family_shares(corpus).values()) <= 0.1
+    scores = MEASURED["backtest"]["The suite"]
+    assert 1 / 3 <= scores["acquired"] / scores["cases"] <= 2 / 3
+
+
+def test_relatives_are_left_out_together(corpus):
+    folds = folds_of(series.family for series in corpus)
+    assert folds["modular_table"] == folds["permutation_table"]
+    assert len({fold for family, fold in folds.items() if is_public(family)}) == 1
+
+
+def test_the_docs_give_the_measured_figures():
+    readme = " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
+    assert [phrase for phrase in headline(MEASURED) if phrase not in readme] == []
+    page = (ROOT / "docs/forecast-results.md").read_text(encoding="utf-8")
+    assert [table for table in tables(MEASURED) if table not in page] == []
