@@ -65,7 +65,7 @@ class ProbeFeatures:
             float(correct.double().mean()),
             None if converged else "the probe did not converge",
             "the training rows hold a single class" if len(classes) < 2 else None,
-            self._sample_note(),
+            few_rows_note(len(self._test)),
         )
         return ProbeResult(score, torch.cat([self._basis @ w[:-1], w[-1:]]))
 
@@ -78,13 +78,13 @@ class ProbeFeatures:
         w = self._train.T @ (train_y - mean) / (self._variances[:, None] + self._l2)
         score = r_squared(self._test @ w + mean, test_y)
         return ProbeResult(
-            Estimate(score, score.note, self._sample_note()),
+            Estimate(score, score.note, few_rows_note(len(self._test))),
             torch.cat([self._basis @ w, mean[None]]),
         )
 
-    def _sample_note(self) -> str | None:
-        rows = len(self._test)
-        return f"scored on only {rows} rows" if rows < _FEW_TEST_ROWS else None
+
+def few_rows_note(rows: int) -> str | None:
+    return f"scored on only {rows} rows" if rows < _FEW_TEST_ROWS else None
 
 
 def principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from torch.nn.functional import one_hot
 
 from .estimate import Estimate
 from .precision import as_float64, require_finite
-from .probe import principal_axes
+from .probe import few_rows_note, principal_axes
 
 _PENALTY_PER_ROW = 0.1
 
@@ -40,8 +40,9 @@ def ridge_readout(z: Tensor, y: Tensor) -> RidgeReadout:
     errors = (centered - shrunk @ covariance) / (1 - leverage)
     hits = (y - errors).argmax(1) == y.argmax(1)
     alignment = covariance.square().sum() / (variances.norm() * (centered.T @ centered).norm())
+    note = few_rows_note(len(z))
     return RidgeReadout(
-        Estimate(float(1 - errors.square().sum() / centered.square().sum())),
-        None if real else Estimate(float(hits.double().mean())),
-        Estimate(float(alignment)),
+        Estimate(float(1 - errors.square().sum() / centered.square().sum()), note),
+        None if real else Estimate(float(hits.double().mean()), note),
+        Estimate(float(alignment), note),
     )

@@ -64,7 +64,7 @@ def is_plausible(forecast: Forecast) -> bool:
 
 def expected_step(forecast: Forecast | None) -> str:
     """To three digits, since more would claim too much."""
-    if forecast is None or forecast.median is None:
+    if forecast is None or forecast.probability is None:
         return NOTHING
     if not is_plausible(forecast):
         return "unlikely"

@@ -78,3 +78,11 @@ def test_the_ridge_readout_equals_refitting_without_each_row(shape):
     assert found.alignment == pytest.approx(
         (inputs * targets).sum() / inputs.norm() / targets.norm()
     )
+
+
+def test_a_ridge_readout_of_a_dead_layer_or_of_few_rows():
+    labels = (torch.arange(20) < 15).long()
+    dead = ridge_readout(torch.zeros(20, 8), labels)
+    assert dead.accuracy == 0.75 and dead.r2 == pytest.approx(1 - (20 / 19) ** 2)
+    assert dead.r2.note == "scored on only 20 rows"
+    assert "all the same" in ridge_readout(torch.randn(20, 8), 0 * labels).r2.note

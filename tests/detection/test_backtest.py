@@ -123,7 +123,8 @@ def test_it_says_where_the_forecast_can_be_trusted(capsys):
     write_runs(ordinary(24))
     said = backtest(capsys, "runs", "--target", "0.7")
     assert "Runs: 24. Tasks: 24, of which 12 reached the target of 0.7." in said
-    assert brier(said, "forecast") < brier(said, "time alone") and "Don't" not in said
+    assert brier(said, "forecast") < brier(said, "time alone")
+    assert "it clearly beats the baselines" in said and "Don't" not in said
 
 
 def test_fitting_mends_a_forecast_that_cannot_be_trusted(capsys):

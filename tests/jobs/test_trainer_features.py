@@ -97,6 +97,7 @@ def test_every_callback_from_yaml(monkeypatch):
     shared = {"held_out": {"size": 16, "model": "net"}, "strict": True, "every": [1]}
     own = {
         "RankMe": {"every": {"class_path": "geomcallbacks.LogSpaced", "init_args": {"start": 2}}},
+        "TrainingAccuracy": {},
         "LayerwiseCollapse": {
             "layers": ["blocks.*"],
             "every": {"class_path": "geomcallbacks.Budget"},

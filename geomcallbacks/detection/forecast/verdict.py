@@ -78,8 +78,10 @@ class Verdict:
         if lead < -_CLEARLY * best.error and scores.calibration_error > _WELL_CALIBRATED:
             return f"Don't trust it here: {best.name} does better."
         if scores.calibration_error > max(_WELL_CALIBRATED, self.by_luck):
-            off = f"{scores.calibration_error:.0%}"
-            return f"Don't take its probabilities as they are: they were off by {off} on average."
+            off = f"its probabilities were off by {scores.calibration_error:.0%} on average"
+            if lead > _CLEARLY * best.error:
+                return f"Useful here: it clearly beats the baselines, but {off}."
+            return f"Don't trust it here: {off}."
         if min(scores.acquired, failed) < _FEWEST_OF_EACH:
             kind = "fail" if failed < scores.acquired else "succeed"
             return f"Can't tell: too few tasks {kind}. Try a --target that only some of them reach."
