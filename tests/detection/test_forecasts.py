@@ -106,6 +106,10 @@ def test_a_run_that_levels_off_is_judged_against_the_users_target():
     assert 0.85 < forecast.final_low <= forecast.final_median <= forecast.final_high < 0.92
 
 
+def test_an_accuracy_is_not_forecast_to_end_below_zero():
+    assert last_forecast([0.01, 0, 0, 0.005, 0, 0], chance=0.01).final_low == 0
+
+
 def test_a_target_is_the_level_that_a_threshold_stands_for():
     by_target = replay(**hard_task(), chance=0.2, target=0.6, horizon=4000)
     by_threshold = replay(**hard_task(), chance=0.2, threshold=0.5, horizon=4000)

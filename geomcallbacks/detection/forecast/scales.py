@@ -56,4 +56,5 @@ class Scale:
         remaining = np.exp(-heights.clip(min=-50))
         if self.kind == "loss":
             return self.unit * np.maximum(remaining - _NEARLY_ZERO, 0)
-        return 1 - self.unit * np.maximum(remaining - _HEADROOM, 0)
+        lowest = 0 if self.origin > 0 else -np.inf  # what has a chance level is no R²
+        return np.maximum(1 - self.unit * np.maximum(remaining - _HEADROOM, 0), lowest)
