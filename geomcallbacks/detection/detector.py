@@ -1,6 +1,5 @@
 """All groups of a run, read from its history."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from geomcallbacks.history import Entry, Event, History, Info, Measurement
 from .forecast import Forecast, Forecaster
 from .forecast.alarms import ALARM_KINDS
 from .group import GroupDetector
-from .settings import Criterion, Wiring
+from .settings import Criterion, Router, Wiring
 
 TOPIC = "detector"
 
@@ -59,10 +58,7 @@ class Detector:
         }
         self._method = (forecaster.identity, plan.criterion)
         self._forecasts_anew = True
-        self._readers = defaultdict(list)
-        for group, wiring in plan.wirings.items():
-            for role, key in wiring.keys.items():
-                self._readers[key].append((group, role))
+        self._router = Router(plan.wirings)
 
     def feed(self, entry: Entry) -> list[Event]:
         """The events that this entry makes known."""
@@ -75,10 +71,7 @@ class Detector:
         return self._measured(entry) if isinstance(entry, Measurement) else []
 
     def _measured(self, entry: Measurement) -> list[Event]:
-        readings: dict[str, dict[str, float | None]] = defaultdict(dict)
-        for key, value in entry.values.items():
-            for group, role in self._readers.get(key, ()):
-                readings[group][role] = value
+        readings = self._router.readings(entry.values)
         found: list[Event] = []
         for group, detector in self.groups.items():
             forecast = None if self._forecasts_anew else Forecast.stored_in(entry, group)

@@ -1,6 +1,7 @@
 """What the detector follows, and which history keys that means for each group."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -123,6 +124,23 @@ class Wiring:
     def chance_in(self, history: History) -> float:
         measured = history.last(self.keys.get(CHANCE, ""))
         return measured[1] if measured else self.chance
+
+
+class Router:
+    """Sorts a measurement's values by the groups that read them, and by their roles there."""
+
+    def __init__(self, wirings: Mapping[str, Wiring]) -> None:
+        self._readers = defaultdict(list)
+        for group, wiring in wirings.items():
+            for role, key in wiring.keys.items():
+                self._readers[key].append((group, role))
+
+    def readings(self, values: Mapping[str, float | None]) -> dict[str, dict[str, float | None]]:
+        found: dict[str, dict[str, float | None]] = {}
+        for key, value in values.items():
+            for group, role in self._readers.get(key, ()):
+                found.setdefault(group, {})[role] = value
+        return found
 
 
 def finite(readings: Mapping[str, float | None]) -> dict[str, float]:

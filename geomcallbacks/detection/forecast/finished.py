@@ -8,7 +8,7 @@ from functools import cached_property
 from geomcallbacks.history import History, Measurement
 
 from ..acquisition import AcquisitionTracker
-from ..settings import BEHAVIOR, Criterion, Wiring, finite
+from ..settings import BEHAVIOR, Criterion, Router, Wiring, finite
 
 Readings = dict[str, float]
 
@@ -53,16 +53,12 @@ def tasks_in(
     run: str, history: History, wirings: Mapping[str, Wiring], criterion: Criterion, horizon: int
 ) -> Iterator[FinishedTask]:
     """The groups of a history that have a behaviour, up to the horizon."""
-    readers = defaultdict(list)
-    for group, wiring in wirings.items():
-        for role, key in wiring.keys.items():
-            readers[key].append((group, role))
+    router = Router(wirings)
     rows: defaultdict[str, dict[int, dict[str, float | None]]] = defaultdict(dict)
     for entry in history.entries:
         if isinstance(entry, Measurement) and entry.step <= horizon:
-            for key, value in entry.values.items():
-                for group, role in readers.get(key, ()):
-                    rows[group].setdefault(entry.step, {})[role] = value
+            for group, readings in router.readings(entry.values).items():
+                rows[group].setdefault(entry.step, {}).update(readings)
     for group, wiring in wirings.items():
         known = [(step, finite(row)) for step, row in rows[group].items()]
         chance = wiring.chance_in(history)

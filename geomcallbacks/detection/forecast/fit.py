@@ -74,7 +74,7 @@ class Table:
 
 
 def untrained(
-    table: Table, weights: Floats, sources: Sequence[str], members: int, width: int, seed: int = 0
+    table: Table, weights: Floats, sources: Sequence[str], members: int, width: int
 ) -> Forecaster:
     """Random weights, for the features of the rows that have a weight."""
     spreads = {}
@@ -86,7 +86,7 @@ def untrained(
         numbers = rows.mean(0), rows.std(0) + 0.01, lowest, highest
         spreads[source] = Spread(*(each.round(_DECIMALS) for each in numbers))
     inputs = 1 + sum(len(spread.mean) + 1 for spread in spreads.values())
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     layers = {
         name: rng.normal(0, 0.5 / size**0.5, (members, size + 1, outputs))
         for name, (size, outputs) in network.shapes(inputs, width).items()
@@ -116,9 +116,8 @@ def fit(
         batch = {name: column[rows] for name, column in columns.items()}
         shown = inputs[rows] * _shown(start.sources, shape, generator)[..., owners]
         if effort.noise:
-            shown = shown + effort.noise * (shown != 0) * torch.randn(
-                shown.shape, generator=generator
-            )
+            jitter = torch.randn(shown.shape, generator=generator)
+            shown = shown + effort.noise * (shown != 0) * jitter
         given = batch["anchors"], batch["targets"], batch["left"]
         optimizer.zero_grad()
         _loss(network.run(torch, layers, shown, *given), batch).backward()
@@ -141,10 +140,8 @@ def inputs_of(forecaster: Forecaster, table: Table) -> tuple[Tensor, Tensor]:
         part = np.zeros((len(table), len(spread.mean) + 1), np.float32)
         if source in table.features:
             known = np.isfinite(table.features[source]).all(1)
-            part[known, :-1], part[known, -1] = (
-                spread.standardized(table.features[source][known]),
-                1,
-            )
+            part[known, :-1] = spread.standardized(table.features[source][known])
+            part[known, -1] = 1
         parts.append(part)
         owners += [number] * part.shape[1]
     return torch.from_numpy(np.hstack(parts)), torch.tensor(owners)
