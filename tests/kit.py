@@ -65,9 +65,10 @@ def make_trainer(callbacks=(), package=pl, **options):
     return package.Trainer(callbacks=list(callbacks), **(quiet | options))
 
 
-def fit(callbacks=(), model=None, data=None, ckpt_path=None, **options):
+def fit(callbacks=(), model=None, data=None, ckpt_path=None, weights_only=None, **options):
     trainer = make_trainer(callbacks, **options)
-    trainer.fit(model or Classifier(), *(data or loaders()), ckpt_path=ckpt_path)
+    model, data = model or Classifier(), data or loaders()
+    trainer.fit(model, *data, ckpt_path=ckpt_path, weights_only=weights_only)
     return trainer
 
 
