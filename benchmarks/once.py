@@ -2,9 +2,9 @@
 
 import time
 
-from geomcallbacks.callbacks.engine.ranks import Ranks
-from geomcallbacks.callbacks.engine.shared_pass import SharedPass
-from geomcallbacks.callbacks.llc_sweep import standalone_subject
+from geomcallbacks.measures.landscape.llc_sweep import standalone_subject
+from geomcallbacks.measures.shared_pass import SharedPass
+from geomcallbacks.model.ranks import Ranks
 
 
 def measure_once(model, callback):

@@ -95,9 +95,9 @@ def time_dashboard(folder: Path) -> None:
     """What even the shortest run pays at its end: the tables, and one figure of each kind."""
     from lightning.pytorch.loggers import TensorBoardLogger
 
-    from geomcallbacks.callbacks.engine.console import Console
-    from geomcallbacks.callbacks.engine.dashboards import Dashboards
-    from geomcallbacks.callbacks.engine.tensorboard_board import TensorBoard
+    from geomcallbacks.console import Console
+    from geomcallbacks.reporting.dashboards.refreshing import Dashboards
+    from geomcallbacks.reporting.dashboards.tensorboard import TensorBoard
 
     full = made_up_history(*SHAPES["long"]).entries
     first = [e for e in full if isinstance(e, Info | Measurement) and e.step < 500]

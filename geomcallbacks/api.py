@@ -1,27 +1,27 @@
 """Everything that ``geomcallbacks`` exports."""
 
-from .access.errors import SetupError
-from .access.held_out import HeldOut
 from .analysis import analyze
-from .callbacks.attention_patterns import AttentionPatterns
-from .callbacks.custom_measure import Measure
-from .callbacks.engine.console import MeasurementWarning
-from .callbacks.engine.measurer import MeasurementError
-from .callbacks.event_factorization import EventFactorization
-from .callbacks.freeze_layers import FreezeLayers
-from .callbacks.gradient_rank import GradientRank
-from .callbacks.hessian_spectrum import HessianSpectrum
-from .callbacks.layerwise_collapse import LayerwiseCollapse
-from .callbacks.linear_probe import LinearProbe
-from .callbacks.llc import LLC
-from .callbacks.phase_detector import PhaseDetector
-from .callbacks.rankme import RankMe
-from .callbacks.schedules import Budget, Epochs, Every, LogSpaced
-from .callbacks.subspace_pga import SubspacePGA
-from .callbacks.suite import geometry_suite
-from .callbacks.task_accuracy import TaskAccuracy, TrainingAccuracy
+from .console import MeasurementWarning
 from .detection import Event, Forecast, replay
+from .errors import SetupError
 from .history import History
+from .integrations.lightning.callbacks import geometry_suite
+from .integrations.lightning.freeze_layers import FreezeLayers
+from .measures.attention_patterns import AttentionPatterns
+from .measures.event_factorization import EventFactorization
+from .measures.function import Measure
+from .measures.landscape.gradient_rank import GradientRank
+from .measures.landscape.hessian_spectrum import HessianSpectrum
+from .measures.landscape.llc import LLC
+from .measures.layerwise_collapse import LayerwiseCollapse
+from .measures.linear_probe import LinearProbe
+from .measures.rankme import RankMe
+from .measures.schedules import Budget, Epochs, Every, LogSpaced
+from .measures.subspace_pga import SubspacePGA
+from .measures.task_accuracy import TaskAccuracy, TrainingAccuracy
+from .model.data.held_out import HeldOut
+from .monitor.measuring import MeasurementError
+from .monitor.phase_detector import PhaseDetector
 
 __all__ = [
     "LLC",

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from geomcallbacks.access.errors import SetupError
+from geomcallbacks.errors import SetupError
 
 Checkpoint = dict[str, Any]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from geomcallbacks.access.errors import SetupError
+from geomcallbacks.errors import SetupError
 
 DEFAULT_GROUP = "val"
 

@@ -10,10 +10,9 @@ import lightning.pytorch
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
-from geomcallbacks.access.errors import SetupError
-from geomcallbacks.callbacks.base import RunCallback
-
-from .trainers import TREES, idle_trainer
+from geomcallbacks.errors import SetupError
+from geomcallbacks.integrations.lightning.hooks import RunCallback
+from geomcallbacks.integrations.lightning.idle import TREES, idle_trainer
 
 _BASES = {
     "model": tuple(tree.LightningModule for tree in TREES),

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Mapping
 
-from geomcallbacks.access.errors import SetupError
-from geomcallbacks.callbacks.alerts import summarize_events
-from geomcallbacks.callbacks.engine.console import Console, describe_error
-from geomcallbacks.callbacks.engine.pruning import is_pruning
-from geomcallbacks.callbacks.phase_detector import PhaseDetector
+from geomcallbacks.console import Console, describe_error
 from geomcallbacks.detection.detector import TOPIC, Plan
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL, groups_of, wire
+from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History, Info
+from geomcallbacks.monitor.alerts import summarize_events
+from geomcallbacks.monitor.phase_detector import PhaseDetector
+from geomcallbacks.monitor.pruning import is_pruning
 
 
 class Follower:

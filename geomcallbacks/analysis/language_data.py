@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from geomcallbacks.access.errors import SetupError
-from geomcallbacks.access.held_out import HeldOut
+from geomcallbacks.errors import SetupError
+from geomcallbacks.model.data.held_out import HeldOut
 
 from .diagnostics import CHANCE, SETS, diagnostic_problems
 from .examples import DEFAULT_GROUP, Problem, is_json_lines, read_passages, read_problems

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from geomcallbacks.access.errors import SetupError
+from geomcallbacks.errors import SetupError
 
 _MARKERS = ("config.json", "adapter_config.json")
 

@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 
 from tqdm.auto import tqdm
 
-from geomcallbacks.callbacks.engine.console import printable
-from geomcallbacks.callbacks.engine.measurer import Columns, Measurer
-from geomcallbacks.callbacks.engine.ranks import Ranks
-from geomcallbacks.callbacks.measuring import MeasuringCallback
+from geomcallbacks.console import printable
+from geomcallbacks.measures.base import MeasuringCallback
+from geomcallbacks.model.ranks import Ranks
+from geomcallbacks.monitor.measuring import Columns, Measurer
 
 
 class Progress:

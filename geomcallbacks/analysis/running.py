@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from geomcallbacks.access.errors import SetupError
-from geomcallbacks.callbacks.base import RunCallback
-from geomcallbacks.callbacks.engine.console import Console, describe_error
-from geomcallbacks.callbacks.phase_detector import PhaseDetector
+from geomcallbacks.console import Console, describe_error
+from geomcallbacks.errors import SetupError
 from geomcallbacks.history import Entry, History, Info, Measurement
+from geomcallbacks.integrations.lightning.hooks import RunCallback
+from geomcallbacks.monitor.phase_detector import PhaseDetector
 
+from .folder import Ledger
 from .following import Follower
-from .ledger import Ledger
+from .loading import Loading, Stage
 from .progress import Progress
 from .series import Models, Snapshot, find_series
-from .stage import Loading, Stage
 
 
 def analyze(

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from geomcallbacks.access.errors import SetupError
+from geomcallbacks.errors import SetupError
 
 from .checkpoints import have_same_weights, read_checkpoint
 from .pretrained import Pretrained, is_model_folder, match_revisions

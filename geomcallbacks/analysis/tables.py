@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from geomcallbacks.detection.settings import groups_of
-from geomcallbacks.detection.table import format_table
 from geomcallbacks.history import History
+from geomcallbacks.reporting.terminal import format_table
 
 _BY_GROUP = {
     "heldout_accuracy": "accuracy",

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from geomcallbacks.access.errors import SetupError
-from geomcallbacks.access.targets import IGNORE
+from geomcallbacks.errors import SetupError
+from geomcallbacks.model.data.targets import IGNORE
 
 from .examples import Problem
 

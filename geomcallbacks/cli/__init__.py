@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from geomcallbacks.detection.table import printable
+from geomcallbacks.console import printable
 
 # Only the chosen module is imported, so that reading a history doesn't wait for torch.
 _COMMANDS = {

@@ -10,22 +10,22 @@ from typing import Any
 from lightning.pytorch.loggers import TensorBoardLogger
 
 import geomcallbacks
-from geomcallbacks.access.held_out import HeldOut
 from geomcallbacks.analysis.diagnostics import SETS
 from geomcallbacks.analysis.experiment import Experiment, load_experiment
 from geomcallbacks.analysis.language_data import LanguageData, Sampling
+from geomcallbacks.analysis.loading import DTYPES, Loading
 from geomcallbacks.analysis.pretrained import Pretrained
 from geomcallbacks.analysis.running import Analysis
 from geomcallbacks.analysis.series import Snapshot, expand, find_series
-from geomcallbacks.analysis.stage import DTYPES, Loading
 from geomcallbacks.analysis.tables import describe_step
-from geomcallbacks.callbacks.engine.console import Console
-from geomcallbacks.callbacks.measuring import MeasuringCallback
-from geomcallbacks.callbacks.phase_detector import PhaseDetector
+from geomcallbacks.console import Console
 from geomcallbacks.detection import summarize
 from geomcallbacks.detection.settings import groups_of
-from geomcallbacks.detection.table import closing_table
 from geomcallbacks.history import History
+from geomcallbacks.measures.base import MeasuringCallback
+from geomcallbacks.model.data.held_out import HeldOut
+from geomcallbacks.monitor.phase_detector import PhaseDetector
+from geomcallbacks.reporting.terminal import closing_table
 
 _MEASURES = {
     "rankme": "RankMe",

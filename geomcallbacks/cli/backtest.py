@@ -5,14 +5,15 @@ import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from geomcallbacks.console import printable
 from geomcallbacks.detection.forecast.backtest import replayed
 from geomcallbacks.detection.forecast.finished import FinishedTask, tasks_in
 from geomcallbacks.detection.forecast.model import Forecaster, as_forecaster
 from geomcallbacks.detection.forecast.verdict import Verdict
 from geomcallbacks.detection.replaying import plan_of
 from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL
-from geomcallbacks.detection.table import format_table, printable
 from geomcallbacks.history import Measurement
+from geomcallbacks.reporting.terminal import format_table
 
 from .detector_options import add_detector_arguments, chosen_columns, criterion_changes
 from .recordings import find_recordings, read_recording

@@ -5,7 +5,7 @@ import difflib
 from importlib.resources import files
 from pathlib import Path
 
-from geomcallbacks.detection.table import format_table
+from geomcallbacks.reporting.terminal import format_table
 
 
 def bundled_configs() -> dict[str, Path]:

@@ -5,9 +5,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from geomcallbacks.console import printable
 from geomcallbacks.detection import Event, Forecast, replay
 from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL
-from geomcallbacks.detection.table import format_table, printable
+from geomcallbacks.reporting.terminal import format_table
 
 from .detector_options import add_detector_arguments, chosen_columns, criterion_changes
 from .recordings import read_recording

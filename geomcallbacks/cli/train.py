@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from geomcallbacks.callbacks.base import RunCallback
+from geomcallbacks.integrations.lightning.hooks import RunCallback
 from geomcallbacks.reporting import write_report
 
 from .configs import find_config

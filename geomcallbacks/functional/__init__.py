@@ -4,9 +4,9 @@ from .accuracy import accuracy, chance_level
 from .anisotropy import condition_number, isotropy
 from .attention import prefix_matching, previous_token, repeated_tokens
 from .estimate import Estimate
-from .gradients import gradient_covariance_rank, gradient_rank
-from .hessian import Eigenspectrum, hessian_spectrum
-from .learning_coefficient import LearningCoefficient, llc
+from .landscape.gradients import gradient_covariance_rank, gradient_rank
+from .landscape.hessian import Eigenspectrum, hessian_spectrum
+from .landscape.learning_coefficient import LearningCoefficient, llc
 from .pga import Agreement, Alignment, readout_agreement, subspace_pga
 from .power_law import PowerLawFit, alpha_req, fit_power_law
 from .probe import probe_accuracy, probe_r2

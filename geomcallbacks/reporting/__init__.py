@@ -1,24 +1,14 @@
 """A history as figures, and as ``report.html``. Nothing here needs torch or Lightning."""
 
-from .gallery import figures
-from .page import write_report
-from .plots.comparison import plot_comparison
-from .plots.layers import plot_layers
-from .plots.llc import plot_llc
-from .plots.metrics import plot_metric
-from .plots.overview import plot_overview
-from .plots.spectra import plot_hessian, plot_spectrum
-from .plots.timeline import plot_timeline
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "figures",
-    "plot_comparison",
-    "plot_hessian",
-    "plot_layers",
-    "plot_llc",
-    "plot_metric",
-    "plot_overview",
-    "plot_spectrum",
-    "plot_timeline",
-    "write_report",
-]
+if TYPE_CHECKING:
+    from .api import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that a table in the terminal doesn't wait for matplotlib.
+    if name in ("__all__", "figures") or name.startswith(("plot_", "write_")):
+        return getattr(import_module(".api", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

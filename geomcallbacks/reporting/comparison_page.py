@@ -7,9 +7,9 @@ from typing import Any
 
 from geomcallbacks.detection import GroupSummary, compare_runs
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
+from geomcallbacks.history.catalog import is_supporting, title_of
 
 from . import story, tables, wording
-from .catalog import is_supporting, title_of
 from .notes import concerns
 from .pictures import Chapter, Picture, select
 from .plots.comparison import groups_by_metric, plot_comparison, runs_legend

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from .catalog import TITLES, bare, is_stage, is_supporting, sibling, title_of
+from geomcallbacks.history.catalog import TITLES, bare, is_stage, is_supporting, sibling, title_of
+
 from .plots.layers import plot_layers
 from .plots.llc import plot_llc
 from .plots.metrics import plot_curve, plot_metric, plot_together

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .catalog import TITLES
+from geomcallbacks.history.catalog import TITLES
+
 from .gallery import Draw
 from .wording import capital
 

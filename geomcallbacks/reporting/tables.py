@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from geomcallbacks.detection.settings import SIGNAL
 from geomcallbacks.history import Event
+from geomcallbacks.history.catalog import is_supporting, title_of
 
 from . import wording
-from .catalog import is_supporting, title_of
 from .notes import Concern
 from .view import RunView
 

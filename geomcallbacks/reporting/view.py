@@ -11,8 +11,8 @@ from geomcallbacks.detection.forecast import forecast_key
 from geomcallbacks.detection.replaying import plan_of
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history import Curve, Event, History, Measurement
+from geomcallbacks.history.catalog import Catalog, title_of
 
-from .catalog import Catalog, title_of
 from .series import Series
 from .wording import listing
 

@@ -9,11 +9,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from geomcallbacks import HeldOut, MeasurementWarning, SetupError, SubspacePGA, analyze
-from geomcallbacks.callbacks.engine.ranks import Ranks
-from geomcallbacks.callbacks.engine.shared_pass import SharedPass
-from geomcallbacks.callbacks.pga_rows import RowSample
 from geomcallbacks.functional.pga import readout_agreement
 from geomcallbacks.functional.readout import random_subspaces
+from geomcallbacks.measures.pga_rows import RowSample
+from geomcallbacks.measures.shared_pass import SharedPass
+from geomcallbacks.model.ranks import Ranks
 
 DATA = pairs(40, 1)
 TOKENS = DATA.tensors[0]

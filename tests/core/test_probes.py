@@ -11,10 +11,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from geomcallbacks import HeldOut, LinearProbe
-from geomcallbacks.callbacks.probe_rows import choose_rows
 from geomcallbacks.functional import probe_accuracy, probe_r2
 from geomcallbacks.functional.probe import ProbeFeatures
 from geomcallbacks.functional.ridge import ridge_readout
+from geomcallbacks.measures.probe_rows import choose_rows
 
 
 def split(load, rows):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from geomcallbacks import LLC, GradientRank, HeldOut, HessianSpectrum, SetupError
-from geomcallbacks.callbacks import landscape
+from geomcallbacks.measures.landscape import base as landscape
 
 ONLY_TOP = {"k": 2, "smallest": False, "trace_probes": 0, "density_probes": 0}
 

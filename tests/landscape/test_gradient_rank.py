@@ -5,7 +5,11 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from geomcallbacks import GradientRank, HeldOut, SetupError
-from geomcallbacks.functional.gradients import CountSketch, gradient_covariance_rank, gradient_rank
+from geomcallbacks.functional.landscape.gradients import (
+    CountSketch,
+    gradient_covariance_rank,
+    gradient_rank,
+)
 
 
 def entropy_rank(matrix):

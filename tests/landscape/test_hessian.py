@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from geomcallbacks import HeldOut, HessianSpectrum, SetupError
-from geomcallbacks.functional.hessian import hessian_spectrum
+from geomcallbacks.functional.landscape.hessian import hessian_spectrum
 
 ONLY_TOP = {"smallest": False, "trace_probes": 0, "density_probes": 0}
 

@@ -9,9 +9,9 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from geomcallbacks import LLC, HeldOut, SetupError
-from geomcallbacks.access import chain_losses
-from geomcallbacks.functional.chains import split_r_hat, standard_error
-from geomcallbacks.functional.learning_coefficient import llc
+from geomcallbacks.functional.landscape.chains import split_r_hat, standard_error
+from geomcallbacks.functional.landscape.learning_coefficient import llc
+from geomcallbacks.model.derivatives import chain_losses
 
 # Inputs, hidden units, outputs and true rank; the LLC by Aoyagi and Watanabe (2005).
 REGRESSIONS = {

@@ -21,12 +21,12 @@ from reporting.made_up_runs import AWKWARD, made_up_run
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from geomcallbacks import HeldOut, MeasurementWarning, RankMe, geometry_suite
-from geomcallbacks.callbacks.engine.console import Console
-from geomcallbacks.callbacks.engine.dashboards import Dashboards
-from geomcallbacks.callbacks.engine.progress import describe_phases, events_by_group
-from geomcallbacks.callbacks.engine.tensorboard_board import TensorBoard
+from geomcallbacks.console import Console
 from geomcallbacks.history import Event
+from geomcallbacks.integrations.lightning.progress_bar import describe_phases, events_by_group
 from geomcallbacks.reporting import gallery
+from geomcallbacks.reporting.dashboards.refreshing import Dashboards
+from geomcallbacks.reporting.dashboards.tensorboard import TensorBoard
 from geomcallbacks.reporting.plots.sheet import Sheet
 
 GROUPS = ["../en/fr", "加法 (1+1)"]
@@ -173,8 +173,8 @@ def test_a_figure_that_fails_is_a_warning(tmp_path, monkeypatch):
 
 
 def test_without_those_loggers_nothing_is_imported_for_them(tmp_path, monkeypatch):
-    engine = "geomcallbacks.callbacks.engine"
-    for name in ("wandb", f"{engine}.dashboards", f"{engine}.wandb_board"):
+    boards = "geomcallbacks.reporting.dashboards"
+    for name in ("wandb", f"{boards}.refreshing", f"{boards}.wandb"):
         monkeypatch.setitem(sys.modules, name, None)
     fit([RankMe(every=4)], logger=CSVLogger(tmp_path))
     with pytest.warns(MeasurementWarning, match="get no figures"):  # as that would have

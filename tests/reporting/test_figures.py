@@ -11,7 +11,7 @@ from reporting.made_up_runs import ALPHA, AWKWARD, LEARNED, RANK, STEPS, made_up
 
 from geomcallbacks import reporting
 from geomcallbacks.history import Curve, History, Measurement
-from geomcallbacks.reporting.catalog import Catalog
+from geomcallbacks.history.catalog import Catalog
 from geomcallbacks.reporting.gallery import dashboard_sections
 from geomcallbacks.reporting.plots import lettering
 from geomcallbacks.reporting.series import Series

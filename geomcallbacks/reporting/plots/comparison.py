@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..catalog import title_of
+from geomcallbacks.history.catalog import title_of
+
 from ..runs import Runs, views_of
 from ..series import Series
 from ..view import RunView, choose

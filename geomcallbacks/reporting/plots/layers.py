@@ -1,6 +1,7 @@
 """One metric in every layer."""
 
-from ..catalog import bare
+from geomcallbacks.history.catalog import bare
+
 from ..tables import DOUBT
 from ..view import Run, choose, view_of
 from .grids import heatmap, profile

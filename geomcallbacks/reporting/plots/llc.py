@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from geomcallbacks.history import Curve
+from geomcallbacks.history.catalog import sibling
 
-from ..catalog import sibling
 from ..view import Run, RunView, choose, view_of
 from ..wording import step
 from .parts import draw_series, line_style, set_ticks, step_axis, value_axis

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..catalog import title_of
+from geomcallbacks.history.catalog import title_of
+
 from ..series import Series
 from ..tables import DOUBT
 from ..view import Run, RunView, choose, view_of

@@ -9,8 +9,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, SymLogNorm
 
 from geomcallbacks.history import Curve
+from geomcallbacks.history.catalog import sibling
 
-from ..catalog import sibling
 from ..series import Floats
 from ..tables import DOUBT
 from ..view import Run, RunView, choose, view_of

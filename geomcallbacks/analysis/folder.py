@@ -1,0 +1,148 @@
+"""An analysis's history on disk, and what it says is done already."""
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from geomcallbacks.errors import SetupError
+from geomcallbacks.history import History, Info
+from geomcallbacks.history.files import FILE_NAME, filesystem
+from geomcallbacks.history.journal import Journal
+from geomcallbacks.measures.base import MeasuringCallback
+from geomcallbacks.model.bound import Subject
+from geomcallbacks.model.data.batches import tensors_in
+
+from .pretrained import Pretrained
+from .series import Snapshot
+
+MODEL, SETTINGS = "model", "analysis"
+"""The topics of the Info that closes each model's records, and of the one that opens them all."""
+
+_ELSEWHERE = "Choose another folder with --out (in Python, out=...)."
+_NOT_SETTINGS = ("dirpath", "strict", "groups", "data")
+_SAMPLED_PIECES, _PIECE_BYTES = 64, 4096
+
+
+class Ledger:
+    """Keeps what an earlier call finished, if that call measured the same things."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folder = folder
+        self.history = History() if folder is None else _finished_part(folder)
+        self._journal = None if folder is None else Journal(self.history, folder)
+
+    def pending(self, series: Sequence[Snapshot]) -> list[Snapshot]:
+        done = {info.step: info.data for info in self.history.info(MODEL)}
+        for snapshot in series:
+            known = done.get(snapshot.step)
+            if known and known["identity"] != _identity(snapshot):
+                raise SetupError(
+                    f"{self._folder} holds step {snapshot.step} from another model than "
+                    f"{snapshot.name} (it was {known['name']}). {_ELSEWHERE}"
+                )
+            if not known and snapshot.step < max(done, default=0):
+                raise SetupError(
+                    f"{self._folder} has reached step {max(done)}, and a history can't go back to "
+                    f"step {snapshot.step}. {_ELSEWHERE}"
+                )
+        return [snapshot for snapshot in series if snapshot.step not in done]
+
+    def open(self, step: int, callbacks: Sequence[MeasuringCallback], precision: str) -> None:
+        """Record the settings of bound callbacks, or check them against the recorded ones."""
+        digests = {subject: _digest(subject) for subject in {c.subject for c in callbacks}}
+        settings: dict[str, Any] = {"precision": precision}
+        for callback in callbacks:
+            own = _plain(callback.held_out) | _plain(callback) | {"data": digests[callback.subject]}
+            settings |= {f"{callback.label}'s {name}": value for name, value in own.items()}
+        if not (earlier := self.history.info(SETTINGS)):
+            self.history.add(Info(step, SETTINGS, settings))
+            return
+        known = earlier[0].data
+        if changed := [name for name in known | settings if known.get(name) != settings.get(name)]:
+            raise SetupError(
+                f"{self._folder} holds an analysis with other settings, such as {changed[0]}. "
+                f"{_ELSEWHERE}"
+            )
+
+    def close_model(self, snapshot: Snapshot) -> None:
+        data: dict[str, object] = {"name": snapshot.name, "identity": _identity(snapshot)}
+        data["in_training"] = snapshot.in_training
+        self.history.add(Info(snapshot.step, MODEL, data))
+        self.write()
+
+    def write(self) -> None:
+        if self._journal is not None:
+            self._journal.write(final=True)
+
+
+def _finished_part(folder: str) -> History:
+    fs, inside = filesystem(folder)
+    fs.makedirs(inside, exist_ok=True)
+    if not fs.exists(path := f"{inside}/{FILE_NAME}"):
+        return History()
+    if not fs.size(path):  # killed between claiming the file and writing to it
+        fs.rm_file(path)
+        return History()
+    found = History.load(f"{folder}/{FILE_NAME}")
+    if found.entries and not found.info(SETTINGS):
+        raise SetupError(f"{folder} holds the history of a training run. {_ELSEWHERE}")
+    ends = [n for n, e in enumerate(found.entries, 1) if isinstance(e, Info) and e.topic == MODEL]
+    return History(found.entries[: max(ends, default=0)], found.run)
+
+
+def _identity(snapshot: Snapshot) -> str:
+    """Of local weights by their content, since files are moved, and overwritten in place."""
+    source = snapshot.source
+    if isinstance(source, nn.Module):
+        return _checksum(_bytes(p.flatten()[:_PIECE_BYTES]) for p in source.parameters())
+    if isinstance(source, Path):
+        return _checksum(_pieces(source))
+    if isinstance(source, Pretrained) and (folder := Path(source.location)).is_dir():
+        files = sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")])
+        return _checksum(piece for path in files for piece in _pieces(path))
+    return snapshot.name
+
+
+def _pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        for piece in range(_SAMPLED_PIECES):
+            file.seek(size * piece // _SAMPLED_PIECES)
+            yield file.read(_PIECE_BYTES)
+
+
+def _digest(subject: Subject) -> str:
+    with subject.isolated():
+        batches = (batch for group in subject.groups for batch in subject.micro_batches(group))
+        tensors = (t for batch in batches for t in tensors_in([batch.data, batch.targets]))
+        return f"{list(subject.groups)} {_checksum(map(_bytes, tensors))}"
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    dense = tensor.detach().cpu().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+    return dense.view(torch.uint8).numpy().tobytes()
+
+
+def _checksum(pieces: Iterable[bytes]) -> str:
+    return f"{reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, 0):08x}"
+
+
+def _plain(owner: object) -> dict[str, str]:
+    """The public attributes that can be compared between processes, unlike functions."""
+    return {
+        name: repr(value)
+        for name, value in vars(owner).items()
+        if not name.startswith("_") and name not in _NOT_SETTINGS and _is_plain(value)
+    }
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | type | None)

@@ -1,1 +1,0 @@
-"""The Lightning callbacks, one a file. ``engine`` holds what they share."""

@@ -1,0 +1,88 @@
+"""How many directions a set of gradients spans."""
+
+import torch
+from torch import Tensor
+
+from ..estimate import Estimate
+from ..precision import as_float64, require_finite
+from ..rank import effective_rank
+
+_COLUMNS_AT_ONCE = 2**13
+
+
+def gradient_rank(gradients: Tensor) -> Estimate:
+    """``exp`` of the entropy of the eigenvalues of ``G Gᵀ``, divided by their sum.
+
+    Args:
+        gradients: ``(examples, weights)``, one example's gradient in each row.
+
+    >>> round(gradient_rank(torch.eye(3).repeat(4, 1)), 3)
+    3.0
+    """
+    return _rank(gradients, None, "examples")
+
+
+def gradient_covariance_rank(gradients: Tensor, weights: Tensor | None = None) -> Estimate:
+    """The same for the eigenvalues of the covariance of batches' mean gradients.
+
+    Args:
+        gradients: ``(batches, weights)``, one batch's gradient in each row.
+        weights: How many targets each batch's mean is over, if they differ.
+
+    >>> round(gradient_covariance_rank(torch.eye(3).repeat(4, 1)), 3)
+    2.0
+    """
+    if len(gradients) < 2:
+        return Estimate.gap("a covariance needs at least two batches; lower HeldOut's batch_size")
+    weights = torch.ones(len(gradients)) if weights is None else weights
+    return _rank(gradients, (weights / weights.sum()).to(gradients.device), "batches")
+
+
+class CountSketch:
+    """A seeded linear map to ``width`` numbers that keeps inner products on average.
+
+    Every entry gets a random sign, and every block of ``width`` entries a random rotation. An
+    inner product's error is then about ``1 / √width`` of the product of the lengths.
+    """
+
+    def __init__(self, size: int, width: int, seed: int, device: torch.device) -> None:
+        generator = torch.Generator().manual_seed(seed)
+        signs = torch.empty(size, dtype=torch.int8).random_(2, generator=generator)
+        self._signs = signs.mul_(2).sub_(1).to(device).split(width)
+        self._shifts = torch.randint(width, (len(self._signs),), generator=generator).tolist()
+        self._width = width
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        twice = vector.new_zeros(2 * self._width)
+        blocks = vector.split(self._width)
+        for block, signs, shift in zip(blocks, self._signs, self._shifts, strict=True):
+            twice[shift : shift + len(block)].addcmul_(block, signs)
+        return twice.view(2, -1).sum(0)
+
+
+def _rank(gradients: Tensor, shares: Tensor | None, rows: str) -> Estimate:
+    """With ``shares``, the rows are centred and weighted by them."""
+    if gradients.ndim != 2 or not gradients.numel():
+        raise ValueError(f"Expected a ({rows}, weights) matrix, got {tuple(gradients.shape)}.")
+    largest = torch.stack(gradients.detach().aminmax()).abs().max()
+    require_finite(largest, "The gradients")
+    if largest == 0:
+        return Estimate.gap("the gradients are all zero")
+    eigenvalues = torch.linalg.eigvalsh(_gram(gradients.detach(), largest, shares)).clamp(min=0)
+    if eigenvalues.sum() <= 1e-12:  # of the largest entry squared: only rounding is left
+        return Estimate.gap("the gradients are all the same")
+    rank, most = effective_rank(eigenvalues), len(gradients) - (shares is not None)
+    capped = most < gradients.shape[1] and rank > most / 2
+    note = f"rank is capped by the sample count ({len(gradients)} {rows})"
+    return Estimate(rank, note if capped else None)
+
+
+def _gram(gradients: Tensor, scale: Tensor, shares: Tensor | None) -> Tensor:
+    """Of the shorter side. Short sums in float32 are added up in float64."""
+    total, tall = torch.zeros(()), len(gradients) > gradients.shape[1]
+    for part in gradients.split(gradients.shape[1] if tall else _COLUMNS_AT_ONCE, 1):
+        part = part.to(torch.promote_types(part.dtype, torch.float32)) / scale
+        if shares is not None:
+            part = (part - shares.to(part) @ part) * shares.to(part).sqrt()[:, None]
+        total = total + as_float64(part.T @ part if tall else part @ part.T)
+    return total

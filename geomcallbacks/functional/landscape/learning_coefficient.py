@@ -1,0 +1,197 @@
+"""The local learning coefficient: how much the loss rises in a tempered posterior."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from geomcallbacks.checks import is_count, is_within, require
+
+from ..estimate import Estimate
+from . import calibration
+from .chains import drift, split_r_hat, standard_error
+from .langevin import Langevin, SamplerName, Sampling
+
+_MIXED = 1.1
+_NOTABLE_HEAT, _NOTABLE_DRIFT = 0.08, 0.15  # as shares of the value
+_RETRIES = 4
+
+
+@dataclass(frozen=True)
+class Chains:
+    """Finished chains by number. Stiffness and heat are where chain 0 ended, if it is here."""
+
+    step_size: float
+    excess: dict[int, Tensor]
+    stiffness: float
+    heat: float
+    imbalance: float
+
+    @property
+    def worst_stiffness(self) -> float:
+        finite = all(trace.isfinite().all() for trace in self.excess.values())
+        return self.stiffness if finite else math.inf
+
+    @property
+    def stable(self) -> bool:
+        return calibration.is_stable(self.step_size, self.worst_stiffness)
+
+
+@dataclass(frozen=True)
+class LearningCoefficient:
+    """An estimate of the LLC, which ``float()`` accepts, with its diagnostics."""
+
+    value: Estimate
+    stderr: Estimate
+    r_hat: Estimate
+    step_size: float
+    traces: Tensor
+    """``(chains, burn_in + draws)``: the loss above the centre's. NaN after a divergence."""
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+
+def llc(
+    loss: Callable[[Tensor, int], Tensor],
+    weights: Tensor,
+    *,
+    nbeta: float,
+    batches: int = 1,
+    localization: float | Literal["auto"] = "auto",
+    step_size: float | Literal["auto"] = "auto",
+    chains: int = 4,
+    draws: int = 200,
+    burn_in: int | None = None,
+    sampler: SamplerName = "sgld",
+    momentum: float = 0.0,
+    seed: int = 0,
+) -> LearningCoefficient:
+    """``nβ (E[L(w)] - L(w*))`` under ``exp(-nβ L(w) - γ |w - w*|² / 2)``.
+
+    It is half the number of weights at a regular minimum, and less where the loss is degenerate.
+    The other arguments are those of the ``LLC`` callback.
+
+    Args:
+        loss: ``loss(weights, batch)`` is a scalar whose mean over ``range(batches)`` is ``L``.
+        weights: The flat vector ``w*``.
+
+    >>> round(float(llc(lambda w, _: w.square().sum(), torch.zeros(20), nbeta=1000)))
+    10
+    """
+    check_settings(nbeta, localization, step_size, chains, draws, burn_in, sampler, momentum, seed)
+    require("nbeta", nbeta, is_within(nbeta, 0), "a number, such as n / ln n for n examples")
+    if weights.ndim != 1 or batches < 1:
+        raise ValueError("llc needs one flat vector of weights, and at least one batch.")
+
+    def losses(points: Tensor, batch: int) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            points = points.detach().requires_grad_()
+            values = torch.stack([loss(point, batch) for point in points])
+            return values.detach(), torch.autograd.grad(values.sum(), points)[0]
+
+    center = weights.detach().to(torch.promote_types(weights.dtype, torch.float32))
+    gamma = calibration.default_localization([center]) if localization == "auto" else localization
+    burn_in = draws // 2 if burn_in is None else burn_in
+    sampling = Sampling(nbeta, gamma, chains, draws, burn_in, sampler, momentum, seed)
+    langevin = prepared(Langevin(losses, center, batches, sampling))
+    chosen = calibration.settle_step_size(langevin, None) if step_size == "auto" else step_size
+    found = run_chains(langevin, range(chains), chosen, chains)
+    return summarise(
+        stabilised(langevin, found, chains) if step_size == "auto" else found, sampling
+    )
+
+
+def prepared(sampler: Langevin) -> Langevin:
+    if sampler.sampling.sampler == "rmsprop":
+        calibration.precondition(sampler)
+    return sampler
+
+
+def run_chains(sampler: Langevin, numbers: Sequence[int], step_size: float, width: int) -> Chains:
+    """Run the chains with these numbers, ``width`` at a time."""
+    steps, stiffness, heat = sampler.sampling.burn_in + sampler.sampling.draws, 0.0, 0.0
+    excess: dict[int, Tensor] = {}
+    for first in range(0, len(numbers), width):
+        together = numbers[first : first + width]
+        walk = sampler.walk(together, steps, step_size)
+        excess.update(zip(together, walk.excess, strict=True))
+        if together[0] == 0:
+            stiffness = calibration.stiffness_reached(sampler, walk)
+            heat = sampler.heat(walk.end, step_size)
+        del walk
+    return Chains(step_size, excess, stiffness, heat, sampler.imbalance())
+
+
+def stabilised(sampler: Langevin, chains: Chains, width: int) -> Chains:
+    """These chains if they were stable, or else all of them again with smaller steps."""
+    for _ in range(_RETRIES):
+        if chains.stable:
+            break
+        step_size = calibration.safer_step_size(chains.step_size, chains.worst_stiffness)
+        chains = run_chains(sampler, range(sampler.sampling.chains), step_size, width)
+    return chains
+
+
+def summarise(chains: Chains, sampling: Sampling) -> LearningCoefficient:
+    traces = torch.stack([chains.excess[number] for number in sorted(chains.excess)])
+    draws = sampling.nbeta * traces[traces.isfinite().all(1), sampling.burn_in :]
+    if not len(draws):
+        gap = Estimate.gap(
+            f"all chains diverged at step size {chains.step_size:g}; lower it or raise the "
+            "localization"
+        )
+        return LearningCoefficient(gap, gap, gap, chains.step_size, traces)
+    stderr, r_hat = standard_error(draws, chains.imbalance), split_r_hat(draws)
+    value = Estimate(float(draws.mean()), *_doubts(chains, draws, stderr, r_hat))
+    return LearningCoefficient(value, Estimate(stderr), Estimate(r_hat), chains.step_size, traces)
+
+
+def _doubts(chains: Chains, draws: Tensor, stderr: float, r_hat: float) -> Iterator[str]:
+    value, step = float(draws.mean()), f"step size {chains.step_size:g}"
+    scale = max(abs(value), 1)
+    if lost := len(chains.excess) - len(draws):
+        yield f"{lost} of {len(chains.excess)} chains diverged at {step} and are left out"
+    elif not chains.stable:
+        yield f"{step} is at the edge of stability, which inflates the loss; lower it"
+    elif chains.heat > _NOTABLE_HEAT * scale:
+        yield (
+            f"minibatch noise may add about {chains.heat:.2g}; raise the batch size, or lower the "
+            "step size or momentum"
+        )
+    if r_hat > _MIXED or abs(drift(draws)) > max(_NOTABLE_DRIFT * scale, 4 * stderr):
+        yield (
+            f"the chains have not mixed (R-hat {r_hat:.2f}, drift {drift(draws):+.2g}), so the "
+            "value depends on their length; raise draws or the localization"
+        )
+    if value < 0:
+        yield (
+            "negative: the weights are not at a minimum of this loss; sample on training data "
+            "or raise the localization"
+        )
+
+
+def check_settings(
+    nbeta: object,
+    localization: object,
+    step_size: object,
+    chains: object,
+    draws: object,
+    burn_in: object,
+    sampler: object,
+    momentum: object,
+    seed: object,
+) -> None:
+    for name, value in (("nbeta", nbeta), ("step_size", step_size)):
+        require(name, value, value == "auto" or is_within(value, 1e-300), "positive or 'auto'")
+    holds = localization == "auto" or is_within(localization, 0)
+    require("localization", localization, holds, "at least 0, or 'auto'")
+    require("chains", chains, is_count(chains, 1), "a positive integer")
+    require("draws", draws, is_count(draws, 4), "an integer of at least 4")
+    require("burn_in", burn_in, burn_in is None or is_count(burn_in, 0), "a number of steps")
+    require("sampler", sampler, sampler in get_args(SamplerName), "'sgld' or 'rmsprop'")
+    require("momentum", momentum, is_within(momentum, 0, 1), "at least 0 and below 1")
+    require("seed", seed, seed is None or is_count(seed, 0), "an integer of at least 0")

@@ -1,0 +1,1 @@
+"""Lightning's Trainer and Fabric as hosts. Nothing else reads Lightning's private names."""

@@ -1,0 +1,166 @@
+"""Accuracy as a product of conditional probabilities, each of which is a stage of learning."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from typing_extensions import Unpack
+
+from geomcallbacks.errors import SetupError, near_matches
+from geomcallbacks.functional import Estimate
+from geomcallbacks.model.bound import Group, Subject
+from geomcallbacks.model.data.held_out import HeldOut
+from geomcallbacks.monitor.measuring import Reading
+
+from .base import MeasuringCallback, Options
+from .event_counts import MOST_GUESSED_CLASSES, Chain, EventCounts, Predicate, count_guesses
+from .shared_pass import SharedPass
+
+_FEW_CASES = 20
+_NO_GUESS = (
+    f"the output isn't logits of up to {MOST_GUESSED_CLASSES} target classes on its last axis, or "
+    "no guess meets the condition; pass chance={name: level}"
+)
+
+
+class EventFactorization(MeasuringCallback):
+    """For nested events A ⊇ B ⊇ C, the factors of P[C] = P[A] · P[B|A] · P[C|A∩B].
+
+    Each factor is ``event_<name>/<group>``. Beside it stand ``_count``, the cases that meet its
+    condition, ``_chance``, and once its stage is complete, the step as ``_completed``. The
+    product is the last event's ``_joint``.
+
+    Args:
+        events: Name to ``predicate(output, batch)``, from the coarsest to the finest. Each
+            returns a boolean for every case, be that an example or a token.
+        given: A predicate that says which cases count at all, such as those with a target.
+        chance: Chance levels by name. The default is what guessing a class uniformly would score.
+        threshold: A stage is complete from the first of ``patience`` measurements in a row at
+            which its factor is at least this. ``None`` for rates that aren't stages.
+        patience: See ``threshold``.
+    """
+
+    def __init__(
+        self,
+        held_out: HeldOut | None = None,
+        *,
+        events: Mapping[str, Predicate],
+        given: Predicate | None = None,
+        chance: Mapping[str, float] | None = None,
+        threshold: float | None = 0.9,
+        patience: int = 3,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(held_out, **options)
+        _check_predicates(events, given)
+        _check_chance({} if chance is None else chance, events)
+        if threshold is not None and not (_is_probability(threshold) and threshold > 0):
+            raise SetupError(f"threshold must be in (0, 1] or None, not {threshold!r}.")
+        if not isinstance(patience, int) or patience < 1:
+            raise SetupError(f"patience must be a positive integer, not {patience!r}.")
+        self.chain, self.chance = Chain(dict(events), given), dict(chance or {})
+        self.threshold, self.patience = threshold, patience
+        [(key, uses)] = Counter(
+            [*self.keys("<group>"), *(f"event_{name}_completed/<group>" for name in events)]
+        ).most_common(1)
+        if uses > 1:
+            raise SetupError(f"Two events would both record {key!r}. Rename one.")
+
+    def completed(self, group: str = "val") -> dict[str, int | None]:
+        """By event, the step at which its stage was complete, or ``None`` if it isn't yet."""
+        if self.groups and group not in self.groups:
+            raise KeyError(f"There is no group {group!r}. {near_matches(group, self.groups)}")
+        found = {
+            name: self.history.first(self.prefixed(f"event_{name}_completed/{group}"))
+            for name in self.chain.events
+        }
+        return {name: record and int(record[1]) for name, record in found.items()}
+
+    def prepare(self, subject: Subject) -> str:
+        self._chance = {name: self._chance_levels(subject.groups[name]) for name in self.groups}
+        names = list(self.chain.events)
+        factors = [f"{name}|{'&'.join(names[:i])}".rstrip("|") for i, name in enumerate(names)]
+        levels = self._chance[self.groups[0]].values()
+        shown = ("unknown" if math.isnan(level) else f"{level:.3g}" for level in levels)
+        return f"{', '.join(factors)}; chance: {', '.join(shown)}"
+
+    def keys(self, group: str) -> list[str]:
+        names = list(self.chain.events)
+        metrics = [f"{name}{part}" for part in ("", "_count", "_chance") for name in names]
+        metrics += [f"{names[-1]}_joint"] if len(names) > 1 else []
+        return [f"event_{metric}/{group}" for metric in metrics]
+
+    def request(self, shared: SharedPass) -> None:
+        shared.request(EventCounts, self.chain)
+
+    def measure(self, shared: SharedPass) -> Iterator[Reading]:
+        group, names = shared.group.name, list(self.chain.events)
+        *counts, last_alone = shared.result(EventCounts, self.chain).total()
+        for name, cases, hits in zip(names, counts, counts[1:], strict=False):
+            factor = _share(hits, cases)
+            yield f"event_{name}/{group}", factor
+            yield f"event_{name}_count/{group}", cases
+            yield f"event_{name}_chance/{group}", self._chance[group][name]
+            if (step := self._completion(name, group, shared.step, factor)) is not None:
+                yield f"event_{name}_completed/{group}", step
+        if len(names) > 1:
+            joint, strays = _share(counts[-1], counts[0]), last_alone - counts[-1]
+            note = f"not nested: {names[-1]} holds in {strays} more cases" if strays else None
+            yield f"event_{names[-1]}_joint/{group}", Estimate(joint, joint.note, note)
+
+    def _chance_levels(self, group: Group) -> dict[str, float]:
+        names = list(self.chain.events)
+        levels: dict[str, float] = dict.fromkeys(names, Estimate.gap(_NO_GUESS))
+        counts = None
+        if len(self.chance) < len(names):
+            counts = count_guesses(self.subject, group, self.chain)
+        if counts:
+            pairs = zip(names, counts, counts[1:], strict=False)
+            levels |= {name: hits / cases for name, cases, hits in pairs if cases}
+        return levels | self.chance
+
+    def _completion(self, name: str, group: str, step: int, factor: Estimate) -> Estimate | None:
+        """The history is all the state there is, so a streak carries on across a resume."""
+        key, result = (self.prefixed(f"event_{name}{p}/{group}") for p in ("", "_completed"))
+        if known := self.history.first(result):
+            return Estimate(known[1], self.history.notes(result).get(known[0]))
+        if self.threshold is None or not factor >= self.threshold:
+            return None
+        readings: dict[int, float] = {step: factor}
+        if key in self.history:
+            gaps = dict.fromkeys(self.history.notes(key), math.nan)
+            readings |= gaps | dict(zip(*self.history.series(key), strict=True))
+        streak = sorted(readings)[-self.patience :]
+        if len(streak) == self.patience and all(readings[at] >= self.threshold for at in streak):
+            return Estimate(streak[0], factor.note)
+        return None
+
+
+def _share(hits: int, cases: int) -> Estimate:
+    if not cases:
+        return Estimate.gap("no case meets the condition")
+    return Estimate(hits / cases, f"rests on only {cases} cases" if cases < _FEW_CASES else None)
+
+
+def _check_predicates(events: object, given: object) -> None:
+    if not (isinstance(events, Mapping) and events and all(map(callable, events.values()))):
+        raise SetupError(
+            "events must map names to predicates, as in "
+            "events={'exact': lambda output, batch: output.argmax(-1) == batch[1]}."
+        )
+    for name in events:
+        if not isinstance(name, str) or not name or "/" in name:
+            raise SetupError(f"An event's name must be text without a slash, not {name!r}.")
+    if given is not None and not callable(given):
+        raise SetupError(f"given must be a predicate(output, batch), not {given!r}.")
+
+
+def _check_chance(chance: object, events: Mapping[str, Predicate]) -> None:
+    if not (isinstance(chance, Mapping) and all(map(_is_probability, chance.values()))):
+        raise SetupError(f"chance must map event names to numbers in [0, 1], not {chance!r}.")
+    for name in chance.keys() - events.keys():
+        raise SetupError(f"chance has no event {name!r}. {near_matches(str(name), events)}")
+
+
+def _is_probability(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value <= 1

@@ -1,0 +1,1 @@
+"""The measures that take derivatives of the loss."""

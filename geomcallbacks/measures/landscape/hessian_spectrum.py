@@ -1,0 +1,150 @@
+"""How sharp the loss is: the extreme eigenvalues, trace and density of its Hessian."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from geomcallbacks.checks import require
+from geomcallbacks.errors import SetupError
+from geomcallbacks.functional import Estimate
+from geomcallbacks.functional.landscape.hessian import (
+    Eigenspectrum,
+    check_settings,
+    hessian_spectrum,
+)
+from geomcallbacks.model.activations.layers import Layers
+from geomcallbacks.model.bound import Group, Subject
+from geomcallbacks.model.data.held_out import HeldOut
+from geomcallbacks.model.derivatives.curvature import CurvatureName, CurvatureOf, Operator
+from geomcallbacks.model.derivatives.landscape import Landscape
+from geomcallbacks.model.derivatives.products import Part
+from geomcallbacks.monitor.measuring import Reading
+
+from ..base import Options
+from ..shared_pass import SharedPass
+from .base import GIB, LandscapeCallback, checking_settings, progress, with_caveats
+
+
+class HessianSpectrum(LandscapeCallback):
+    """Lanczos iteration on the Hessian of a group's mean loss, on the model's device.
+
+    Args:
+        k: How many of the largest eigenvalues to find.
+        curvature: ``"gauss_newton"`` leaves out the model's own curvature.
+        smallest: Also find the smallest eigenvalue: the most negative one.
+        trace_probes: Random vectors for the trace, one product each. 0 skips it.
+        density_probes: Random vectors for the density, 24 products each. They also reveal
+            repeated eigenvalues, which Lanczos alone finds once. 0 skips it.
+        halves: Also report how far the top eigenvalue differs between two halves of the data.
+        tolerance: Lanczos stops when each residual is this share of its eigenvalue.
+        max_products: Or after this many products, with a note.
+        memory_gb: For the Lanczos basis and for graphs kept between products, half each.
+        parameters: Names, globs or module types. Defaults to the trainable ones.
+    """
+
+    def __init__(
+        self,
+        held_out: HeldOut | None = None,
+        *,
+        k: int = 5,
+        curvature: Literal["hessian", "gauss_newton"] = "hessian",
+        smallest: bool = True,
+        trace_probes: int = 16,
+        density_probes: int = 3,
+        halves: bool = False,
+        tolerance: float = 1e-3,
+        max_products: int = 150,
+        memory_gb: float = 2.0,
+        parameters: Layers | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(held_out, parameters, **options)
+        with checking_settings(self):
+            check_settings(k, trace_probes, density_probes, tolerance, max_products, memory_gb)
+            known = curvature in get_args(CurvatureName)
+            require("curvature", curvature, known, "'hessian' or 'gauss_newton'")
+        self.k, self.halves = k, halves
+        self.curvature: CurvatureName = curvature
+        self.smallest = smallest and curvature == "hessian"  # Gauss-Newton's is about zero
+        self.trace_probes, self.density_probes = trace_probes, density_probes
+        self.tolerance, self.max_products, self.memory_gb = tolerance, max_products, memory_gb
+
+    def prepare(self, subject: Subject) -> str:
+        description = super().prepare(subject)
+        if self.k > self._size:
+            raise SetupError(f"{self.label} has k={self.k} for {self._size} weights. Lower k.")
+        return f"{description}; top {self.k}" + "; Gauss-Newton" * (self.curvature != "hessian")
+
+    def keys(self, group: str) -> list[str]:
+        names = [f"top_{rank}" for rank in range(2, self.k + 1)]
+        names += ["min"] * self.smallest + ["trace", "trace_stderr"] * bool(self.trace_probes)
+        names += ["top_spread"] * self.halves
+        return [f"hessian_{name}/{group}" for name in ("top", *names)]
+
+    def measure(self, shared: SharedPass) -> Iterator[Reading]:
+        group, memory = shared.group, self.memory_gb * GIB / 2
+        curvature = CurvatureOf(shared.subject, group.name, self._names, self.curvature, memory)
+        with progress(f"{self.label} of {group.name}", "product") as tick:
+            (found, spread), note = curvature.apply(partial(self._decompose, group, tick))
+        values = [*found.top, found.smallest, found.trace, found.trace_stderr, spread]
+        asked = [value for value in values if value is not None]
+        for key, value in zip(self.keys(group.name), asked, strict=True):
+            yield key, with_caveats(value, group, note)
+        if density := found.density:
+            columns = ("eigenvalue", "density", "stderr")
+            yield (
+                f"hessian_density/{group.name}",
+                {c: getattr(density, c).tolist() for c in columns},
+            )
+
+    def _decompose(
+        self,
+        group: Group,
+        tick: Callable[[int], None],
+        landscape: Landscape,
+        operator_of: Callable[[Sequence[Part]], Operator],
+    ) -> tuple[Eigenspectrum, Estimate | None]:
+        def spectrum(parts: Sequence[Part], in_full: bool) -> Eigenspectrum:
+            operator = operator_of(parts)
+
+            def product(vector: Tensor) -> Tensor:
+                tick(1)
+                return operator(vector)
+
+            return hessian_spectrum(
+                product,
+                torch.empty(landscape.size, dtype=landscape.dtype, device=landscape.device),
+                k=self.k if in_full else 1,
+                smallest=self.smallest and in_full,
+                trace_probes=self.trace_probes * in_full,
+                density_probes=self.density_probes * in_full,
+                tolerance=self.tolerance,
+                max_products=self.max_products,
+                memory_gb=self.memory_gb / 2,
+                seed=self.held_out.seed,
+            )
+
+        spread = None
+        if self.halves and (halves := _halves(landscape.examples, group.coupled)):
+            first, second = (spectrum(half, in_full=False).top[0] for half in halves)
+            spread = Estimate(abs(first - second), first.note or second.note)
+        elif self.halves:
+            spread = Estimate.gap("the data can't be halved; lower HeldOut's batch_size")
+        whole = [Part(index) for index in range(len(landscape.examples))]
+        return spectrum(whole, in_full=True), spread
+
+
+def _halves(examples: Sequence[int], coupled: bool) -> list[list[Part]]:
+    """Alternate examples, or alternate micro-batches if the loss needs those whole."""
+    halves: list[list[Part]] = [[], []]
+    for index, count in enumerate(examples):
+        if coupled:
+            halves[index % 2].append(Part(index))
+            continue
+        for first in range(min(2, count)):
+            halves[(index + first) % 2].append(Part(index, tuple(range(first, count, 2))))
+    return halves if all(halves) else []

@@ -1,0 +1,139 @@
+"""The LLC over a grid of step sizes and localizations, to find where it is insensitive to both."""
+
+import dataclasses
+import math
+import os
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lightning.fabric.utilities import move_data_to_device
+from torch import nn
+
+from geomcallbacks.checks import is_within, require
+from geomcallbacks.errors import SetupError
+from geomcallbacks.functional.landscape.calibration import settle_step_size
+from geomcallbacks.functional.landscape.learning_coefficient import (
+    LearningCoefficient,
+    run_chains,
+    summarise,
+)
+from geomcallbacks.model.bound import Group, Host, Subject
+from geomcallbacks.model.data.held_out import HeldOut
+from geomcallbacks.model.data.sampling import draw
+
+from .llc_chains import Plan, sampler_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_STEP_FACTORS = (0.1, 0.3, 1, 3)
+_LOCALIZATION_FACTORS = (0.1, 1, 10)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """``estimates[step_size, localization]`` is a ``LearningCoefficient``."""
+
+    step_sizes: list[float]
+    localizations: list[float]
+    estimates: dict[tuple[float, float], LearningCoefficient]
+    nbeta: float
+    burn_in: int
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Each setting's chains, and beside each row the LLC against the step size."""
+        from matplotlib.figure import Figure
+
+        rows, columns = len(self.localizations), len(self.step_sizes) + 1
+        figure = Figure((2.2 * columns, 1.7 * rows + 0.5), layout="constrained")
+        grid = figure.subplots(rows, columns, sharex="col", sharey="row", squeeze=False)
+        for row, localization in zip(grid, self.localizations, strict=True):
+            row[0].set_ylabel(f"γ = {localization:g}\nnβ (L − L*)")
+            for axes, step_size in zip(row, self.step_sizes, strict=False):
+                self._draw_chains(axes, self.estimates[step_size, localization])
+            self._draw_estimates(row[-1], localization)
+            self._clip_spikes(row[0], localization)
+        for axes in grid[-1][:-1]:
+            axes.set_xlabel("step")
+        grid[-1][-1].set_xlabel("step size ε")
+        figure.suptitle("Grey: burn-in. Hollow: the estimate has a note.", fontsize=9)
+        if path is not None:
+            figure.savefig(path, dpi=90)
+        return figure
+
+    def _draw_chains(self, axes: "Axes", found: LearningCoefficient) -> None:
+        survivors = found.traces[found.traces.isfinite().all(1)]
+        if len(survivors):
+            axes.plot((self.nbeta * survivors).T.numpy(), linewidth=0.5)
+        axes.axvspan(0, self.burn_in, color="0.92", zorder=0)
+        axes.set_xlim(0, found.traces.shape[1])
+        result = f"{found.value:.3g} ± {found.stderr:.2g}" if len(survivors) else "diverged"
+        axes.set_title(f"ε = {found.step_size:.2g}: {result}", fontsize=9)
+
+    def _clip_spikes(self, axes: "Axes", localization: float) -> None:
+        """An unstable chain would otherwise flatten the rest of its row."""
+        values = [abs(self.estimates[size, localization].value) for size in self.step_sizes]
+        if finite := [value for value in values if value > 0]:
+            limit, (low, high) = 4 * statistics.median(finite), axes.get_ylim()
+            if high > 2 * limit:
+                lowest = min(0.0, axes.dataLim.ymin)
+                axes.set_ylim(max(low, lowest - limit / 20), limit)
+
+    def _draw_estimates(self, axes: "Axes", localization: float) -> None:
+        found = [self.estimates[step_size, localization] for step_size in self.step_sizes]
+        axes.plot(self.step_sizes, [each.value for each in found], color="0.6", linewidth=1)
+        for each in found:
+            if math.isfinite(each.value):
+                face = "white" if each.value.note else "black"
+                axes.errorbar(each.step_size, each.value, each.stderr, fmt="ko", mfc=face, ms=4)
+        axes.set_xscale("log")
+        axes.set_xlim(min(self.step_sizes) / 2, max(self.step_sizes) * 2)
+        axes.set_title("LLC", fontsize=9)
+
+
+def check_grid(step_sizes: object, localizations: object) -> None:
+    for name, values, least in (
+        ("step_sizes", step_sizes, 1e-300),
+        ("localizations", localizations, 0),
+    ):
+        listed = list(values) if hasattr(values, "__iter__") else []
+        holds = values is None or (bool(listed) and all(is_within(v, least) for v in listed))
+        require(name, values, holds, "a list of positive numbers")
+
+
+def run_sweep(
+    subject: Subject,
+    group: Group,
+    plan: Plan,
+    step_sizes: Sequence[float] | None,
+    localizations: Sequence[float] | None,
+) -> Sweep:
+    if localizations is None:
+        localizations = [plan.sampling.localization * factor for factor in _LOCALIZATION_FACTORS]
+    if step_sizes is None:
+        with sampler_of(subject, group, plan, 0) as (sampler, _):
+            middle = plan.step_size or settle_step_size(sampler, None)
+        step_sizes = [float(f"{middle * factor:.3g}") for factor in _STEP_FACTORS]
+    steps, pulls = (sorted(set(map(float, values))) for values in (step_sizes, localizations))
+    estimates, chains = {}, plan.sampling.chains
+    for localization in pulls:
+        sampling = dataclasses.replace(plan.sampling, localization=localization)
+        varied = dataclasses.replace(plan, sampling=sampling)
+        with sampler_of(subject, group, varied, chains * len(steps)) as (sampler, width):
+            for step_size in steps:
+                found = run_chains(sampler, range(chains), step_size, width)
+                estimates[step_size, localization] = summarise(found, sampling)
+    return Sweep(steps, pulls, estimates, plan.sampling.nbeta, plan.sampling.burn_in)
+
+
+def standalone_subject(model: nn.Module, spec: HeldOut) -> Subject:
+    """A subject without a Trainer, and so without its data or its batch-transfer hooks."""
+    if spec.groups is None and isinstance(spec.data, str | None):
+        raise SetupError("Without a Trainer there is no data to draw on. Use LLC(HeldOut(data)).")
+    sources = spec.groups or {"val": spec.data}
+    device = next((parameter.device for parameter in model.parameters()), "cpu")
+    host = Host(lambda batch, _: move_data_to_device(batch, device))
+    return Subject(model, spec, {name: draw(data, spec) for name, data in sources.items()}, host)

@@ -1,0 +1,122 @@
+"""One forward pass over a group, from which every due callback collects what it needs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast
+
+from geomcallbacks.console import describe_error
+from geomcallbacks.model.activations.pooling import Activation
+from geomcallbacks.model.activations.tracing import Site
+from geomcallbacks.model.bound import Group, Subject
+from geomcallbacks.model.objective import MicroBatch
+from geomcallbacks.model.ranks import Ranks
+
+
+class Collector:
+    """Reduces what the pass produces, one micro-batch at a time.
+
+    Each rank sees a part of the micro-batches. The first rank then merges the others' ``state``.
+    """
+
+    sites: Sequence[Site] = ()
+    needs_forward = True
+
+    def __init__(self, subject: Subject, group: Group) -> None:
+        self.subject, self.group = subject, group
+
+    def read(self, activation: Activation) -> None:
+        """Called as each of ``sites`` runs."""
+
+    def score(self, batch: MicroBatch, output: Any) -> None:
+        """Called after the forward pass of each micro-batch."""
+
+    def finish(self, ranks: Ranks) -> None:
+        """Called after the pass, outside isolation, for this rank's share of any other work."""
+
+    def state(self) -> Any:
+        """What was collected, as tensors in plain containers."""
+        raise NotImplementedError
+
+    def merge(self, state: Any) -> None:
+        raise NotImplementedError
+
+
+C = TypeVar("C", bound=Collector)
+
+
+class OtherRankError(RuntimeError):
+    """Collecting failed in another process."""
+
+
+class SharedPass:
+    """Callbacks ``request`` collectors, the pass is run once, and they fetch each ``result``.
+
+    Equal requests share a collector. One that fails takes none of the others with it.
+    """
+
+    def __init__(self, subject: Subject, group: Group, step: int) -> None:
+        self.subject, self.group, self.step = subject, group, step
+        self._collectors: dict[Hashable, Collector] = {}
+        self._errors: dict[Collector, Exception] = {}
+
+    def request(self, kind: Callable[..., Collector], *arguments: Hashable) -> None:
+        if (kind, arguments) not in self._collectors:
+            self._collectors[kind, arguments] = kind(self.subject, self.group, *arguments)
+
+    def result(self, kind: Callable[..., C], *arguments: Hashable) -> C:
+        """The finished collector. If it failed, its error is raised here."""
+        collector = self._collectors[kind, arguments]
+        if collector in self._errors:
+            raise self._errors[collector]
+        return cast(C, collector)
+
+    def run(self, ranks: Ranks) -> None:
+        if self.subject.lockstep:  # every rank makes the whole pass
+            ranks = Ranks()
+        collectors = list(self._collectors.values())
+        if watching := [collector for collector in collectors if collector.needs_forward]:
+            try:
+                self._forward(watching, ranks)
+            except Exception as error:
+                self._errors = dict.fromkeys(watching, error) | self._errors
+        for collector in collectors:
+            self._attempt(collector, collector.finish, ranks)
+        if ranks.size > 1:
+            self._merge(ranks)
+
+    def _forward(self, collectors: list[Collector], ranks: Ranks) -> None:
+        readers = defaultdict(list)
+        for collector in collectors:
+            for site in collector.sites:
+                readers[site].append(collector)
+
+        def read(activation: Activation) -> None:
+            for collector in readers[activation.site]:
+                self._attempt(collector, collector.read, activation)
+
+        with self.subject.isolated():
+            for batch in self.subject.micro_batches(self.group.name, ranks.rank, ranks.size):
+                output = self.subject.run(batch, readers, read)
+                for collector in collectors:
+                    self._attempt(collector, collector.score, batch, output)
+                del output  # or two micro-batches' logits would be alive at once
+
+    def _attempt(self, collector: Collector, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return None if collector in self._errors else action(*arguments)
+        except Exception as error:
+            self._errors[collector] = error
+            return None
+
+    def _merge(self, ranks: Ranks) -> None:
+        parts = {}
+        for index, collector in enumerate(() if ranks.is_first else self._collectors.values()):
+            state = self._attempt(collector, collector.state)
+            error = self._errors.get(collector)
+            parts[index] = (state, error and describe_error(error))
+        for rank, found in enumerate(ranks.gather(parts)[1:], start=1):
+            for index, collector in enumerate(self._collectors.values()):
+                state, failure = found.get(index, (None, "it did not collect this"))
+                if failure:
+                    self._errors.setdefault(collector, OtherRankError(f"rank {rank}: {failure}"))
+                self._attempt(collector, collector.merge, state)

@@ -1,0 +1,105 @@
+"""The attention weights of a forward pass, whether or not the model ever forms them."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import multi_head_attention_forward, scaled_dot_product_attention, softmax
+from torch.overrides import TorchFunctionMode
+
+from ..huggingface import pretrained_models
+
+_SOFTMAXES = (softmax, torch.softmax, Tensor.softmax)
+_MULTI_HEAD = inspect.signature(multi_head_attention_forward)
+
+
+class AttentionWatch(TorchFunctionMode):
+    """Within it, self-attention adds ``(examples, heads, queries, keys)`` to each open list.
+
+    It sees fused attention, ``nn.MultiheadAttention`` and a softmax over square matrices.
+    """
+
+    def __init__(self, model: nn.Module, examples: int) -> None:
+        super().__init__()
+        self.open: dict[Any, list[Tensor]] = {}
+        self._examples = examples
+        self._has_sinks = any(hasattr(module, "sinks") for module in model.modules())
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if self.open:
+            if func is scaled_dot_product_attention:
+                self._keep(_fused_weights(*args, **kwargs))
+            elif func is multi_head_attention_forward:
+                self._keep(_multi_head_weights(*args, **kwargs))
+            elif func in _SOFTMAXES and _is_over_last_axis(result, args, kwargs):
+                # A sink is one more key, at the end. The copy is safe from in-place operations.
+                self._keep((result[..., :-1] if self._has_sinks else result).clone())
+        return result
+
+    def _keep(self, weights: Tensor | None) -> None:
+        if weights is None or weights.ndim < 3:
+            return
+        square = weights.shape[-2:]
+        if square[0] == square[1] > 1 and len(weights) % self._examples == 0:
+            for found in self.open.values():
+                found.append(weights.reshape(self._examples, -1, *square))
+
+
+@contextmanager
+def plain_attention(model: nn.Module) -> Iterator[None]:
+    """Hugging Face models use a softmax within this block, whichever kernel they train with."""
+    configs = {id(found.config): found.config for found in pretrained_models(model)}
+    with ExitStack() as stack:
+        for config in configs.values():
+            # set_attn_implementation would check, and may download, the kernel that it puts back.
+            name = "_attn_implementation_internal"
+            stack.callback(setattr, config, name, getattr(config, name))
+            setattr(config, name, "eager")
+        yield
+
+
+def _is_over_last_axis(result: Tensor, args: Any, kwargs: Any) -> bool:
+    return (args[1] if len(args) > 1 else kwargs.get("dim")) in (-1, result.ndim - 1)
+
+
+def _fused_weights(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = (scale * query.float()) @ key.float().mT
+    if is_causal:
+        attn_mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is None:
+        return scores.softmax(-1)
+    if attn_mask.dtype == torch.bool:
+        return scores.masked_fill_(~attn_mask, -math.inf).softmax(-1)
+    return scores.add_(attn_mask).softmax(-1)
+
+
+def _multi_head_weights(*args: Any, **kwargs: Any) -> Tensor | None:
+    given = _MULTI_HEAD.bind(*args, **kwargs).arguments
+    query, key = given["query"], given["key"]
+    if query.shape != key.shape or not (query is key or torch.equal(query, key)):
+        return None  # cross-attention
+    # A second call: the model keeps the first one's output, which has no NaN for masked rows.
+    given.update(need_weights=True, average_attn_weights=False)
+    _, weights = multi_head_attention_forward(**given)
+    assert weights is not None
+    return weights[..., : len(query)]  # add_bias_kv and add_zero_attn append keys

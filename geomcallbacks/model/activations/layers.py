@@ -1,0 +1,145 @@
+"""Which layers to measure: the defaults, and the user's names, globs and types."""
+
+import fnmatch
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import nn
+
+from geomcallbacks.errors import SetupError, near_matches
+
+from .tracing import INPUT_SUFFIX, OUTPUT, Site, Trace, is_weighted, named_modules
+
+Layer = str | type[nn.Module]
+Layers = Layer | Sequence[Layer]
+
+
+class LayerIndex:
+    """The sites of one traced model."""
+
+    def __init__(self, model: nn.Module, trace: Trace, *, path: str | None, labelled: bool) -> None:
+        self._modules = named_modules(model)
+        self._trace = trace
+        self._path = path
+        self._labelled = labelled
+
+    def select(self, layers: Layers | None) -> list[Site]:
+        """The sites that ``layers`` names, in the order in which they run."""
+        if layers is None:
+            return self._repeated_blocks() or self._plain_stack()
+        wanted = [layers] if isinstance(layers, str | type) else list(layers)
+        if not wanted:
+            raise SetupError("layers is empty. Name some, or leave it out to get the defaults.")
+        names = {name for layer in wanted for name in self._matches(layer)}
+        return [site for name, site in self._trace.sites.items() if name in names]
+
+    def headline(self, layer: Layer | None) -> Site:
+        """The last of the selected sites."""
+        return self.select(layer)[-1]
+
+    def _matches(self, layer: Layer) -> list[str]:
+        sites = self._trace.sites
+        if isinstance(layer, type):
+            found = [name for name, module in self._modules.items() if isinstance(module, layer)]
+        elif isinstance(layer, str):
+            found = self._named(layer) or self._named(self._relative(layer))
+        else:
+            raise SetupError(f"A layer is a name, a glob or a module type, not {layer!r}.")
+        label = layer.__name__ if isinstance(layer, type) else layer
+        if not found:
+            names = [name for name, site in sites.items() if not site.is_input]
+            raise SetupError(f"The model has no layer {label!r}. {near_matches(label, names)}")
+        if not (running := [name for name in found if name in sites]):
+            defaults = ", ".join(repr(site.name) for site in self.select(None))
+            raise SetupError(
+                f"Layer {label!r} never runs on the held-out data, or returns no activations. "
+                f"Choose one that does, such as {defaults}, or make it run with "
+                "HeldOut(forward=...)."
+            )
+        return running
+
+    def _relative(self, name: str) -> str:
+        name = name.replace("_orig_mod.", "")
+        if name == self._path:
+            return OUTPUT
+        return name.removeprefix(f"{self._path}.") if self._path else name
+
+    def _named(self, pattern: str) -> list[str]:
+        if pattern in self._trace.sites or (pattern and pattern in self._modules):
+            return [pattern]
+        suffix = INPUT_SUFFIX if pattern.endswith(INPUT_SUFFIX) else ""
+        found = fnmatch.filter(filter(None, self._modules), pattern.removesuffix(suffix))
+        # "blocks.*" means the blocks, not everything inside them as well.
+        running = [name for name in found if name + suffix in self._trace.sites]
+        return [name + suffix for name in _outermost(running) or found]
+
+    def _repeated_blocks(self) -> list[Site]:
+        composite = {
+            name: site.module
+            for name, site in self._trace.sites.items()
+            if site.module is not None and not site.is_input and _is_composite(site.module)
+        }
+        # Siblings of one class whose names differ only in a number: h.0 and h.1, block1 and block2.
+        kinds = {name: (_unnumbered(name), type(module)) for name, module in composite.items()}
+        counts = Counter(kinds.values())
+        blocks = _outermost(
+            [
+                name
+                for name, kind in kinds.items()
+                if counts[kind] > 1
+                or isinstance(self._modules[name.rpartition(".")[0]], nn.ModuleList)
+            ]
+        )
+        if len(blocks) > 1 and self._is_head(composite[blocks[-1]]):
+            blocks.pop()
+        return [self._trace.sites[name] for name in blocks]
+
+    def _is_head(self, block: nn.Module) -> bool:
+        return (
+            isinstance(block, nn.Sequential)
+            and isinstance(block[-1], nn.Linear)
+            and block[-1] is self._trace.last_leaf
+        )
+
+    def _plain_stack(self) -> list[Site]:
+        """What each layer after the first receives: hidden states, after their activation."""
+        sites = self._trace.sites
+        weighted = {
+            name: site.module
+            for name, site in sites.items()
+            if site.module is not None and not site.is_input and is_weighted(site.module)
+        }
+        names = _outermost(list(weighted))
+        hidden = [sites[name + INPUT_SUFFIX] for name in names if name + INPUT_SUFFIX in sites]
+        embeds = any(isinstance(site.module, nn.Embedding) for site in sites.values())
+        hidden = hidden if embeds else hidden[1:]
+        last = weighted[names[-1]] if names else None
+        has_head = not isinstance(last, nn.RNNBase) and (
+            last is self._trace.last_leaf or (self._labelled and self._path is None)
+        )
+        if not (hidden and has_head) and OUTPUT in sites:
+            hidden.append(sites[OUTPUT])
+        if not hidden:
+            raise SetupError(
+                "Found no layer to measure. Return activations from HeldOut(forward=...) and "
+                "pass layer='output'."
+            )
+        return hidden
+
+
+def _is_composite(module: nn.Module) -> bool:
+    return not is_weighted(module) and any(map(is_weighted, module.modules()))
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"\d+$", "", name)
+
+
+def _outermost(names: list[str]) -> list[str]:
+    chosen = set(names)
+    return [
+        name
+        for name in names
+        if not any(name[:dot] in chosen for dot, char in enumerate(name) if char == ".")
+    ]

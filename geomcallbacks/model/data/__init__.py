@@ -1,0 +1,1 @@
+"""The held-out examples: drawing them, their batches and their targets."""

@@ -1,0 +1,101 @@
+"""What to measure on, and how to run the model on it."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, get_args
+
+from geomcallbacks.errors import SetupError
+
+PoolName = Literal["auto", "last", "mean", "first", "tokens", "answer", "prompt"]
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """A fixed set of examples, and the way from a batch to a model's output, targets and loss.
+
+    Whatever is left out is inferred, and printed when training starts.
+
+    Args:
+        data: A batch (tensor, tuple, mapping or dataclass), Dataset or DataLoader, whose group
+            is ``val``. ``None`` takes the Trainer's validation data, and ``"train"`` a sample
+            of its training data.
+        groups: Name to any of the above. Every measure is reported per group.
+        size: Examples kept per group. They are drawn once, with their random augmentation.
+        batch_size: Examples per forward pass. Defaults to the loader's, else 32.
+        collate_fn: Makes a batch of examples. Defaults to the loader's.
+        model: The path of a submodule, such as ``"student.backbone"``. It is what ``forward`` and
+            ``loss`` receive, and layer names start from it.
+        forward: ``forward(module, batch)`` runs the model.
+        loss: ``loss(module, batch)`` returns a mean or ``(sum, count)``. ``"validation_step"``
+            uses what that method returns.
+        targets: ``targets(batch)`` returns classes (-100 is ignored) or real values. ``False``
+            means that there are none.
+        shift: Whether position t predicts the target at t + 1. ``"auto"`` shifts only the
+            ``labels`` of a Hugging Face causal language model.
+        pool: How a sequence becomes rows: its ``"last"`` or ``"first"`` real token, the
+            ``"mean"``, all ``"tokens"``, the ``"answer"`` (positions with a target), the end of
+            the ``"prompt"`` (the first such position), or ``pool(output, batch)``.
+        seed: Fixes which examples are drawn and all other randomness of measuring.
+    """
+
+    data: Any = None
+    _: KW_ONLY
+    groups: Mapping[str, Any] | None = None
+    size: int = 512
+    batch_size: int | None = None
+    collate_fn: Callable[..., Any] | None = None
+    model: str | None = None
+    forward: Callable[..., Any] | None = None
+    loss: Literal["validation_step"] | Callable[..., Any] | None = None
+    targets: Literal[False] | Callable[..., Any] | None = None
+    shift: Literal["auto"] | bool = "auto"
+    pool: PoolName | Callable[..., Any] = "auto"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.data is not None and self.groups is not None:
+            raise SetupError("Give HeldOut either data or groups. The data can be one more group.")
+        if self.groups is not None and not (
+            isinstance(self.groups, Mapping)
+            and self.groups
+            and all(isinstance(name, str) and name for name in self.groups)
+        ):
+            raise SetupError("groups must map names to data, as in groups={'add': add_set}.")
+        self._require("size", _is_count(self.size), "a positive integer")
+        self._require(
+            "batch_size",
+            self.batch_size is None or _is_count(self.batch_size),
+            "a positive integer",
+        )
+        self._require("seed", _is_count(self.seed, 0), "an integer of at least 0")
+        self._require("model", isinstance(self.model, str | None), "the path of a submodule")
+        self._require("shift", self.shift in ("auto", True, False), "'auto', True or False")
+        self._require_function_or("collate_fn", None)
+        self._require_function_or("forward", None)
+        self._require_function_or("loss", None, "validation_step")
+        self._require_function_or("targets", None, False)
+        self._require_function_or("pool", *get_args(PoolName))
+
+    def identity(self) -> Hashable:
+        """Equal for specifications that say the same, so that they share one set and one pass."""
+        return tuple(_identity(getattr(self, field.name)) for field in dataclasses.fields(self))
+
+    def _require(self, field: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise SetupError(f"HeldOut's {field} must be {expected}, not {getattr(self, field)!r}.")
+
+    def _require_function_or(self, field: str, *choices: object) -> None:
+        value = getattr(self, field)
+        holds = callable(value) or (isinstance(value, str | bool | None) and value in choices)
+        self._require(field, holds, f"a function or one of {', '.join(map(repr, choices))}")
+
+
+def _is_count(value: object, least: int = 1) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+def _identity(value: object) -> Hashable:
+    if isinstance(value, dict):
+        return tuple((name, _identity(item)) for name, item in value.items())
+    return value if isinstance(value, str | int | None) else ("object", id(value))

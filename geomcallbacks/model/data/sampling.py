@@ -1,0 +1,163 @@
+"""Drawing the held-out examples once, without touching the user's loader."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
+
+from geomcallbacks.errors import SetupError
+
+from ..randomness import generators_in, private_randomness
+from .batches import count_examples, fields_of, first_tensor, from_numpy, take
+from .held_out import HeldOut
+
+_DEFAULT_BATCH_SIZE = 32
+_LONGEST_SAMPLER = 1_000_000  # samplers can be endless
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A collated micro-batch, as it is kept between measurements."""
+
+    data: Any
+    examples: int
+
+
+def draw(source: Any, spec: HeldOut) -> list[Drawn]:
+    """Up to ``spec.size`` examples of a batch, dataset or loader, the same on every call."""
+    with private_randomness(spec.seed, generators_in(source, spec.collate_fn)):
+        if isinstance(source, DataLoader):
+            return list(_from_loader(source, spec))
+        if _is_batch(source, spec):
+            return list(_from_batch(from_numpy(source), spec))
+        if isinstance(source, IterableDataset) or _is_indexed(source):
+            return list(_from_loader(DataLoader(source, _DEFAULT_BATCH_SIZE), spec))
+        if isinstance(source, Iterable) and not isinstance(source, str | bytes):
+            return list(_from_batches(source, spec))
+    raise SetupError(
+        f"Can't draw examples from a {type(source).__name__}. "
+        "Give HeldOut a batch, a Dataset or a DataLoader."
+    )
+
+
+def draw_batches(loader: Any, spec: HeldOut) -> list[Drawn]:
+    """Like :func:`draw`, for what is known to yield batches, such as validation data."""
+    if isinstance(loader, DataLoader):
+        return draw(loader, spec)
+    with private_randomness(spec.seed, generators_in(loader)):
+        return list(_from_batches(copy.copy(loader), spec))
+
+
+def _is_batch(source: Any, spec: HeldOut) -> bool:
+    if isinstance(source, list):  # [inputs, targets], or a list of examples
+        return spec.collate_fn is None and any(isinstance(x, Tensor | np.ndarray) for x in source)
+    return isinstance(source, Tensor | np.ndarray | tuple) or (
+        fields_of(source) is not None
+        and not isinstance(source, IterableDataset)
+        and first_tensor(from_numpy(source)) is not None
+    )
+
+
+def _is_indexed(source: Any) -> bool:
+    return (
+        isinstance(source, Sized)
+        and hasattr(source, "__getitem__")
+        and not isinstance(source, IterableDataset | str | bytes | dict)
+    )
+
+
+def _sample(population: Sequence[Any], size: int, seed: int) -> list[Any]:
+    """A random subset in random order, or everything in its own order if it all fits."""
+    if len(population) <= size:
+        return list(population)
+    chosen = np.random.default_rng(seed).choice(len(population), size, replace=False)
+    return [population[index] for index in chosen.tolist()]
+
+
+def _chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk
+
+
+def _from_batch(batch: Any, spec: HeldOut) -> Iterator[Drawn]:
+    count = count_examples(batch)
+    chosen = _sample(range(count), spec.size, spec.seed)
+    for indices in _chunks(chosen, spec.batch_size or _DEFAULT_BATCH_SIZE):
+        yield Drawn(take(batch, indices, count), len(indices))
+
+
+def _from_batches(batches: Iterable[Any], spec: HeldOut) -> Iterator[Drawn]:
+    """The first examples of ready-made batches, which are split but never merged."""
+    left = spec.size
+    for batch in batches:
+        count = count_examples(batch)
+        for indices in _chunks(range(min(count, left)), spec.batch_size or max(count, 1)):
+            yield Drawn(take(batch, indices, count), len(indices))
+        left -= count
+        if left <= 0:
+            return
+
+
+def _from_loader(loader: DataLoader[Any], spec: HeldOut) -> Iterator[Drawn]:
+    # Iterating the loader itself would advance its generator and rewind persistent workers.
+    dataset = loader.dataset
+    collate: Callable[..., Any] = spec.collate_fn or loader.collate_fn or default_collate
+    if not _is_indexed(dataset):
+        # The copy keeps a stream's position, if it stores one, where it was.
+        stream: Any = copy.copy(dataset)
+        if loader.batch_size is None:
+            yield from _from_batches(map(collate, stream), spec)
+            return
+        examples = itertools.islice(stream, spec.size)
+        for chunk in _chunks(examples, spec.batch_size or loader.batch_size):
+            yield Drawn(collate(chunk), len(chunk))
+    elif loader.batch_sampler is None:  # each item is already a batch
+        order = _sample(_visited(loader.sampler, dataset), spec.size, spec.seed)
+        yield from _from_batches((collate(dataset[index]) for index in order), spec)
+    else:
+        for indices in _index_batches(loader, spec):
+            fetch = getattr(dataset, "__getitems__", None)
+            items = fetch(indices) if fetch else [dataset[index] for index in indices]
+            yield Drawn(collate(items), len(indices))
+
+
+def _index_batches(loader: DataLoader[Any], spec: HeldOut) -> Iterator[list[Any]]:
+    batcher = loader.batch_sampler
+    if type(batcher) is BatchSampler:
+        chosen = _sample(_visited(batcher.sampler, loader.dataset), spec.size, spec.seed)
+        yield from _chunks(chosen, spec.batch_size or batcher.batch_size)
+        return
+    # A custom batcher may group examples by shape, so its batches stay together.
+    batches = _visited(batcher, loader.dataset)
+    left = spec.size
+    for index in np.random.default_rng(spec.seed).permutation(len(batches)).tolist():
+        indices = list(batches[index])[:left]
+        yield from _chunks(indices, spec.batch_size or spec.size)
+        left -= len(indices)
+        if not left:
+            return
+
+
+def _visited(sampler: Any, dataset: Any) -> Sequence[Any]:
+    """What a sampler yields. It may be only a part of the dataset: the validation split."""
+    if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
+        return range(len(dataset))
+    private = copy.deepcopy(sampler, {id(dataset): dataset})
+    visited = list(itertools.islice(private, _LONGEST_SAMPLER))
+    if all(np.ndim(index) == 0 and not isinstance(index, str) for index in visited):
+        return sorted({int(index) for index in visited})
+    return visited

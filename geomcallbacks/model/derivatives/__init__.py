@@ -1,0 +1,1 @@
+"""Gradients and curvature of the held-out loss."""

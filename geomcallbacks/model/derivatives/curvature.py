@@ -1,0 +1,143 @@
+"""Choosing a way to multiply by the curvature that is right for this model."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from geomcallbacks.errors import SetupError
+
+from ..bound import Subject
+from .landscape import Landscape, landscape_of
+from .products import (
+    Curvature,
+    DifferenceProduct,
+    GaussNewtonProduct,
+    HessianProduct,
+    NoSecondDerivativeError,
+    Part,
+)
+
+CurvatureName = Literal["hessian", "gauss_newton"]
+Operator = Callable[[Tensor], Tensor]
+T = TypeVar("T")
+Use = Callable[[Landscape, Callable[[Sequence[Part]], Operator]], T]
+"""Gets the landscape, and a way to make the operator of some parts of the data."""
+
+_RADII = [10.0**power for power in range(-10, -1)]  # relative to the weights' norm
+_GOOD_ENOUGH, _USELESS = 1e-5, 1e-2
+
+
+class _UncheckedError(Exception):
+    """Its message names the custom autograd functions."""
+
+
+@dataclass(frozen=True)
+class CurvatureOf:
+    """Exact products where second derivatives exist, and finite differences where they don't."""
+
+    subject: Subject
+    group: str
+    parameters: Sequence[str]
+    kind: CurvatureName
+    memory: float
+
+    def apply(self, use: Use[T]) -> tuple[T, str | None]:
+        """What ``use`` returns, with a note if the products are not exact."""
+        try:
+            try:
+                return self._exactly(use, trusting=False), None
+            except _UncheckedError as unchecked:
+                self._cross_check(str(unchecked))
+            return self._exactly(use, trusting=True), None
+        except NoSecondDerivativeError as error:
+            culprit = str(error)
+        if self.kind == "gauss_newton":
+            raise SetupError(
+                f"The Gauss-Newton matrix needs a second derivative of {culprit}, which has none. "
+                "Use curvature='hessian', which can take finite differences."
+            )
+        return self._by_differences(use, culprit)
+
+    def _exactly(self, use: Use[T], trusting: bool) -> T:
+        kind = HessianProduct if self.kind == "hessian" else GaussNewtonProduct
+
+        def operator(parts: Sequence[Part]) -> Operator:
+            product = kind(landscape, parts, self.memory)
+
+            def multiply(vector: Tensor) -> Tensor:
+                image = product(vector)
+                if product.custom and not trusting:
+                    raise _UncheckedError(", ".join(sorted(product.custom)))
+                return image
+
+            return multiply
+
+        with landscape_of(self.subject, self.group, self.parameters) as landscape:
+            return use(landscape, operator)
+
+    def _cross_check(self, names: str) -> None:
+        with landscape_of(self.subject, self.group, self.parameters, self._finest()) as landscape:
+            _, error, expected = _best_radius(landscape, names)
+            found = HessianProduct(landscape, [Part(0)], 0)(_direction(landscape))
+        if _disagreement(found, expected) > max(3 * error, 10 * _GOOD_ENOUGH):
+            raise NoSecondDerivativeError(names)
+
+    def _by_differences(self, use: Use[T], culprit: str) -> tuple[T, str]:
+        with landscape_of(self.subject, self.group, self.parameters, self._finest()) as landscape:
+            radius, error, _ = _best_radius(landscape, culprit)
+
+            def operator(parts: Sequence[Part]) -> Curvature:
+                return DifferenceProduct(landscape, parts, radius)
+
+            result = use(landscape, operator)
+        accuracy = f"good to about {max(error, _GOOD_ENOUGH):.0e}"
+        return result, f"from finite differences ({accuracy}): no exact product for {culprit}"
+
+    def _finest(self) -> torch.dtype:
+        """float64, unless the model or the device insists on less."""
+        try:
+            with landscape_of(self.subject, self.group, self.parameters, torch.float64) as found:
+                found.gradient(found.loss(0).total)
+        except (RuntimeError, TypeError):
+            return torch.float32
+        return torch.float64
+
+
+def _best_radius(landscape: Landscape, culprit: str) -> tuple[float, float, Tensor]:
+    """The radius at which differences are steadiest, their relative error, and one product.
+
+    Too near, rounding takes over. Too far, the curvature changes or a ReLU flips.
+    """
+    scale, direction = 1 + float(landscape.center.norm()), _direction(landscape)
+    radii = [scale * r for r in _RADII if r > 50 * torch.finfo(landscape.dtype).eps]
+    images = ((r, DifferenceProduct(landscape, [Part(0)], r)(direction)) for r in radii)
+    best = (0.0, math.inf, direction)
+    for (radius, image), (_, further) in itertools.pairwise(images):
+        # A step that rounding swallows gives zero, which is right only if all steps do.
+        if not further.any() and radius < radii[-2]:
+            continue
+        if (error := _disagreement(image, further)) < best[1]:
+            best = (radius, error, image)
+        if error < _GOOD_ENOUGH:
+            break
+    if best[1] > _USELESS:
+        raise SetupError(
+            f"The second derivative of {culprit} is missing or can't be checked, and finite "
+            "differences of this model's gradient are too noisy. Replace the operation, or choose "
+            "parameters=[...] that come after it."
+        )
+    return best
+
+
+def _direction(landscape: Landscape) -> Tensor:
+    generator = torch.Generator(landscape.device).manual_seed(landscape.subject.spec.seed)
+    return torch.empty_like(landscape.center).normal_(generator=generator)
+
+
+def _disagreement(found: Tensor, expected: Tensor) -> float:
+    return float((found - expected).norm()) / max(float(expected.norm()), 1e-300)

@@ -1,0 +1,107 @@
+"""Making an isolated model fit for derivatives: precision, checkpointing and kernels."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
+
+from ..objective import MicroBatch
+
+
+def widened(tensor: Tensor, least: torch.dtype) -> Tensor:
+    """A real tensor in at least this precision."""
+    if not tensor.is_floating_point() or tensor.dtype.itemsize >= least.itemsize:
+        return tensor
+    return tensor.to(least)
+
+
+def widen_batch(batch: MicroBatch, least: torch.dtype, device: torch.device) -> MicroBatch:
+    def convert(value: Any) -> Any:
+        return apply_to_collection(
+            value, Tensor, lambda tensor: widened(tensor, least), allow_frozen=True
+        )
+
+    targets = None if batch.targets is None else widened(batch.targets, least).to(device)
+    return dataclasses.replace(batch, data=convert(batch.data), targets=targets)
+
+
+def widen_and_freeze(model: nn.Module, originals: set[int], least: torch.dtype) -> None:
+    """Convert an isolated model's stand-ins. Tensors with the ids in ``originals`` have none."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if id(tensor) not in originals:
+            tensor.requires_grad_(False).data = widened(tensor.data, least)
+    for module in model.modules():
+        attributes = vars(module)
+        for name, value in attributes.items():
+            if type(value) is Tensor:
+                attributes[name] = widened(value, least)
+        dtype = attributes.get("_dtype")  # what a LightningModule gives as self.dtype
+        if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
+            attributes["_dtype"] = torch.promote_types(dtype, least)
+
+
+@contextmanager
+def differentiable(model: nn.Module) -> Iterator[None]:
+    """A block in which ``autograd.grad`` works on a model in eval mode."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(_without_reentrant_checkpoints())
+        stack.callback(torch.clear_autocast_cache)
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            cudnn = torch.backends.cudnn  # its RNNs refuse backward in eval mode
+            stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
+            cudnn.enabled = False
+        yield
+
+
+@contextmanager
+def unfused_attention() -> Iterator[None]:
+    """Fused kernels have no second derivative. A checkpointed model needs this in backward too."""
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
+    """Counts the memory that the graphs built in its block hold on to."""
+
+    def __init__(self, *ignored: Tensor) -> None:
+        self._ignored = {tensor.untyped_storage().data_ptr() for tensor in ignored}
+        self._sizes: dict[int, int] = {}
+        super().__init__(self._count, lambda tensor: tensor)
+
+    @property
+    def total(self) -> int:
+        return sum(size for at, size in self._sizes.items() if at not in self._ignored)
+
+    def _count(self, tensor: Tensor) -> Tensor:
+        if type(tensor) is Tensor and tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            self._sizes[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()  # a saved output would otherwise keep its own graph alive
+
+
+@contextmanager
+def _without_reentrant_checkpoints() -> Iterator[None]:
+    """The reentrant kind refuses ``autograd.grad``, so the other kind stands in for it."""
+
+    def apply(function: Any, preserve_rng_state: bool, *arguments: Any) -> Any:
+        return checkpoint(
+            function, *arguments, use_reentrant=False, preserve_rng_state=preserve_rng_state
+        )
+
+    kind: Any = CheckpointFunction
+    earlier = vars(kind).get("apply")
+    kind.apply = staticmethod(apply)
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del kind.apply
+        else:
+            kind.apply = earlier

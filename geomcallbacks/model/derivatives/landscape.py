@@ -1,0 +1,142 @@
+"""A group's loss as a function of one flat vector of weights."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from geomcallbacks.errors import SetupError
+
+from ..bound import Subject
+from ..data.batches import tensors_in
+from ..losses import Loss
+from ..objective import MicroBatch
+from ..randomness import generators_of, private_randomness
+from .differentiable import differentiable, widen_and_freeze, widen_batch
+
+_CACHED_BATCH_BYTES = 2**26
+
+
+@contextmanager
+def landscape_of(
+    subject: Subject, group: str, names: Sequence[str], least: torch.dtype = torch.float32
+) -> Iterator["Landscape"]:
+    """The landscape over the named parameters, in at least this precision, inside isolation."""
+    root = subject.root
+    originals = set(map(id, (*root.parameters(), *root.buffers())))
+    with subject.isolated():
+        leaves = [subject.model.get_parameter(name) for name in names]
+        for name, leaf in zip(names, leaves, strict=True):
+            if id(leaf) in originals:
+                raise SetupError(
+                    f"Parameter {name!r} is in a TorchScript module, where it can't be replaced "
+                    "by a copy. Use the eager module, or leave it out with parameters=[...]."
+                )
+        widen_and_freeze(root, originals, least)
+        with differentiable(root):
+            yield Landscape(subject, group, leaves, least)
+
+
+class Landscape:
+    """The model's stand-in parameters, with the group's micro-batches by index.
+
+    Attributes:
+        leaves: The chosen parameters.
+        examples: How many each micro-batch has.
+    """
+
+    def __init__(
+        self, subject: Subject, group: str, leaves: list[nn.Parameter], least: torch.dtype
+    ) -> None:
+        self.subject, self.leaves = subject, leaves
+        self._sizes = [leaf.numel() for leaf in leaves]
+        self.size, self.device = sum(self._sizes), leaves[0].device
+        self.dtype = max((leaf.dtype for leaf in leaves), key=lambda dtype: dtype.itemsize)
+        self._least = least
+        self._start = [leaf.requires_grad_().data for leaf in leaves]
+        self._generators = generators_of(subject.model.modules())
+        self._handles: list[MicroBatch] = []
+        self._cached: dict[int, tuple[MicroBatch, list[tuple[int, int]]]] = {}
+        self._empty: dict[tuple[int, tuple[int, ...] | None], bool] = {}
+        room = _CACHED_BATCH_BYTES
+        for batch in subject.micro_batches(group):
+            place = (batch.first, batch.group_index, batch.index)
+            self._handles.append(MicroBatch(None, batch.examples, None, *place))
+            room -= sum(tensor.nbytes for tensor in tensors_in(batch.data))
+            if room > 0:
+                batch = widen_batch(batch, least, self.device)
+                self._cached[batch.index] = batch, _fingerprint(batch)
+        self.examples = [handle.examples for handle in self._handles]
+
+    @cached_property
+    def center(self) -> Tensor:
+        """The weights as they are in training."""
+        return self.flat(self._start)
+
+    def flat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([part.reshape(-1).to(self.device) for part in parts])
+
+    def parts(self, vector: Tensor) -> list[Tensor]:
+        """Views shaped like the leaves. Axes before the last stay in front."""
+        return [
+            part.reshape((*vector.shape[:-1], *leaf.shape)).to(leaf)
+            for part, leaf in zip(vector.split(self._sizes, -1), self.leaves, strict=True)
+        ]
+
+    def accumulate(self, total: Tensor | None, parts: Sequence[Tensor]) -> Tensor:
+        """Add to a flat vector in place, or start one."""
+        if total is None:
+            return self.flat(parts)
+        for piece, part in zip(total.split(self._sizes), parts, strict=True):
+            piece.view(part.shape).add_(part.to(self.device))
+        return total
+
+    def move_to(self, weights: Tensor | None) -> None:
+        """``None`` goes back to the centre."""
+        parts = self._start if weights is None else self.parts(weights)
+        for leaf, part in zip(self.leaves, parts, strict=True):
+            leaf.data = part
+
+    def batch(self, index: int, rows: tuple[int, ...] | None = None) -> MicroBatch:
+        if rows is None and index in self._cached:
+            batch, fingerprint = self._cached[index]
+            if _fingerprint(batch) == fingerprint:
+                return batch
+            del self._cached[index]  # the model modifies its input
+        batch = self.subject.fresh_copy(self._handles[index], rows)
+        return widen_batch(batch, self._least, self.device)
+
+    def loss(self, index: int, rows: tuple[int, ...] | None = None) -> Loss:
+        """A loss that draws random numbers draws the same ones each time."""
+        batch = self.batch(index, rows)
+        torch.clear_autocast_cache()  # a model's own autocast block would reuse earlier weights
+        seed = self.subject.spec.seed + batch.first + (rows[0] if rows else 0)
+        with private_randomness(seed, self._generators, [self.device]):
+            loss = self.subject.objective.loss(batch)
+        if (index, rows) not in self._empty:
+            self._empty[index, rows] = bool(loss.weight == 0)
+        if self._empty[index, rows]:  # a mean over nothing can have NaN for a gradient
+            return Loss(0 * self.leaves[0].sum(), loss.weight)
+        if torch.is_grad_enabled() and not loss.total.requires_grad:
+            raise SetupError(
+                "The loss doesn't depend on the chosen parameters. Choose others with "
+                "parameters=[...], or give HeldOut a loss that isn't detached or under no_grad."
+            )
+        return loss
+
+    def was_empty(self, index: int) -> bool:
+        """Whether the micro-batch's loss turned out to be over no targets."""
+        return self._empty.get((index, None), False)
+
+    def gradient(self, scalar: Tensor, create_graph: bool = False) -> list[Tensor]:
+        """By leaf, with zeros for those that weren't used."""
+        found = torch.autograd.grad(
+            scalar, self.leaves, create_graph=create_graph, materialize_grads=True
+        )
+        return [part.to_dense() for part in found]
+
+
+def _fingerprint(batch: MicroBatch) -> list[tuple[int, int]]:
+    return [(id(tensor), tensor._version) for tensor in tensors_in(batch.data)]

@@ -1,0 +1,81 @@
+"""Which parameters span a loss landscape."""
+
+import fnmatch
+
+from torch import nn
+
+from geomcallbacks.errors import SetupError, near_matches
+
+from ..activations.layers import Layer, Layers
+from ..sharding import WAY_OUT
+
+_SHARDED_CLASSES = ("DTensor", "FlatParameter", "ShardedTensor")
+_SHARDED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "_hp_mapping")
+
+
+def select_parameters(model: nn.Module, wanted: Layers | None, path: str | None) -> list[str]:
+    """The names of the chosen parameters. A tied one is named once.
+
+    Args:
+        wanted: Names or globs of parameters or modules, or module types. ``None`` takes those
+            that are trainable.
+        path: Where ``model`` is in the user's module. Names may start with it.
+    """
+    _refuse_sharded(model)
+    if wanted is None:
+        chosen = {id(p) for p in model.parameters() if p.requires_grad}
+    else:
+        patterns = [wanted] if isinstance(wanted, str | type) else wanted
+        chosen = {id(p) for pattern in patterns for p in _matches(model, pattern, path)}
+    found = {name: p for name, p in model.named_parameters() if id(p) in chosen and p.numel()}
+    if not found:
+        raise SetupError("No parameter is chosen or trainable. Name some with parameters=[...].")
+    for name, parameter in found.items():
+        if type(parameter) is not nn.Parameter or not parameter.is_floating_point():
+            raise SetupError(
+                f"Parameter {name!r} is a {type(parameter).__name__} of {parameter.dtype}, and a "
+                "loss landscape needs plain real weights. Leave it out with parameters=[...]."
+            )
+    return list(found)
+
+
+def _matches(model: nn.Module, pattern: Layer, path: str | None) -> list[nn.Parameter]:
+    named = {_plain(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+    if isinstance(pattern, type):
+        label = pattern.__name__
+        found = [p for m in model.modules() if isinstance(m, pattern) for p in m.parameters()]
+    elif isinstance(pattern, str):
+        label = _plain(pattern)
+        relative = label.removeprefix(f"{path}.") if label != path else "*"
+        found = _named(named, label) or _named(named, relative)
+    else:
+        raise SetupError(f"parameters takes names, globs or module types, not {pattern!r}.")
+    if not found:
+        owners = dict.fromkeys(name.rpartition(".")[0] for name in named)
+        raise SetupError(
+            f"The model has no parameters in {label!r}. {near_matches(label, [*owners, *named])}"
+        )
+    return found
+
+
+def _named(parameters: dict[str, nn.Parameter], glob: str) -> list[nn.Parameter]:
+    return [
+        parameter
+        for name, parameter in parameters.items()
+        if fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}.*")
+    ]
+
+
+def _plain(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def _refuse_sharded(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        marked = any(hasattr(parameter, mark) for mark in _SHARDED_MARKS)
+        if marked or type(parameter).__name__ in _SHARDED_CLASSES:
+            raise SetupError(
+                f"Parameter {name!r} is sharded (FSDP, DeepSpeed or tensor parallelism). Its "
+                "gradients go through the strategy's own buffers, so taking them would disturb "
+                f"training. {WAY_OUT}"
+            )

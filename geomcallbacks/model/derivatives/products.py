@@ -1,0 +1,186 @@
+"""Curvature times a vector, summed over micro-batches."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..losses import Loss
+from .differentiable import SavedBytes, unfused_attention
+from .graphs import custom_functions, no_single_output, outermost_outputs
+from .landscape import Landscape
+from .second_derivatives import QuickSecondDerivatives
+
+Multiply = Callable[[list[Tensor]], list[Tensor]]
+
+
+class Part(NamedTuple):
+    """A micro-batch, or some rows of it."""
+
+    index: int  # type: ignore[assignment]
+    rows: tuple[int, ...] | None = None
+
+
+class NoSecondDerivativeError(Exception):
+    """Its message names the operation."""
+
+
+class Curvature(ABC):
+    """The curvature of the mean loss over ``parts``."""
+
+    def __init__(self, landscape: Landscape, parts: Sequence[Part]) -> None:
+        self._landscape, self._parts = landscape, parts
+        self._weights: dict[Part, Tensor] = {}
+
+    def __call__(self, vector: Tensor) -> Tensor:
+        total = self._summed(vector)
+        weight = float(sum(self._weights.values()))
+        if not weight > 0:
+            raise ValueError("There are no targets to average the loss over.")
+        return total.div_(weight)
+
+    @abstractmethod
+    def _summed(self, vector: Tensor) -> Tensor: ...
+
+    def _loss(self, part: Part) -> Loss:
+        loss = self._landscape.loss(*part)
+        self._weights[part] = loss.weight.detach()
+        return loss
+
+
+class HessianProduct(Curvature):
+    """Differentiates the gradient. Its graphs are kept between products while ``memory`` lasts.
+
+    Attributes:
+        custom: The autograd functions outside PyTorch that were met. Nothing says that their
+            backward can be differentiated, and ``once_differentiable`` ones silently give zero.
+    """
+
+    def __init__(self, landscape: Landscape, parts: Sequence[Part], memory: float) -> None:
+        super().__init__(landscape, parts)
+        self.custom: set[str] = set()
+        self._room = memory
+        self._kept: dict[Part, Multiply] = {}
+        self._seen: set[Part] = set()
+        self._quick = True
+
+    def _summed(self, vector: Tensor) -> Tensor:
+        landscape = self._landscape
+        direction, total = landscape.parts(vector), None
+        with unfused_attention():
+            for part in self._parts:
+                image = (self._kept.get(part) or self._build(part))(direction)
+                total = landscape.accumulate(total, image)
+                del image
+        assert total is not None
+        return total
+
+    def _build(self, part: Part) -> Multiply:
+        if part in self._seen:
+            return self._linearised(part)
+        try:
+            return self._build_first(part)
+        except RuntimeError:
+            if not self._quick:
+                raise
+        self._quick = False  # PyTorch's own kernels cover more cases
+        return self._build_first(part)
+
+    def _build_first(self, part: Part) -> Multiply:
+        saved = SavedBytes(*self._landscape.subject.model.parameters())
+        with saved if len(self._parts) > 1 else nullcontext():  # one graph is needed anyway
+            multiply = self._linearised(part)
+        self._seen.add(part)
+        if saved.total <= self._room:
+            self._room -= saved.total
+            self._kept[part] = multiply
+        return multiply
+
+    def _linearised(self, part: Part) -> Multiply:
+        leaves, total = self._landscape.leaves, self._total(part)
+        # Only the gradient's graph is needed. Its values take as much memory as the model.
+        edges = [
+            torch.autograd.graph.get_gradient_edge(gradient) if gradient.requires_grad else None
+            for gradient in self._landscape.gradient(total, create_graph=True)
+        ]
+        return lambda direction: _pulled_back(edges, leaves, direction)
+
+    def _total(self, part: Part) -> Tensor:
+        with QuickSecondDerivatives() if self._quick else nullcontext():
+            total = self._loss(part).total
+        if part not in self._seen:
+            self.custom |= custom_functions(total)
+        return total
+
+
+class GaussNewtonProduct(HessianProduct):
+    """``Jᵀ H J``, with J the Jacobian of the model's output and H the loss's Hessian in it."""
+
+    def _linearised(self, part: Part) -> Multiply:
+        leaves = self._landscape.leaves
+        with outermost_outputs(self._landscape.subject.root) as outputs:
+            total = self._total(part)
+        slopes = torch.autograd.grad(total, outputs, create_graph=True, allow_unused=True)
+        if all(slope is None for slope in slopes):
+            raise no_single_output()
+        # Jᵀu is linear in u, so its derivative with respect to u multiplies by J.
+        duals = [torch.zeros_like(output, requires_grad=True) for output in outputs]
+        pulled = torch.autograd.grad(outputs, leaves, duals, create_graph=True, allow_unused=True)
+
+        def multiply(direction: list[Tensor]) -> list[Tensor]:
+            pushed = _pulled_back(pulled, duals, direction)
+            return _pulled_back(outputs, leaves, _pulled_back(slopes, outputs, pushed))
+
+        return multiply
+
+
+class DifferenceProduct(Curvature):
+    """Central differences of gradients, ``radius`` away on either side."""
+
+    def __init__(self, landscape: Landscape, parts: Sequence[Part], radius: float) -> None:
+        super().__init__(landscape, parts)
+        self._radius = radius
+
+    def _summed(self, vector: Tensor) -> Tensor:
+        step = self._radius / float(vector.norm())
+        ahead = self._gradient(self._landscape.center.add(vector, alpha=step))
+        ahead -= self._gradient(self._landscape.center.sub(vector, alpha=step))
+        return ahead.div_(2 * step)
+
+    def _gradient(self, weights: Tensor) -> Tensor:
+        landscape, total = self._landscape, None
+        landscape.move_to(weights)
+        for part in self._parts:
+            total = landscape.accumulate(total, landscape.gradient(self._loss(part).total))
+        landscape.move_to(None)
+        assert total is not None
+        return total
+
+
+def _pulled_back(
+    outputs: Sequence[Any], inputs: Sequence[Tensor], by: list[Tensor]
+) -> list[Tensor]:
+    """A vector-Jacobian product, in which constant and missing outputs count as zero."""
+    pairs = [
+        (output, weights)
+        for output, weights in zip(outputs, by, strict=True)
+        if output is not None and getattr(output, "requires_grad", True)
+    ]
+    if not pairs:
+        return [torch.zeros_like(tensor) for tensor in inputs]
+    live, weights = zip(*pairs, strict=True)
+    try:
+        found = torch.autograd.grad(
+            live, inputs, weights, retain_graph=True, materialize_grads=True
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        named = re.search(r"derivative for '?(?:aten::)?(\w+)", str(error))
+        culprit = named[1] if named else f"an operation ({str(error).splitlines()[0][:120]})"
+        raise NoSecondDerivativeError(culprit) from error
+    return [tensor.to_dense() for tensor in found]

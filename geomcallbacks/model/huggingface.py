@@ -1,0 +1,64 @@
+"""What is particular to Hugging Face models, recognised without importing ``transformers``."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from .data.targets import IGNORE
+
+
+def pretrained_models(model: nn.Module) -> list[Any]:
+    """The ``PreTrainedModel`` instances in ``model``, outermost first."""
+    return [
+        module
+        for module in model.modules()
+        if any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+    ]
+
+
+def is_causal_lm(model: nn.Module) -> bool:
+    return any(
+        found.can_generate() and not getattr(found.config, "is_encoder_decoder", False)
+        for found in pretrained_models(model)[:1]
+    )
+
+
+def reads_left_to_right(model: nn.Module) -> bool:
+    """True for a decoder-only model with any head."""
+    return is_causal_lm(model) or any(
+        not getattr(found.config, "is_encoder_decoder", False)
+        and any(getattr(part, "is_causal", False) is True for part in found.modules())
+        for found in pretrained_models(model)[:1]
+    )
+
+
+def without_padded_labels(batch: Mapping[str, Any]) -> Tensor:
+    """Causal labels that neither are padding nor would be predicted from padding."""
+    labels: Tensor = batch["labels"]
+    mask = batch.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.shape != labels.shape:
+        return labels
+    padding = mask == 0
+    padding[:, 1:] |= mask[:, :-1] == 0
+    return labels.masked_fill(padding, IGNORE)
+
+
+def count_positions_from_mask(model: nn.Module) -> None:
+    """Give a decoder ``position_ids``, so that left padding doesn't shift its states.
+
+    The hook sits on the model itself, so a wrapper's ``forward`` need not know the argument.
+    """
+
+    def add_positions(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        mask = kwargs.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.ndim == 2 and kwargs.get("position_ids") is None:
+            kwargs = {**kwargs, "position_ids": ((mask != 0).cumsum(1) - 1).clamp(min=0)}
+        return args, kwargs
+
+    if reads_left_to_right(model):
+        # Adapters call the outer model's forward directly, past its hooks.
+        body = pretrained_models(model)[0].base_model
+        if "position_ids" in inspect.signature(body.forward).parameters:
+            body.register_forward_pre_hook(add_positions, with_kwargs=True)

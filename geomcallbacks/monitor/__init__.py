@@ -1,0 +1,1 @@
+"""The Monitor, which runs the measures and the detector under any training loop."""

@@ -1,0 +1,87 @@
+"""Telling someone who isn't watching: W&B alerts and a webhook."""
+
+import html
+import json
+import queue
+import threading
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from geomcallbacks.detection.forecast.alarms import ALARM_KINDS
+from geomcallbacks.errors import SetupError
+from geomcallbacks.history import Event
+
+_MOST_LINES = 3
+_TIMEOUT = 10.0  # seconds for one request
+_LAST_WAIT = 3.0  # seconds for all that are pending when training ends
+_WANDB_TITLE, _WANDB_TEXT = 63, 4000  # characters
+
+
+def describe_event(event: Event) -> str:
+    return f"{event.group}: {event.kind} at step {event.step} ({event.message})"
+
+
+def summarize_events(events: Sequence[Event]) -> Iterator[str]:
+    """A line for each event, but one for a turn of the signal that many groups take together."""
+    for kind in dict.fromkeys(event.kind for event in events):
+        alike = [event for event in events if event.kind == kind]
+        if len(alike) > _MOST_LINES and kind not in ALARM_KINDS:
+            first, last = min(e.step for e in alike), max(e.step for e in alike)
+            when = f"step {first}" if first == last else f"steps {first} to {last}"
+            yield f"{', '.join(event.group for event in alike)}: {kind} at {when}"
+        else:
+            yield from map(describe_event, alike)
+
+
+def alert_wandb(logger: Any, events: Sequence[Event]) -> None:
+    title = f"Step {events[0].detected_at}: " + ", ".join(f"{e.group} {e.kind}" for e in events)
+    level = "WARN" if any(event.kind == "stalled" for event in events) else "INFO"
+    text = "\n".join(map(describe_event, events))
+    logger.experiment.alert(title[:_WANDB_TITLE], text[:_WANDB_TEXT], level, wait_duration=0)
+
+
+def check_webhook(url: str) -> str:
+    try:
+        parts = urllib.parse.urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname
+    except ValueError:
+        valid = False
+    if not valid:  # the URL is a secret, so it isn't repeated
+        raise SetupError("webhook must be a URL that starts with https:// or http://.")
+    return url
+
+
+class Webhook:
+    """Posts JSON that Slack accepts from a thread of its own, so training never waits."""
+
+    def __init__(self, url: str, run_name: str, on_failure: Callable[[str], None]) -> None:
+        self._url, self._run_name, self._on_failure = url, run_name, on_failure
+        self._pending: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._deliver, name="webhook", daemon=True)
+        self._thread.start()
+
+    def send(self, events: Sequence[Event]) -> None:
+        # Escaped as Slack asks, so that a group called <!channel> pings nobody.
+        text = html.escape("\n".join([self._run_name, *map(describe_event, events)]), quote=False)
+        body = {"text": text, "mrkdwn": False, "events": [asdict(event) for event in events]}
+        self._pending.put(json.dumps(body).encode())
+
+    def close(self) -> None:
+        self._pending.put(None)
+        self._thread.join(_LAST_WAIT)
+
+    def _deliver(self) -> None:
+        while (body := self._pending.get()) is not None:
+            try:
+                request = urllib.request.Request(
+                    self._url, body, {"Content-Type": "application/json"}
+                )
+                urllib.request.urlopen(request, timeout=_TIMEOUT).close()
+            except urllib.error.HTTPError as error:
+                self._on_failure(f"status {error.code}")
+            except Exception as error:  # by type alone: messages may quote the URL
+                self._on_failure(type(getattr(error, "reason", error)).__name__)

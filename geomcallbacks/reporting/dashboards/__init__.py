@@ -1,0 +1,1 @@
+"""Figures and tables for TensorBoard and W&B. Only the one in use is imported."""

@@ -1,0 +1,100 @@
+"""TensorBoard's Custom Scalars tab, which puts related curves in one chart."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.plugins.custom_scalar import layout_pb2, metadata
+from torch.utils.tensorboard.summary import custom_scalars
+
+from geomcallbacks.detection.forecast import FIELDS, forecast_key
+from geomcallbacks.history.catalog import bare, is_stage, is_supporting, title_of
+
+from ..view import RunView
+from ..wording import capital
+
+Charts = dict[str, list[str]]
+"""By title, the keys that share a chart."""
+
+_TOGETHER = {
+    "Accuracy, chance and forecast probability": (
+        "heldout_accuracy",
+        "heldout_chance",
+        "forecast_probability",
+    ),
+    "Expected step, with its 80% interval": ("forecast_low", "forecast_median", "forecast_high"),
+    "Expected final value, with its 80% interval": (
+        "forecast_final_low",
+        "forecast_final_median",
+        "forecast_final_high",
+    ),
+    "Probe, model and shuffled control": (
+        "probe_accuracy",
+        "probe_r2",
+        "probe_model_accuracy",
+        "probe_model_r2",
+        "probe_control",
+    ),
+}
+_HEADLINES = ("rankme", "heldout_accuracy", "heldout_r2", "heldout_loss", "forecast_probability")
+_MOST_OPEN = 6  # charts of a category that starts unfolded
+_LARGEST_SEARCHED = 2**20  # bytes
+
+
+def write_layout(writer: Any, view: RunView, tag: Callable[[str], str]) -> None:
+    """TensorBoard serves only a run's last layout, so one that the user wrote is taken over."""
+    categories = {title: charts for title, charts in _categories(view) if charts}
+    if not categories:
+        return
+    layout = layout_pb2.Layout(category=_users_categories(writer, categories))
+    for title, charts in categories.items():
+        category = layout.category.add(title=title, closed=len(charts) > _MOST_OPEN)
+        for name, keys in charts.items():
+            patterns = [f"^{re.escape(tag(key))}$" for key in keys]
+            category.chart.add(title=name).multiline.tag.extend(patterns)
+    summary = custom_scalars({})
+    summary.value[0].tensor.string_val[0] = layout.SerializeToString()
+    writer.file_writer.add_summary(summary)
+
+
+def _categories(view: RunView) -> Iterator[tuple[str, Charts]]:
+    catalog = view.catalog
+    scalars = dict(catalog.scalars)
+    for name in FIELDS if view.horizon else ():  # still to come
+        scalars[f"forecast_{name}"] = {group: forecast_key(name, group) for group in catalog.groups}
+    leading = (m for m in scalars if bare(m) in (*_HEADLINES, "llc", "hessian_top"))
+    yield "All groups", {title_of(metric): list(scalars[metric].values()) for metric in leading}
+    for title, names in _TOGETHER.items():
+        yield title, _by_group([keys for m, keys in scalars.items() if bare(m) in names])
+    stages = [keys for metric, keys in scalars.items() if is_stage(metric)]
+    yield "Factors of the answer", _by_group(stages)
+    for metric, groups in catalog.layers.items():
+        if not is_supporting(metric):
+            charts = {group: list(keys.values()) for group, keys in groups.items()}
+            yield f"{capital(catalog.rows_of(metric))}: {catalog.title(metric)}", charts
+
+
+def _by_group(metrics: list[dict[str, str]]) -> Charts:
+    charts: Charts = {}
+    for keys in metrics:
+        for group, key in keys.items():
+            charts.setdefault(group, []).append(key)
+    return {group: keys for group, keys in charts.items() if len(keys) > 1}
+
+
+def _users_categories(writer: Any, ours: dict[str, Charts]) -> list[Any]:
+    """From the newest event file, which is still short, since training has only begun."""
+    writer.flush()
+    files = sorted(Path(writer.get_logdir()).glob("*tfevents*"), key=lambda p: p.stat().st_mtime)
+    if not files or files[-1].stat().st_size > _LARGEST_SEARCHED:
+        return []
+    if metadata.CONFIG_SUMMARY_TAG.encode() not in files[-1].read_bytes():
+        return []
+    layout = layout_pb2.Layout()
+    for event in LegacyEventFileLoader(str(files[-1])).Load():
+        for value in event.summary.value:
+            if value.tag == metadata.CONFIG_SUMMARY_TAG:
+                layout.ParseFromString(value.tensor.string_val[0])
+    return [category for category in layout.category if category.title not in ours]
