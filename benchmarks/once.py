@@ -1,20 +1,25 @@
 """One measurement of a model, from nothing, as a Trainer would take it."""
 
+import contextlib
+import io
+import math
 import time
 
-from geomcallbacks.measures.landscape.llc_sweep import standalone_subject
-from geomcallbacks.measures.shared_pass import SharedPass
-from geomcallbacks.model.ranks import Ranks
+from geomcallbacks.functional import Estimate
+from geomcallbacks.monitor import Host, Monitor
 
 
-def measure_once(model, callback):
+def measure_once(model, measure):
     """Values by metric. Drawing the examples and rehearsing the model are included."""
-    subject = standalone_subject(model, callback.held_out)
-    callback.bind(subject)
-    shared = SharedPass(subject, subject.groups["val"], step=0)
-    callback.request(shared)
-    shared.run(Ranks())
-    return {key.partition("/")[0]: value for key, value in callback.measure(shared)}
+    monitor = Monitor(Host(model), [measure])
+    with contextlib.redirect_stdout(io.StringIO()):
+        monitor.open()
+    monitor.measure(first=True)
+    found = monitor.history.entries[-1]
+    return {
+        key.partition("/")[0]: Estimate(math.nan if value is None else value, found.notes.get(key))
+        for key, value in found.values.items()
+    }
 
 
 def timed(function, *arguments, **keywords):

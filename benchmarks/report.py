@@ -96,6 +96,7 @@ def time_dashboard(folder: Path) -> None:
     from lightning.pytorch.loggers import TensorBoardLogger
 
     from geomcallbacks.console import Console
+    from geomcallbacks.integrations.lightning.loggers import adapt
     from geomcallbacks.reporting.dashboards.refreshing import Dashboards
     from geomcallbacks.reporting.dashboards.tensorboard import TensorBoard
 
@@ -104,7 +105,7 @@ def time_dashboard(folder: Path) -> None:
     history = History([*first, *(e for e in full if isinstance(e, Curve) and e.step == 0)])
     del full
     began = time.process_time()
-    dashboards = Dashboards([TensorBoard(TensorBoardLogger(folder))], history, Console(True))
+    dashboards = Dashboards([TensorBoard(adapt(TensorBoardLogger(folder)))], history, Console(True))
     dashboards.update(0)
     dashboards.finish(490)
     print(

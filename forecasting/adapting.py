@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from geomcallbacks.detection.forecast.adapting import adapt
-from geomcallbacks.detection.forecast.backtest import spot_checked
+from geomcallbacks.detection.adapting import adapt
+from geomcallbacks.detection.backtest import spot_checked
 from geomcallbacks.detection.forecast.model import Forecaster
 from geomcallbacks.detection.forecast.scoring import score
 from geomcallbacks.detection.settings import LOSS

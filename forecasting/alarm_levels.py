@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from geomcallbacks.detection.forecast.alarms import Alarms
 from geomcallbacks.detection.forecast.model import Calibration
-from geomcallbacks.detection.forecast.scoring import Said, score
+from geomcallbacks.detection.forecast.scoring import TaskForecasts, score
 
 WRONG_PRECURSORS, STALLED_SUCCESSES = 0.09, 0.025
 
@@ -14,7 +14,7 @@ _PRECURSOR = (0.85, 0.86, 0.87, 0.88, 0.89, 0.9, 0.91, 0.92, 0.94, 0.97)
 _STALLED = (0.1, 0.08, 0.07, 0.06, 0.05, 0.045, 0.04, 0.035, 0.03, 0.02)
 
 
-def with_alarms(said: Said, levels: Calibration) -> Said:
+def with_alarms(said: TaskForecasts, levels: Calibration) -> TaskForecasts:
     """The first alarms that these levels would have raised."""
     alarms, task = Alarms(levels), said.task
     steps, values = task.behavior
@@ -28,7 +28,7 @@ def with_alarms(said: Said, levels: Calibration) -> Said:
     return replace(said, precursor=first.get("precursor"), stalled=first.get("stalled"))
 
 
-def boldest_levels(left_out: Sequence[Said]) -> Calibration:
+def boldest_levels(left_out: Sequence[TaskForecasts]) -> Calibration:
     """The most eager levels that keep within the two risks."""
     tried = [Calibration(*pair) for pair in zip(_PRECURSOR, _STALLED, strict=True)]
     scores = [(each, score(with_alarms(said, each) for said in left_out)) for each in tried]

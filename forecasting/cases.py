@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from geomcallbacks.detection.forecast.backtest import replayed
+from geomcallbacks.detection.backtest import replayed
 from geomcallbacks.detection.forecast.finished import FinishedTask
 from geomcallbacks.detection.forecast.model import Forecaster
-from geomcallbacks.detection.forecast.scoring import Said, is_scored
+from geomcallbacks.detection.forecast.scoring import TaskForecasts, is_scored
 from geomcallbacks.detection.settings import BEHAVIOR, LOSS, Criterion
 
 from .corpus import THRESHOLDS, Series
@@ -16,7 +16,7 @@ from .parallel import in_parallel
 @dataclass(frozen=True)
 class Case:
     family: str
-    said: Said
+    said: TaskForecasts
 
 
 def score_tasks(series: Series, signals: Collection[str]) -> list[FinishedTask]:
@@ -39,17 +39,17 @@ def answered(
     forecasters: Mapping[str, Forecaster],
     signals: Collection[str],
     ask: Callable[[Series, Collection[str]], list[FinishedTask]] = score_tasks,
-    answer: Callable[[FinishedTask, Forecaster], Said] = replayed,
+    answer: Callable[[FinishedTask, Forecaster], TaskForecasts] = replayed,
 ) -> list[Case]:
     """``forecasters`` has one for each family."""
     asked = [(s.family, task) for s in corpus for task in ask(s, signals) if is_scored(task)]
 
-    def without_task(pair: tuple[str, FinishedTask]) -> Said:  # which is slow to send back
+    def without_task(pair: tuple[str, FinishedTask]) -> TaskForecasts:  # which is slow to send back
         return replace(answer(pair[1], forecasters[pair[0]]), task=replace(pair[1], rows=()))
 
     answers = zip(asked, in_parallel(without_task, asked), strict=True)
     return [Case(family, replace(said, task=task)) for (family, task), said in answers]
 
 
-def said_in(cases: Iterable[Case]) -> Sequence[Said]:
+def said_in(cases: Iterable[Case]) -> Sequence[TaskForecasts]:
     return [case.said for case in cases]

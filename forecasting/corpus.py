@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from geomcallbacks.detection.forecast.finished import FinishedTask
-from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL, STAND_INS, Criterion, finite
+from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL, Criterion, finite
+from geomcallbacks.history.metrics import STAND_INS
 
 SERIES = Path(__file__).parent / "series"
 THRESHOLDS = (0.25, 0.5, 0.75)

@@ -3,8 +3,8 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from geomcallbacks.detection.backtest import spot_checked
 from geomcallbacks.detection.forecast import model
-from geomcallbacks.detection.forecast.backtest import spot_checked
 from geomcallbacks.detection.forecast.scoring import score
 
 from .alarm_levels import boldest_levels

@@ -9,7 +9,7 @@ import numpy as np
 
 from geomcallbacks.detection.forecast.examples import examples_of
 from geomcallbacks.detection.forecast.features import SOURCES
-from geomcallbacks.detection.forecast.fit import Table
+from geomcallbacks.detection.forecast.fit import ExampleTable
 from geomcallbacks.detection.gaussian_process import Floats
 
 from . import synthetic
@@ -19,26 +19,26 @@ from .views import views_of
 _ENOUGH_RUNS = 25  # a family's weight grows with the root of its runs, up to this many
 
 
-def table_of(series: Series) -> Table:
+def table_of(series: Series) -> ExampleTable:
     rng = np.random.default_rng(zlib.crc32(f"{series.run}/{series.group}".encode()))
     views = views_of(series, rng)
-    return Table.of(
+    return ExampleTable.of(
         [e for task, moments in views for e in examples_of(task, SOURCES, moments, rng)]
     )
 
 
 @dataclass(frozen=True)
 class Lessons:
-    table: Table
+    table: ExampleTable
     series: Sequence[Series]
     sizes: Sequence[int]
     """The rows of each series."""
 
     @classmethod
-    def of(cls, series: Sequence[Series], tables: Sequence[Table]) -> "Lessons":
+    def of(cls, series: Sequence[Series], tables: Sequence[ExampleTable]) -> "Lessons":
         kept = [(each, table) for each, table in zip(series, tables, strict=True) if len(table)]
         series, tables = zip(*kept, strict=True)
-        return cls(Table.joined(tables), series, list(map(len, tables)))
+        return cls(ExampleTable.joined(tables), series, list(map(len, tables)))
 
     def weights(self, without: Collection[str], synthetic_share: float) -> Floats:
         """Within a family, a run of many tasks counts as the root of their number."""

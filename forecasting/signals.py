@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from geomcallbacks.detection import replay
-from geomcallbacks.detection.forecast.backtest import spot_checked
+from geomcallbacks.detection.backtest import spot_checked
 from geomcallbacks.detection.forecast.features import SOURCES
 from geomcallbacks.detection.forecast.model import Forecaster
 from geomcallbacks.detection.forecast.scoring import outcomes

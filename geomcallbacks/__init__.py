@@ -1,7 +1,9 @@
-"""Lightning callbacks that show what the loss hides: collapse, recovery and acquisition."""
+"""Measures that show what the loss hides: collapse, recovery and acquisition."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from .retired import install
 
 if TYPE_CHECKING:
     from .api import *  # noqa: F403
@@ -12,7 +14,8 @@ _LIGHT = {
     "replay": "detection",
     "History": "history",
 }
-_PARTS = ("detection", "functional", "history", "reporting")
+_PARTS = ("detection", "functional", "history", "measures", "reporting")
+install()
 
 
 def __getattr__(name: str) -> Any:

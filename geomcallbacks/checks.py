@@ -1,12 +1,20 @@
-"""Checking settings that may come from YAML as anything."""
+"""Checking settings, which may come from YAML as anything."""
 
 import math
 from numbers import Integral, Real
 
+from .errors import SetupError
+
 
 def require(name: str, value: object, holds: bool, expected: str) -> None:
     if not holds:
-        raise ValueError(f"{name} must be {expected}, not {value!r}.")
+        raise SetupError(f"{name} must be {expected}, not {value!r}.")
+
+
+def require_count(name: str, value: object, least: int = 1) -> int:
+    expected = "a positive integer" if least == 1 else f"an integer of at least {least}"
+    require(name, value, is_count(value, least), expected)
+    return int(value)  # type: ignore[call-overload]
 
 
 def is_within(value: object, least: float, below: float = math.inf) -> bool:
@@ -15,3 +23,8 @@ def is_within(value: object, least: float, below: float = math.inf) -> bool:
 
 def is_count(value: object, least: int) -> bool:
     return isinstance(value, Integral) and is_within(value, least)
+
+
+def is_a(value: object, *class_names: str) -> bool:
+    """``isinstance`` by name, for classes that may not be installed, or that exist twice."""
+    return any(base.__name__ in class_names for base in type(value).__mro__)

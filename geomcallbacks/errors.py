@@ -1,6 +1,7 @@
-"""Mistakes that can be found before training starts."""
+"""The errors and the warning that a user may meet."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -10,6 +11,24 @@ class SetupError(ValueError):
 
 class NotApplicableError(SetupError):
     """The data lacks what a callback needs. In ``geometry_suite`` that callback stays idle."""
+
+
+class MeasurementError(RuntimeError):
+    """A measure with ``strict=True`` failed."""
+
+
+class MeasurementWarning(UserWarning):
+    """Something went wrong with measuring, and training goes on."""
+
+
+def is_meant_to_end_the_run(error: BaseException) -> bool:
+    """True for our warning under ``-W error``, and for Optuna's ``TrialPruned``."""
+    pruned = getattr(sys.modules.get("optuna"), "TrialPruned", MeasurementWarning)
+    return isinstance(error, (MeasurementWarning, pruned))
+
+
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:500]
 
 
 def near_matches(name: str, names: Iterable[str]) -> str:

@@ -1,5 +1,10 @@
 """Small models and data for the tests."""
 
+import os
+import socket
+import sys
+from pathlib import Path
+
 import lightning.pytorch as pl
 import torch
 from torch import nn
@@ -80,3 +85,12 @@ def reference_rankme(rows):
 
 def last(history, key):
     return history.series(key)[1][-1]
+
+
+def loopback_environment():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    own = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": loopback}
+    return os.environ | own | {"PYTHONPATH": str(Path(__file__).parent)}

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from geomcallbacks.errors import SetupError
+from geomcallbacks.model.names import uncompiled
 
 Checkpoint = dict[str, Any]
-
-_COMPILED = "_orig_mod."
 
 
 def read_checkpoint(path: Path, trust_code: bool) -> Checkpoint:
@@ -79,10 +78,9 @@ def build_module(make: Callable[..., nn.Module], checkpoint: Checkpoint) -> nn.M
 def load_weights(module: nn.Module, checkpoint: Checkpoint, path: Path) -> None:
     if "global_step" in checkpoint and hasattr(module, "on_load_checkpoint"):
         module.on_load_checkpoint(checkpoint)  # type: ignore[operator]
-    own = {name.replace(_COMPILED, ""): name for name in module.state_dict()}
+    own = {uncompiled(name): name for name in module.state_dict()}
     weights = {
-        own.get(name.replace(_COMPILED, ""), name): value
-        for name, value in checkpoint["state_dict"].items()
+        own.get(uncompiled(name), name): value for name, value in checkpoint["state_dict"].items()
     }
     try:
         module.load_state_dict(weights, strict=getattr(module, "strict_loading", True))

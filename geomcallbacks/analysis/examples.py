@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from geomcallbacks.errors import SetupError
-
-DEFAULT_GROUP = "val"
+from geomcallbacks.history.metrics import DEFAULT_GROUP
 
 _SHAPE = '{"prompt": "2 + 2 =", "answer": "4", "group": "sums"}'
 _FIELDS = ("prompt", "answer", "group")

@@ -10,12 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import geomcallbacks.reporting as reporting
+from geomcallbacks.console import Console
+from geomcallbacks.detection.detector import TOPIC, Plan
+from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History, Info
-from geomcallbacks.history.files import FILE_NAME, filesystem
+from geomcallbacks.history.files import FILE_NAME, PathLike, filesystem
 from geomcallbacks.history.journal import Journal
-from geomcallbacks.measures.base import MeasuringCallback
-from geomcallbacks.model.bound import Subject
+from geomcallbacks.measures.base import BaseMeasure
+from geomcallbacks.model.bound import BoundModel
 from geomcallbacks.model.data.batches import tensors_in
 
 from .pretrained import Pretrained
@@ -25,15 +29,15 @@ MODEL, SETTINGS = "model", "analysis"
 """The topics of the Info that closes each model's records, and of the one that opens them all."""
 
 _ELSEWHERE = "Choose another folder with --out (in Python, out=...)."
-_NOT_SETTINGS = ("dirpath", "strict", "groups", "data")
+_NOT_SETTINGS = ("dirpath", "strict", "every", "groups", "data", "bound", "handover", "schedule")
 _SAMPLED_PIECES, _PIECE_BYTES = 64, 4096
 
 
-class Ledger:
+class AnalysisFolder:
     """Keeps what an earlier call finished, if that call measured the same things."""
 
-    def __init__(self, folder: str | None) -> None:
-        self._folder = folder
+    def __init__(self, path: PathLike | None) -> None:
+        folder = self.path = None if path is None else os.fspath(path)
         self.history = History() if folder is None else _finished_part(folder)
         self._journal = None if folder is None else Journal(self.history, folder)
 
@@ -43,42 +47,54 @@ class Ledger:
             known = done.get(snapshot.step)
             if known and known["identity"] != _identity(snapshot):
                 raise SetupError(
-                    f"{self._folder} holds step {snapshot.step} from another model than "
+                    f"{self.path} holds step {snapshot.step} from another model than "
                     f"{snapshot.name} (it was {known['name']}). {_ELSEWHERE}"
                 )
             if not known and snapshot.step < max(done, default=0):
                 raise SetupError(
-                    f"{self._folder} has reached step {max(done)}, and a history can't go back to "
+                    f"{self.path} has reached step {max(done)}, and a history can't go back to "
                     f"step {snapshot.step}. {_ELSEWHERE}"
                 )
         return [snapshot for snapshot in series if snapshot.step not in done]
 
-    def open(self, step: int, callbacks: Sequence[MeasuringCallback], precision: str) -> None:
-        """Record the settings of bound callbacks, or check them against the recorded ones."""
-        digests = {subject: _digest(subject) for subject in {c.subject for c in callbacks}}
+    def open(self, step: int, measures: Sequence[BaseMeasure], precision: str) -> None:
+        """Record the settings of bound measures, or check them against the recorded ones."""
+        digests = {model: _digest(model) for model in {measure.model for measure in measures}}
         settings: dict[str, Any] = {"precision": precision}
-        for callback in callbacks:
-            own = _plain(callback.held_out) | _plain(callback) | {"data": digests[callback.subject]}
-            settings |= {f"{callback.label}'s {name}": value for name, value in own.items()}
-        if not (earlier := self.history.info(SETTINGS)):
+        for measure in measures:
+            own = _plain(measure.held_out) | _plain(measure.settings)
+            own["data"] = digests[measure.model]
+            settings |= {f"{measure.label}'s {name}": value for name, value in own.items()}
+        if not self.history.info(SETTINGS):
             self.history.add(Info(step, SETTINGS, settings))
-            return
-        known = earlier[0].data
-        if changed := [name for name in known | settings if known.get(name) != settings.get(name)]:
+        known = self.history.info(SETTINGS)[0].data
+        # A setting that the folder lacks is newer than the release that wrote it.
+        compared = [*known, *(f"{measure.label}'s data" for measure in measures)]
+        if changed := [name for name in compared if known.get(name) != settings.get(name)]:
             raise SetupError(
-                f"{self._folder} holds an analysis with other settings, such as {changed[0]}. "
+                f"{self.path} holds an analysis with other settings, such as {changed[0]}. "
                 f"{_ELSEWHERE}"
+            )
+        plans = [_followed(Plan.from_data(info.data)) for info in self.history.info(TOPIC)]
+        if plans[1:] != plans[:-1]:
+            raise SetupError(
+                "The folder holds an analysis with another PhaseDetector. Choose another folder, "
+                "or try these settings on its history with replay(history, ...)."
             )
 
     def close_model(self, snapshot: Snapshot) -> None:
         data: dict[str, object] = {"name": snapshot.name, "identity": _identity(snapshot)}
         data["in_training"] = snapshot.in_training
         self.history.add(Info(snapshot.step, MODEL, data))
-        self.write()
-
-    def write(self) -> None:
         if self._journal is not None:
             self._journal.write(final=True)
+
+    def finish(self, console: Console) -> None:
+        if self._journal is not None:
+            self._journal.write(final=True)
+            # The measurements are safe by now, and worth returning.
+            with console.guarded("Writing the report", advice="The history is complete."):
+                reporting.write_report(self.history, f"{self.path}/report.html")
 
 
 def _finished_part(folder: str) -> History:
@@ -117,11 +133,11 @@ def _pieces(path: Path) -> Iterator[bytes]:
             yield file.read(_PIECE_BYTES)
 
 
-def _digest(subject: Subject) -> str:
-    with subject.isolated():
-        batches = (batch for group in subject.groups for batch in subject.micro_batches(group))
+def _digest(model: BoundModel) -> str:
+    with model.isolated():
+        batches = (batch for group in model.groups for batch in model.micro_batches(group))
         tensors = (t for batch in batches for t in tensors_in([batch.data, batch.targets]))
-        return f"{list(subject.groups)} {_checksum(map(_bytes, tensors))}"
+        return f"{list(model.groups)} {_checksum(map(_bytes, tensors))}"
 
 
 def _bytes(tensor: Tensor) -> bytes:
@@ -133,12 +149,20 @@ def _checksum(pieces: Iterable[bytes]) -> str:
     return f"{reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, 0):08x}"
 
 
+def _followed(plan: Plan) -> object:
+    """What may not change. The horizon may, and between releases what a forecast reads."""
+    return plan.criterion, {
+        group: (wiring.keys.get(SIGNAL), wiring.keys.get(BEHAVIOR), wiring.chance)
+        for group, wiring in plan.wirings.items()
+    }
+
+
 def _plain(owner: object) -> dict[str, str]:
-    """The public attributes that can be compared between processes, unlike functions."""
+    """The public attributes. Functions and other objects can't be compared between processes."""
     return {
-        name: repr(value)
+        name: repr(value) if _is_plain(value) else "given"
         for name, value in vars(owner).items()
-        if not name.startswith("_") and name not in _NOT_SETTINGS and _is_plain(value)
+        if not name.startswith("_") and name not in _NOT_SETTINGS
     }
 
 

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from geomcallbacks.errors import SetupError
+from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.model.data.held_out import HeldOut
 
 from .diagnostics import CHANCE, SETS, diagnostic_problems
-from .examples import DEFAULT_GROUP, Problem, is_json_lines, read_passages, read_problems
+from .examples import Problem, is_json_lines, read_passages, read_problems
 from .pretrained import Pretrained
-from .tokenizing import Collate, Encoder, Example
+from .tokenizing import Collate, Encoder, TokenizedExample
 
 
 @dataclass(frozen=True)
-class Sampling:
+class DataOptions:
     """The command's options on data. Its help describes them."""
 
     size: int
@@ -33,7 +34,7 @@ class LanguageData:
         sources: Files, and names of bundled sets. Text files and problems don't mix.
     """
 
-    def __init__(self, sources: Sequence[str], sampling: Sampling) -> None:
+    def __init__(self, sources: Sequence[str], sampling: DataOptions) -> None:
         self._sampling = sampling
         bundled = [name for name in sources if name in SETS]
         self._problems: list[Problem] = diagnostic_problems(bundled, sampling.seed)
@@ -71,7 +72,7 @@ class LanguageData:
         configs = [model.load_config(trust_code) for model in _one_per_location(models)]
         context = min(filter(None, map(_context, configs)), default=None)
         owners = [Pretrained(tokenizer)] if tokenizer else _one_per_location(models)
-        groups: dict[str, list[Example]] | None = None
+        groups: dict[str, list[TokenizedExample]] | None = None
         for owner in owners:
             if (found := owner.load_tokenizer(trust_code)) is None:
                 continue
@@ -95,7 +96,7 @@ class LanguageData:
             seed=sampling.seed,
         )
 
-    def _encode(self, encoder: Encoder) -> dict[str, list[Example]]:
+    def _encode(self, encoder: Encoder) -> dict[str, list[TokenizedExample]]:
         sampling = self._sampling
         return encoder.problems(self._problems, sampling.separator) | {
             name: encoder.passages(texts, sampling.tokens, sampling.size, sampling.seed)
@@ -112,7 +113,7 @@ def _context(config: Any) -> int | None:
     return config and getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
-def _require_known_tokens(groups: dict[str, list[Example]], configs: list[Any]) -> None:
+def _require_known_tokens(groups: dict[str, list[TokenizedExample]], configs: list[Any]) -> None:
     highest = max(max(example.tokens) for group in groups.values() for example in group)
     for config in filter(None, configs):
         if highest >= (known := getattr(config.get_text_config(), "vocab_size", highest + 1)):

@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from geomcallbacks.checks import is_count
 from geomcallbacks.errors import SetupError
 
 from .checkpoints import have_same_weights, read_checkpoint
@@ -119,7 +119,7 @@ def _with_given_steps(
 ) -> list[Snapshot]:
     series: list[Snapshot] = []
     for step, model in models.items():
-        if not isinstance(step, Integral) or step < 0:
+        if not is_count(step, 0):
             raise SetupError(f"A mapping of models has steps of at least 0 as keys, not {step!r}.")
         source, *others = expand(model, revisions)
         if others:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from geomcallbacks.detection.settings import groups_of
 from geomcallbacks.history import History
+from geomcallbacks.history.metrics import groups_of
 from geomcallbacks.reporting.terminal import format_table
 
 _BY_GROUP = {

@@ -21,7 +21,7 @@ _FEWEST_PASSAGES = 16
 
 
 @dataclass(frozen=True)
-class Example:
+class TokenizedExample:
     tokens: tuple[int, ...]
     unscored: int
     """How many of them are the prompt."""
@@ -33,7 +33,7 @@ class Collate:
 
     side: Literal["left", "right"]
 
-    def __call__(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+    def __call__(self, examples: Sequence[TokenizedExample]) -> dict[str, Tensor]:
         tokens = [torch.tensor(example.tokens) for example in examples]
         labels = [
             row.masked_fill(torch.arange(len(row)) < example.unscored, IGNORE)
@@ -56,7 +56,9 @@ class Encoder:
     tokenizer: Any
     context: int | None
 
-    def passages(self, texts: Sequence[str], length: int, size: int, seed: int) -> list[Example]:
+    def passages(
+        self, texts: Sequence[str], length: int, size: int, seed: int
+    ) -> list[TokenizedExample]:
         """The first ``length`` tokens of a sample of the texts that have as many."""
         if self.context and length > self.context:
             raise SetupError(f"The model takes {self.context} tokens. Pass a smaller --tokens.")
@@ -66,7 +68,7 @@ class Encoder:
             if len(tokens) < length:
                 short.append(len(tokens))
                 continue
-            kept.append(Example(tokens[:length], 0))
+            kept.append(TokenizedExample(tokens[:length], 0))
             if len(kept) == size:
                 return kept
         if len(kept) < _FEWEST_PASSAGES:
@@ -77,13 +79,15 @@ class Encoder:
             )
         return kept
 
-    def problems(self, problems: Iterable[Problem], separator: str) -> dict[str, list[Example]]:
+    def problems(
+        self, problems: Iterable[Problem], separator: str
+    ) -> dict[str, list[TokenizedExample]]:
         groups = defaultdict(list)
         for problem in problems:
             groups[problem.group].append(self._problem(problem, separator))
         return dict(groups)
 
-    def _problem(self, problem: Problem, separator: str) -> Example:
+    def _problem(self, problem: Problem, separator: str) -> TokenizedExample:
         # Most tokenizers join a space to the word after it, so it belongs to the answer.
         prompt = problem.prompt.rstrip(" ")
         spaced = problem.prompt[-1].isspace() or problem.answer[0].isspace()
@@ -98,7 +102,7 @@ class Encoder:
                 f"{problem.where} has {len(tokens)} tokens, and the model takes {self.context}. "
                 "Shorten it."
             )
-        return Example(tokens, len(tokens) - len(answer))
+        return TokenizedExample(tokens, len(tokens) - len(answer))
 
     def _encode(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -12,19 +12,19 @@ from lightning.pytorch.loggers import TensorBoardLogger
 import geomcallbacks
 from geomcallbacks.analysis.diagnostics import SETS
 from geomcallbacks.analysis.experiment import Experiment, load_experiment
-from geomcallbacks.analysis.language_data import LanguageData, Sampling
+from geomcallbacks.analysis.language_data import DataOptions, LanguageData
 from geomcallbacks.analysis.loading import DTYPES, Loading
 from geomcallbacks.analysis.pretrained import Pretrained
-from geomcallbacks.analysis.running import Analysis
+from geomcallbacks.analysis.running import run_series
 from geomcallbacks.analysis.series import Snapshot, expand, find_series
 from geomcallbacks.analysis.tables import describe_step
 from geomcallbacks.console import Console
 from geomcallbacks.detection import summarize
-from geomcallbacks.detection.settings import groups_of
 from geomcallbacks.history import History
-from geomcallbacks.measures.base import MeasuringCallback
+from geomcallbacks.history.metrics import groups_of
+from geomcallbacks.integrations.lightning.callbacks import PhaseDetector, RankMe
+from geomcallbacks.measures.base import BaseMeasure
 from geomcallbacks.model.data.held_out import HeldOut
-from geomcallbacks.monitor.phase_detector import PhaseDetector
 from geomcallbacks.reporting.terminal import closing_table
 
 _MEASURES = {
@@ -108,7 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.overrides and not options.config:
         raise ValueError(f"unrecognized arguments: {' '.join(options.overrides)}")
-    console, series = Console(speaks=True), _series(options)
+    console, series = Console(), _series(options)
     experiment = _experiment(options, series)
     data = _language_data(options) if options.data or not experiment else None
     callbacks = _callbacks(options, series, experiment, data)
@@ -124,7 +124,7 @@ def run(options: argparse.Namespace) -> None:
     out = options.out or _default_folder(options.models[0], options.data or [])
     logger = TensorBoardLogger(out, "", "", default_hp_metric=False)
     try:
-        history = Analysis(series, callbacks, loading, out, logger).run()
+        history = run_series(series, callbacks, loading, out, logger)
     finally:
         logger.finalize("finished")
     console.say(_results(history, series))
@@ -159,7 +159,7 @@ def _experiment(options: argparse.Namespace, series: Sequence[Snapshot]) -> Expe
 
 def _language_data(options: argparse.Namespace) -> LanguageData:
     names = ("size", "tokens", "batch_size", "separator", "padding", "seed")
-    sampling = Sampling(**{name: getattr(options, name) for name in names})
+    sampling = DataOptions(**{name: getattr(options, name) for name in names})
     return LanguageData(options.data or list(SETS), sampling)
 
 
@@ -171,20 +171,20 @@ def _callbacks(
 ) -> list[Any]:
     """The config's own, unless other data is given, and those that the options ask for."""
     callbacks: list[Any] = list(experiment.callbacks) if experiment and not data else []
-    own = [each for each in callbacks if isinstance(each, MeasuringCallback)]
+    own = [each for each in callbacks if isinstance(each, BaseMeasure)]
     if data:
         models = [each.source for each in series if isinstance(each.source, Pretrained)]
         held_out = data.held_out(models, options.tokenizer, options.trust_code)
     else:
-        held_out = own[0].held_out if own else HeldOut(size=options.size, seed=options.seed)
+        held_out = (own and own[0].held_out) or HeldOut(size=options.size, seed=options.seed)
     for name in dict.fromkeys(options.measures or ([] if own else _DEFAULT_MEASURES)):
         kind = getattr(geomcallbacks, _MEASURES[name])
         if kind not in map(type, own):
             required = options.measures is not None
             variants = _arguments(name, options, data)
             callbacks += [kind(held_out, required=required, **each) for each in variants]
-    kinds = {type(each).__name__ for each in callbacks}
-    if series[0].in_training and "RankMe" in kinds and "PhaseDetector" not in kinds:
+    kinds = set(map(type, callbacks))
+    if series[0].in_training and RankMe in kinds and PhaseDetector not in kinds:
         callbacks.append(PhaseDetector(chance=data.chance if data else "auto"))
     for each in callbacks:
         if isinstance(each, PhaseDetector) and each.horizon == "auto" and experiment:

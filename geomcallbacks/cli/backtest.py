@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from geomcallbacks.console import printable
-from geomcallbacks.detection.forecast.backtest import replayed
+from geomcallbacks.detection.backtest import replayed
 from geomcallbacks.detection.forecast.finished import FinishedTask, tasks_in
 from geomcallbacks.detection.forecast.model import Forecaster, as_forecaster
 from geomcallbacks.detection.forecast.verdict import Verdict
@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> None:
         _say("", _table({"forecast": verdict}), "", *verdict.sentences())
         _say("To adapt the forecast to these runs, add --fit OUT.json.")
         return
-    from geomcallbacks.detection.forecast.adapting import adapt  # loads torch
+    from geomcallbacks.detection.adapting import adapt
 
     adaptation = adapt(forecaster, decided)
     options.fit.write_text(adaptation.forecaster.as_text(), encoding="utf-8")

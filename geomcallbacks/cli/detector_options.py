@@ -4,8 +4,9 @@ import argparse
 from typing import Any
 
 from geomcallbacks.detection.detector import TOPIC
-from geomcallbacks.detection.settings import BEHAVIOR, LLC, LOSS, SIGNAL, groups_of
+from geomcallbacks.detection.settings import BEHAVIOR, LLC, LOSS, SIGNAL
 from geomcallbacks.history import History
+from geomcallbacks.history.metrics import groups_of
 
 # A role's own metric, and a part of the name of any other column that could play it.
 _ROLES = {

@@ -1,6 +1,7 @@
 """The phase that a group's events put it in."""
 
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from geomcallbacks.history import Event
 
@@ -39,3 +40,21 @@ def phase_changes(events: Iterable[Event]) -> list[tuple[int, str]]:
         if phase and phase != changes[-1][1]:
             changes.append((event.step, phase))
     return changes
+
+
+def events_by_group(groups: Iterable[str], events: Iterable[Event]) -> dict[str, list[Event]]:
+    found = defaultdict(list)
+    for event in events:
+        found[event.group].append(event)
+    return {group: found[group] for group in groups}
+
+
+def describe_phases(by_group: Mapping[str, Sequence[Event]]) -> str:
+    """One group's phase. Of several, how many are acquired, and where most of the others are."""
+    phases = {group: phase_changes(events)[-1][1] for group, events in by_group.items()}
+    if len(phases) == 1:
+        return next(iter(phases.values()))
+    acquired = {g for g, events in by_group.items() if any(e.kind == "acquired" for e in events)}
+    others = Counter(phase for group, phase in phases.items() if group not in acquired)
+    counts = [("acquired", len(acquired)), *others.most_common(1)]
+    return " ".join(f"{count}/{len(phases)} {phase}" for phase, count in counts if count)

@@ -6,22 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from geomcallbacks.history import History, Measurement
+from geomcallbacks.history.metrics import STAND_INS, groups_of
 
 from .detector import TOPIC, Detector, Plan
 from .forecast.model import Forecaster, ForecasterLike, as_forecaster
-from .settings import (
-    BEHAVIOR,
-    LLC,
-    LOSS,
-    SIGNAL,
-    STAND_INS,
-    Criterion,
-    Mode,
-    Target,
-    Wiring,
-    groups_of,
-    wire,
-)
+from .settings import BEHAVIOR, LLC, LOSS, SIGNAL, Criterion, Mode, Target, Wiring, wire
 
 Series = Iterable[float | None]
 

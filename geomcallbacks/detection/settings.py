@@ -2,12 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Literal
 
+from geomcallbacks.checks import require, require_count
 from geomcallbacks.history import History
+from geomcallbacks.history.metrics import (
+    DEFAULT_GROUP,
+    GROUP_PLACEHOLDER,
+    SCORES,
+    STAND_INS,
+    groups_of,
+)
 
 Mode = Literal["max", "min"]
 Target = float | Mapping[str, float]
@@ -29,11 +37,6 @@ SIGNAL, BEHAVIOR, CHANCE, LOSS, LLC = "signal", "behavior", "chance", "loss", "l
 
 PROBES = ("probe_accuracy", "probe_gap", "ridge_r2", "ridge_accuracy")
 TRAINING_SCORES = ("train_accuracy", "train_loss")
-STAND_INS = {"probe_r2": "probe_accuracy", "train_r2": "train_accuracy"}
-"""The metrics of a regression that play an accuracy's role."""
-
-_PLACEHOLDER = "{group}"
-_DEFAULT_GROUP = "val"
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,8 @@ class Criterion:
     target: float | dict[str, float] | None = None
 
     def __post_init__(self) -> None:
-        if self.mode not in ("max", "min"):
-            raise ValueError(f"mode must be 'max' or 'min', not {self.mode!r}.")
-        if not isinstance(self.patience, int) or self.patience < 1:
-            raise ValueError(f"patience must be a positive integer, not {self.patience!r}.")
+        require("mode", self.mode, self.mode in ("max", "min"), "'max' or 'min'")
+        object.__setattr__(self, "patience", require_count("patience", self.patience))
         if self.mode == "max" and self.target is None and not 0 < self.threshold <= 1:
             raise ValueError(
                 f"threshold is a share of the way from chance to 1, so it must be in (0, 1], not "
@@ -161,7 +162,7 @@ def wire(
     """
     named = list(behavior) if isinstance(behavior, Mapping) else groups_of(behavior, available)
     groups = list(dict.fromkeys([*groups_of(signal, available), *named]))
-    groups = groups or ([_DEFAULT_GROUP] if signal or behavior else [])
+    groups = groups or ([DEFAULT_GROUP] if signal or behavior else [])
     groups += [group for group in groups_of(LLC, available) if group not in groups]
     wirings = {}
     for group in groups:
@@ -187,21 +188,9 @@ def _roles(roles: Collection[str]) -> dict[str, str]:
     return {r: r for r in roles} | {name: r for name, r in STAND_INS.items() if r in roles}
 
 
-def groups_of(name: str | None, available: Iterable[str]) -> list[str]:
-    """The groups for which there is a key of this metric."""
-    if name is None:
-        return []
-    before, _, after = (name if _PLACEHOLDER in name else f"{name}/").partition(_PLACEHOLDER)
-    return [
-        key[len(before) : len(key) - len(after)]
-        for key in available
-        if key.startswith(before) and key.endswith(after) and len(key) > len(before + after)
-    ]
-
-
 def _key(name: str, group: str, available: Collection[str]) -> str | None:
-    if _PLACEHOLDER in name:
-        return name.replace(_PLACEHOLDER, group)
+    if GROUP_PLACEHOLDER in name:
+        return name.replace(GROUP_PLACEHOLDER, group)
     if f"{name}/{group}" in available:
         return f"{name}/{group}"
     return None if name not in available and groups_of(name, available) else name
@@ -217,7 +206,7 @@ def _companions(
     if behavior.endswith(f"/{group}"):
         metric = behavior.removesuffix(f"/{group}")
         prefix, slash, name = metric.rpartition("/")
-        if name in ("heldout_accuracy", "heldout_r2"):
+        if name in SCORES:
             found[LOSS] = f"{prefix}{slash}heldout_loss/{group}"
         if measured_chance:
             own = "heldout_chance" if name == "heldout_accuracy" else f"{name}_chance"

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from geomcallbacks.checks import is_count
+
 from .distances import DistanceRanks
 from .estimate import Estimate
 from .precision import as_float64
@@ -154,7 +156,7 @@ def _checked(hidden: Tensor, unembedding: Tensor | Readout, removed: int) -> Ten
             f"The states have shape {tuple(hidden.shape)} and the unembedding {described}. They "
             "must be (rows, width) and (vocabulary, width): pool the states, or transpose."
         )
-    if isinstance(removed, bool) or not isinstance(removed, int) or removed < 0:
+    if not is_count(removed, 0):
         raise ValueError(f"remove_components must be an integer of at least 0, not {removed!r}.")
     return hidden
 

@@ -1,11 +1,12 @@
 """The subspace that an unembedding reads, and random subspaces to compare it with."""
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Literal
 
 import torch
 from torch import Tensor
+
+from geomcallbacks.checks import is_count
 
 from .precision import as_float64, require_finite
 
@@ -27,7 +28,7 @@ def choose_k(k: Dimensions, vocabulary: int, width: int) -> int:
         # A softmax ignores what all rows share, which leaves one direction fewer than classes.
         k = max(1, min(_PAPER_K, vocabulary - 1))
         k = k if k < width else width // 2
-    if isinstance(k, bool) or not isinstance(k, Integral) or not 1 <= int(k) <= most:
+    if not is_count(k, 1) or int(k) > most:
         raise ValueError(
             f"k must be an integer below the width ({width}) and no larger than the vocabulary "
             f"({vocabulary}), not {k!r}. Pass one from 1 to {most}, or k='auto'."

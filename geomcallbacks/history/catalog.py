@@ -1,78 +1,12 @@
 """Which metric, group and layer each key of a history stands for."""
 
-import re
 from collections.abc import Iterable
 
-TITLES = {
-    "rankme": "RankMe",
-    "heldout_accuracy": "held-out accuracy",
-    "heldout_r2": "held-out R²",
-    "heldout_loss": "held-out loss",
-    "forecast_probability": "forecast probability",
-    "train_accuracy": "training accuracy",
-    "train_r2": "training R²",
-    "train_loss": "training loss",
-    "rankme_covariance": "covariance RankMe",
-    "alpha_req": "α-ReQ",
-    "top_share": "top direction's share",
-    "top_down": "top-down score",
-    "probe_accuracy": "probe accuracy",
-    "probe_r2": "probe R²",
-    "probe_gap": "probe minus model",
-    "probe_control": "probe on shuffled labels",
-    "ridge_r2": "ridge R²",
-    "ridge_accuracy": "ridge accuracy",
-    "hessian_top": "top Hessian eigenvalue",
-    "hessian_trace": "Hessian trace",
-    "llc": "LLC",
-    "llc_r_hat": "R-hat of the LLC's chains",
-    "gradient_rank": "gradient rank",
-    "gradient_covariance_rank": "gradient covariance rank",
-    "previous_token": "previous-token attention",
-    "prefix_matching": "prefix matching",
-    "rankme_layers": "RankMe",
-    "probe_layers": "probe score",
-    "pga_layers": "PGA z-score",
-    "previous_token_heads": "previous-token attention",
-    "prefix_matching_heads": "prefix matching",
-}
-"""The metrics that the callbacks record, the most telling first."""
+from .history import History
+from .metrics import CURVES, METRICS, TITLES_TOPIC, bare, sibling
 
-_SUPPORTING = re.compile(
-    r"alpha_req_r2|forecast_(final_)?(low|median|high)"
-    r"|llc_(localization|nbeta|step_size)|pga_null(_std)?"
-    r"|probe_(coverage|initial|model_accuracy|model_r2)|rankme_floor(_step)?"
-    r"|event_.*_(count|completed)|.*_(chance|stderr)|hessian_top_spread"
-)
-_CURVES = ("eigenspectrum", "hessian_density", "llc_traces")
 _BY_LAYER = ("_layers", "_heads")
-_ORDER = {name: index for index, name in enumerate(TITLES)}
-
-
-def bare(metric: str) -> str:
-    """A metric without the prefix of its callback."""
-    return metric.rpartition("/")[2]
-
-
-def is_supporting(metric: str) -> bool:
-    """Whether a metric only qualifies another one, and gets no figure of its own."""
-    return _SUPPORTING.fullmatch(bare(metric)) is not None
-
-
-def is_stage(metric: str) -> bool:
-    return bare(metric).startswith("event_") and not is_supporting(metric)
-
-
-def sibling(metric: str, name: str) -> str:
-    """Another metric of the same callback."""
-    return metric.removesuffix(bare(metric)) + name
-
-
-def title_of(metric: str) -> str:
-    prefix, _, name = metric.rpartition("/")
-    if name not in TITLES:
-        return metric
-    return f"{TITLES[name]} ({prefix})" if prefix else TITLES[name]
+_ORDER = {name: index for index, name in enumerate(METRICS)}
 
 
 class Catalog:
@@ -83,32 +17,44 @@ class Catalog:
         layers: Metric to group to layer to key.
         curves: Metric to group to key.
         places: Key to its metric and group.
+        declared: The titles of the metrics that the registry lacks.
 
-    >>> catalog = Catalog(["b/rankme/en/fr", "b/rankme_layers/en/fr/blocks.0"])
+    >>> from geomcallbacks.history import Measurement
+    >>> values = {"b/rankme/en/fr": 3.0, "b/rankme_layers/en/fr/blocks.0": 2.0}
+    >>> catalog = Catalog(History([Measurement(0, values)]))
     >>> catalog.groups, catalog.places["b/rankme_layers/en/fr/blocks.0"]
     (['en/fr'], ('b/rankme_layers', 'en/fr'))
     """
 
-    def __init__(
-        self, keys: Iterable[str], curve_keys: Iterable[str] = (), groups: Iterable[str] = ()
-    ) -> None:
+    def __init__(self, history: History, groups: Iterable[str] = ()) -> None:
+        self.declared: dict[str, str] = {}
         self.scalars: dict[str, dict[str, str]] = {}
         self.layers: dict[str, dict[str, dict[str, str]]] = {}
         self.curves: dict[str, dict[str, str]] = {}
         self.places: dict[str, tuple[str, str]] = {}
-        split = {key: _split_at_metric(key) for key in keys}
+        split = {key: _split_at_metric(key) for key in history.keys()}  # noqa: SIM118
         known = list(filter(None, split.values()))
         self._groups = dict.fromkeys(groups)
         self._groups |= {rest: None for metric, rest in known if not metric.endswith(_BY_LAYER)}
+        for info in history.info(TITLES_TOPIC):
+            self.declared |= info.data["titles"]
+            self._groups |= dict.fromkeys(info.data["groups"])
         for metric, rest in known:
             if metric.endswith("_layers") and "/" in rest and self._group_in(rest) is None:
                 self._groups[rest.rpartition("/")[0]] = None
         for key in sorted(split, key=lambda key: _rank(split[key])):
             self._add(key, *(split[key] or self._split_at_group(key)))
-        for key in curve_keys:
+        for key in history.curve_keys():
             metric, group = _split_at_metric(key) or self._split_at_group(key)
             self.curves.setdefault(metric, {})[group] = key
         self.groups = list(self._groups)
+
+    def is_titled(self, metric: str) -> bool:
+        return bare(metric) in METRICS or metric in self.declared
+
+    def is_headline(self, metric: str) -> bool:
+        known = METRICS.get(bare(metric))
+        return known.is_headline if known else metric in self.declared
 
     def title(self, metric: str) -> str:
         """A probe's score by layer is called as its headline is."""
@@ -116,7 +62,11 @@ class Catalog:
             headlines = (sibling(metric, name) for name in ("probe_accuracy", "probe_r2"))
             known = [headline for headline in headlines if headline in self.scalars]
             metric = known[0] if len(known) == 1 else metric
-        return title_of(metric)
+        if not self.is_titled(metric):
+            return metric
+        prefix, _, name = metric.rpartition("/")
+        title = self.declared.get(metric) or METRICS[name].title
+        return f"{title} ({prefix})" if prefix else title
 
     def rows_of(self, metric: str) -> str:
         """What follows the group in a metric's keys, which need not be a layer."""
@@ -143,8 +93,7 @@ class Catalog:
         return next((start for start in starts if start in self._groups), None)
 
     def _split_at_group(self, key: str) -> tuple[str, str]:
-        cuts = _slashes(key)
-        for cut in cuts:
+        for cut in sorted(_slashes(key), key=lambda cut: key[:cut] not in self.declared):
             if (rest := key[cut + 1 :]) in self._groups or self._group_in(rest) is not None:
                 return key[:cut], rest
         metric, _, rest = key.partition("/")
@@ -154,12 +103,8 @@ class Catalog:
 def _split_at_metric(key: str) -> tuple[str, str] | None:
     for cut in _slashes(key):
         name = bare(key[:cut])
-        if (
-            name in TITLES
-            or name in _CURVES
-            or name.startswith("event_")
-            or name.endswith(_BY_LAYER)
-        ):
+        is_ours = name in METRICS or name in CURVES or name.startswith("event_")
+        if is_ours or name.endswith(_BY_LAYER):
             return key[:cut], key[cut + 1 :]
     return None
 

@@ -27,6 +27,11 @@ class Bookmark:
     unwritten: list[str]
     """The lines after those ``records`` that the file hadn't accepted yet."""
 
+    @classmethod
+    def of(cls, history: History) -> "Bookmark":
+        """For a history without a file, which it then holds whole."""
+        return cls(history.run, None, 0, 0, [encode(entry) for entry in history.entries])
+
 
 class Journal:
     """Appends a history's new entries to a file in ``folder`` that no other run writes to."""

@@ -2,24 +2,28 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from typing_extensions import Unpack
+import torch
+from torch import Tensor
 
+from geomcallbacks.checks import require
 from geomcallbacks.errors import NotApplicableError, SetupError
-from geomcallbacks.functional import Estimate
-from geomcallbacks.functional.attention import Attended
-from geomcallbacks.model.activations.layers import Layers
-from geomcallbacks.model.activations.tracing import OUTPUT, Site
-from geomcallbacks.model.bound import Subject
-from geomcallbacks.model.data.held_out import HeldOut
+from geomcallbacks.functional import Estimate, prefix_matching, previous_token
+from geomcallbacks.functional.attention import Attended, even_attention
+from geomcallbacks.model import Activation, BoundModel, Group, Layers, MicroBatch, Ranks, Site
+from geomcallbacks.model.activations.attention import AttentionWatch, plain_attention
+from geomcallbacks.model.activations.tracing import OUTPUT, hooked
+from geomcallbacks.model.data.batches import fields_of, first_tensor
 from geomcallbacks.model.huggingface import pretrained_models
-from geomcallbacks.monitor.measuring import Reading
 
-from .base import MeasuringCallback, Options
-from .head_scores import CHANCE, PREFIX, PREVIOUS, HeadScores
-from .shared_pass import SharedPass
+from .base import BaseMeasure, Readings
+from .shared_pass import Collector, SharedPass
 
+PREVIOUS, PREFIX, CHANCE = "previous_token", "prefix_matching", "prefix_matching_chance"
 _FEW_QUERIES = 30
 _NO_QUERIES = {
     PREVIOUS: "no sequence has two tokens",
@@ -31,7 +35,8 @@ _NO_ATTENTION = (
 )
 
 
-class AttentionPatterns(MeasuringCallback):
+@dataclass(eq=False, kw_only=True)
+class AttentionPatterns(BaseMeasure):
     """Each head's previous-token and prefix-matching score, and the highest of each.
 
     ``previous_token`` is the mean attention to the position before. ``prefix_matching`` is the
@@ -46,30 +51,24 @@ class AttentionPatterns(MeasuringCallback):
             Without any, only ``previous_token`` is recorded.
     """
 
+    layers: Layers | None = None
+    tokens: Callable[..., Any] | None = None
+
     works_alone = runs_on_all_ranks = True
 
-    def __init__(
-        self,
-        held_out: HeldOut | None = None,
-        *,
-        layers: Layers | None = None,
-        tokens: Callable[..., Any] | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(held_out, **options)
-        if tokens is not None and not callable(tokens):
-            raise SetupError(f"tokens must be a function of the batch, not {tokens!r}.")
-        self.layers, self.tokens = layers, tokens
+    def check_settings(self) -> None:
+        is_function = self.tokens is None or callable(self.tokens)
+        require("tokens", self.tokens, is_function, "a function of the batch")
 
-    def prepare(self, subject: Subject) -> str:
-        if self.layers is None and _has_encoder_and_decoder(subject):
+    def prepare(self) -> str:
+        if self.layers is None and _has_encoder_and_decoder(self.model):
             raise NotApplicableError(
                 "An encoder and a decoder see different tokens. Name the self-attention of one "
                 "with AttentionPatterns(layers=...), and for the decoder give tokens=... too."
             )
-        group = subject.groups[self.groups[0]]
-        for sites in self._candidates(subject):
-            if heads := HeadScores(subject, group, sites, self.tokens).rehearse():
+        group = next(iter(self.groups.values()))
+        for sites in self._candidates():
+            if heads := HeadScores(self.model, group, sites, self.tokens).rehearse():
                 break
         else:
             where = "the model" if self.layers is None else f"layers={self.layers!r}"
@@ -82,43 +81,39 @@ class AttentionPatterns(MeasuringCallback):
         found = f"{sum(self._heads.values())} heads in {' to '.join([first, *others[-1:]])}"
         return found if has_tokens else f"{found}; no prefix matching, since there are no token ids"
 
-    def keys(self, group: str) -> list[str]:
+    def metric_names(self, group: Group) -> list[str]:
         overall = [*self._metrics, CHANCE] if PREFIX in self._metrics else self._metrics
-        return [f"{metric}/{group}" for metric in overall] + [
-            f"{metric}_heads/{group}/{layer}/{head}"
-            for metric in self._metrics
-            for layer, count in self._heads.items()
-            for head in range(count)
-        ]
+        heads = [f"{layer}/{head}" for layer, count in self._heads.items() for head in range(count)]
+        return overall + [f"{metric}_heads/{head}" for metric in self._metrics for head in heads]
 
-    def request(self, shared: SharedPass) -> None:
+    def collect(self, shared: SharedPass) -> None:
         shared.request(HeadScores, self._sites, self.tokens)
 
-    def measure(self, shared: SharedPass) -> Iterator[Reading]:
-        sums, group = shared.result(HeadScores, self._sites, self.tokens).sums, shared.group.name
+    def compute(self, shared: SharedPass) -> Readings:
+        sums = shared.result(HeadScores, self._sites, self.tokens).parts
         for metric in self._metrics:
             scores = {
-                f"{metric}_heads/{group}/{layer}/{head}": score
+                f"{metric}_heads/{layer}/{head}": score
                 for layer in self._heads
                 for head, score in enumerate(_estimates(sums.get((metric, layer)), metric))
             }
-            yield f"{metric}/{group}", _highest(list(scores.values()))
+            yield metric, _highest(list(scores.values()))
             yield from scores.items()
         if PREFIX in self._metrics:
-            yield f"{CHANCE}/{group}", _estimates(sums[CHANCE, self._sites[0].name], PREFIX)[0]
+            yield CHANCE, _estimates(sums[CHANCE, self._sites[0].name], PREFIX)[0]
 
-    def _candidates(self, subject: Subject) -> Iterator[Sequence[Site]]:
+    def _candidates(self) -> Iterator[Sequence[Site]]:
         """A model without blocks has its attention in a child, or in its own forward."""
         for layers in (None, "*", OUTPUT) if self.layers is None else (self.layers,):
             try:
-                yield [site for site in subject.layers.select(layers) if not site.is_input]
+                yield [site for site in self.model.layers.select(layers) if not site.is_input]
             except SetupError:
                 if self.layers is not None:
                     raise
 
 
-def _has_encoder_and_decoder(subject: Subject) -> bool:
-    outermost = pretrained_models(subject.model)[:1]
+def _has_encoder_and_decoder(model: BoundModel) -> bool:
+    outermost = pretrained_models(model.module)[:1]
     return any(getattr(model.config, "is_encoder_decoder", False) for model in outermost)
 
 
@@ -141,3 +136,91 @@ def _estimates(sums: Attended | None, metric: str) -> list[Estimate]:
 def _highest(scores: Sequence[Estimate]) -> Estimate:
     """Unknown if any head's is."""
     return next((score for score in scores if math.isnan(score)), max(scores))
+
+
+@dataclass(eq=False)
+class HeadScores(Collector):
+    """Sums by metric and layer. A layer that attends several times has all their heads in turn."""
+
+    layers: Sequence[Site]
+    tokens: Callable[..., Any] | None
+
+    # Another attention kernel rounds differently, which other callbacks' values must not depend on.
+    needs_forward = False
+
+    def finish(self, ranks: Ranks) -> None:
+        model = self.model
+        with model.isolated(), plain_attention(model.module):
+            for batch in model.micro_batches(self.group.name, ranks.rank, ranks.size):
+                self._run(batch)
+
+    def rehearse(self) -> dict[tuple[str, str], int]:
+        """How many heads each metric and layer has, from one micro-batch."""
+        with self.model.isolated(), plain_attention(self.model.module):
+            self._run(next(self.model.micro_batches(self.group.name)))
+        return {key: len(sums.total) for key, sums in self.parts.items()}
+
+    def merge(self, state: Any) -> None:
+        for key, sums in state.items():
+            self._add(key, sums)
+
+    def _run(self, batch: MicroBatch) -> None:
+        watch = AttentionWatch(self.model.module, batch.examples)
+        tokens = self._find_tokens(batch.data)
+        found: dict[Site, list[dict[str, Attended]]] = {site: [] for site in self.layers}
+
+        def enter(site: Site, _: Any = None) -> None:
+            watch.open[site] = []
+
+        def leave(activation: Activation) -> None:
+            for weights in watch.open.pop(activation.site, ()):
+                found[activation.site].append(_scores(weights, tokens, activation))
+
+        with ExitStack() as stack:
+            for site in self.layers:
+                if site.module is None:
+                    enter(site)
+                else:
+                    stack.enter_context(hooked(site.module, True, partial(enter, site)))
+            stack.enter_context(watch)
+            self.model.run(batch, self.layers, leave)
+        for site, calls in found.items():
+            for metric, first in calls[0].items() if calls else ():
+                totals = torch.cat([call[metric].total for call in calls])
+                self._add((metric, site.name), Attended(totals, first.queries))
+
+    def _add(self, key: tuple[str, str], more: Attended) -> None:
+        if key in self.parts:
+            more = Attended(*(a + b.to(a) for a, b in zip(self.parts[key], more, strict=True)))
+        self.parts[key] = more
+
+    def _find_tokens(self, data: Any) -> Tensor | None:
+        if self.tokens is not None:
+            if not _are_tokens(tokens := self.tokens(data)):
+                raise SetupError("tokens(batch) must return (examples, positions) integers.")
+        elif not _are_tokens(tokens := (fields_of(data) or {}).get("input_ids")):
+            tokens = first_tensor(data)
+        return tokens.clone() if _are_tokens(tokens) else None  # the model may write to its batch
+
+
+def _are_tokens(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 2 and not value.is_floating_point()
+
+
+def _scores(weights: Tensor, tokens: Tensor | None, activation: Activation) -> dict[str, Attended]:
+    shape = (len(weights), weights.shape[-1])
+    masks = (mask.to(weights.device) for mask in reversed(activation.masks) if mask.shape == shape)
+    real = next(masks, weights.new_ones(shape, dtype=torch.bool))
+    scores = {PREVIOUS: previous_token(weights, real)}
+    if tokens is None:
+        return scores
+    if tokens.shape != shape:
+        raise SetupError(
+            f"Layer {activation.site.name!r} attends over {shape[1]} positions, but the batch has "
+            f"{tokens.shape[1]} tokens. Say which it sees, as in "
+            "AttentionPatterns(tokens=lambda batch: batch[0][:, :-1])."
+        )
+    tokens = tokens.to(weights.device)
+    scores[PREFIX] = prefix_matching(weights, tokens, real)
+    scores[CHANCE] = prefix_matching(even_attention(real), tokens, real)
+    return scores

@@ -1,136 +1,177 @@
-"""The base of the callbacks that measure something on held-out data."""
+"""The base of all measures."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar
 
-from typing_extensions import TypedDict
+from typing_extensions import Self
 
 from geomcallbacks.errors import NotApplicableError, SetupError
-from geomcallbacks.integrations.lightning.hooks import RunCallback
-from geomcallbacks.model.activations.tracing import Site
-from geomcallbacks.model.bound import Group, Subject
-from geomcallbacks.model.data.held_out import HeldOut
+from geomcallbacks.history import History
+from geomcallbacks.history.metrics import key_of
+from geomcallbacks.model import BoundModel, Group, HeldOut, Site
 from geomcallbacks.model.sharding import WAY_OUT
-from geomcallbacks.monitor.measuring import Reading
 
-from .schedules import Every, as_schedule
+from .schedules import Every, LogSpaced, Schedule, as_schedule
 from .shared_pass import SharedPass
 
+Readings = Iterator[tuple[str, Any]]
+"""Metric names, each with a number, an ``Estimate``, or a curve: a mapping of columns."""
 
-class Options(TypedDict, total=False):
-    """The keyword arguments that every measuring callback takes. See ``MeasuringCallback``."""
 
-    every: Every | None
-    name: str | None
+class Observer:
+    """What a Monitor runs: a measure or the detector. It holds settings, and a link to its run.
+
+    Attributes:
+        bound: What its latest ``bind`` returned.
+    """
+
     dirpath: str | None
     strict: bool
-    required: bool
+    bound: Any = None
+    _history: History | None = None
+
+    def __post_init__(self) -> None:
+        self.check_settings()
+
+    def check_settings(self) -> None:
+        """Raise a ``SetupError`` for arguments that can't work with any model."""
+
+    @property
+    def history(self) -> History:
+        """The records of the whole run, shared by all its measures. Empty until it starts."""
+        return self._history or self.history_from_elsewhere()
+
+    @history.setter
+    def history(self, history: History) -> None:
+        self._history = history
+
+    def history_from_elsewhere(self) -> History:
+        """What ``history`` is while no run in this process has set it."""
+        return History()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Spawned workers and save_hyperparameters make copies. A copy starts a run of its own.
+        return vars(self) | {"_history": None, "bound": None}
 
 
-class MeasuringCallback(RunCallback, ABC):
-    """A subclass declares its keys, requests collectors, and turns those into readings.
+@dataclass(eq=False)
+class BaseMeasure(Observer):
+    """Measures something on held-out data. A subclass gives ``titles``, ``collect``, ``compute``.
+
+    Its methods run on a copy that is bound to a model, and has ``model``, ``groups`` and
+    ``history``. So the object that a user makes holds settings alone, and can serve many runs.
 
     Args:
-        held_out: What to measure on. ``None`` takes the Trainer's validation data.
+        held_out: What to measure on. ``None`` takes the training loop's validation data.
         every: A number of steps, a list of steps, ``LogSpaced``, ``Epochs`` or ``Budget``.
         name: A prefix for the keys, as ``<name>/``.
         dirpath: Where the run's ``geometry.jsonl`` goes, instead of the logger's folder.
         strict: Raise when a measurement fails, instead of leaving a gap.
-        required: Refuse data that lacks what this callback needs, instead of staying idle.
+        required: Refuse data that lacks what this measure needs, instead of staying idle.
     """
 
-    works_alone = False
-    """True for a callback with passes of its own, which are timed and budgeted apart."""
-    runs_on_all_ranks = False
+    held_out: HeldOut | None = field(default=None, repr=False)
+    _: KW_ONLY
+    every: Every | None = None
+    name: str | None = None
+    dirpath: str | None = None
+    strict: bool = False
+    required: bool = True
+
+    titles: ClassVar[Mapping[str, str]] = {}
+    """By metric, what figures and tables call it."""
+    default_schedule: ClassVar[Schedule] = LogSpaced()
+    works_alone: ClassVar[bool] = False
+    """True for a measure with passes of its own, which are timed and budgeted apart."""
+    runs_on_all_ranks: ClassVar[bool] = False
     """True if those passes are all a collector's, which lets them work on a sharded model."""
 
-    def __init__(
-        self,
-        held_out: HeldOut | None = None,
-        *,
-        every: Every | None = None,
-        name: str | None = None,
-        dirpath: str | None = None,
-        strict: bool = False,
-        required: bool = True,
-    ) -> None:
-        super().__init__(dirpath, strict)
-        if not isinstance(held_out, HeldOut | None):
+    def __post_init__(self) -> None:
+        if not isinstance(self.held_out, HeldOut | None):
             raise SetupError(
-                f"{type(self).__name__} takes a HeldOut, not a {type(held_out).__name__}. "
+                f"{type(self).__name__} takes a HeldOut, not a {type(self.held_out).__name__}. "
                 f"Write {type(self).__name__}(HeldOut(data))."
             )
-        self.held_out = held_out or HeldOut()
-        self.schedule = as_schedule(every)
-        self.name, self.required = name, required
-        self.groups: list[str] = []
-        self._subject: Subject | None = None
-
-    @abstractmethod
-    def prepare(self, subject: Subject) -> str:
-        """Resolve layers and check the data before training. Returns a line for the user."""
-
-    @abstractmethod
-    def keys(self, group: str) -> list[str]:
-        """The keys recorded for a group at every measurement, the headline first."""
-
-    def request(self, shared: SharedPass) -> None:
-        """Ask for collectors. This runs on every rank."""
-
-    @abstractmethod
-    def measure(self, shared: SharedPass) -> Iterator[Reading]:
-        """Yield keys with their values. This runs on the first rank, outside isolation."""
+        self.held_out = self.held_out or HeldOut()
+        self.schedule = self.default_schedule if self.every is None else as_schedule(self.every)
+        try:
+            super().__post_init__()
+        except ValueError as error:
+            raise SetupError(f"{type(self).__name__}: {error}") from None
 
     def why_not(self, group: Group) -> str | None:
-        """What a group lacks for this callback, and how to supply it."""
+        """What a group lacks for this measure, and how to supply it."""
         return None
 
-    def bind(self, subject: Subject) -> str:
-        if subject.lockstep and self.works_alone and not self.runs_on_all_ranks:
+    def prepare(self) -> str | None:
+        """Choose layers and check the data before training. It may return a line for the user."""
+        return None
+
+    def metric_names(self, group: Group) -> Sequence[str]:
+        """What is recorded at every measurement, the headline first. A failure leaves gaps there.
+
+        ``"margin"`` is recorded as ``margin/<group>``, and ``"margin/3"`` as ``margin/<group>/3``.
+        """
+        return list(self.titles)
+
+    def collect(self, shared: SharedPass) -> None:
+        """Request collectors from the pass over a group. This runs on every rank."""
+
+    def compute(self, shared: SharedPass) -> Readings:
+        """Yield metric names with their values. This runs on the first rank, after the pass."""
+        raise SetupError(f"{self.label} has no compute(shared), which yields its values.")
+
+    def bind(self, model: BoundModel, history: History, memory: dict[str, Any]) -> Self:
+        """A copy that measures ``model``. Its ``memory`` outlasts the model, but not a resume."""
+        if model.lockstep and self.works_alone and not self.runs_on_all_ranks:
             raise SetupError(
                 f"{self.label} runs the model in one process, but this one is sharded or talks to "
                 f"other processes as it runs. {WAY_OUT}"
             )
-        reasons = {name: self.why_not(group) for name, group in subject.groups.items()}
-        self._subject = subject
-        self.groups = [name for name, reason in reasons.items() if reason is None]
+        bound = copy.copy(self)
+        bound._attach(self, model, history, memory)
+        return bound
+
+    def _attach(
+        self, settings: Observer, model: BoundModel, history: History, memory: dict[str, Any]
+    ) -> None:
+        self.settings, self.model, self.history, self.memory = settings, model, history, memory
+        reasons = {name: self.why_not(group) for name, group in model.groups.items()}
+        self.groups = {name: model.groups[name] for name in reasons if reasons[name] is None}
         if not self.groups:
             raise NotApplicableError(next(iter(reasons.values())))
-        skipped = [name for name in reasons if name not in self.groups]
-        description = self.prepare(subject)
-        return f"{description}; idle on {', '.join(skipped)}" if skipped else description
+        description = self.prepare() or ", ".join(self.titles)
+        skipped = ", ".join(name for name in reasons if name not in self.groups)
+        self.description = f"{description}; idle on {skipped}" if skipped else description
+        if not (keys := self.keys(next(iter(self.groups)))):
+            raise SetupError(f"{self.label} names no metric. Give it titles = {{name: title}}.")
+        self._headline = keys[0]
 
-    def measures(self) -> Iterable["MeasuringCallback"]:
-        return (self,)
+    def key(self, metric: str, group: str) -> str:
+        """Where the history has one of this measure's metrics."""
+        return self.prefixed(key_of(metric, group))
 
-    def prefixed(self, key: str) -> str:
-        return f"{self.name}/{key}" if self.name else key
+    def keys(self, group: str) -> list[str]:
+        return [self.key(metric, group) for metric in self.metric_names(self.groups[group])]
 
-    @property
-    def subject(self) -> Subject:
-        assert self._subject is not None, "the callback is bound when training starts"
-        return self._subject
+    def prefixed(self, text: str) -> str:
+        return f"{self.name}/{text}" if self.name else text
 
     @property
     def label(self) -> str:
         return self.prefixed(type(self).__name__)
 
     @property
-    def cohort(self) -> str:
-        return self.label if self.works_alone else "shared pass"
-
-    @property
     def measured_at(self) -> int | None:
-        return self.history.last_step(self.prefixed(self.keys(self.groups[0])[0]))
+        return self.history.last_step(self._headline)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_subject": None}
-
-
-def describe_sites(subject: Subject, sites: Sequence[Site]) -> str:
-    names = [site.name for site in sites]
-    listed = ", ".join(names) if len(names) <= 4 else f"{names[0]} to {names[-1]} ({len(names)})"
-    pools = dict.fromkeys(subject.pool(site) for site in sites if len(site.shape) > 2)
-    pooling = ", ".join(pool if isinstance(pool, str) else "your function" for pool in pools)
-    return f"{listed}; pool: {pooling}" if pooling else listed
+    def describe_sites(self, sites: Sequence[Site]) -> str:
+        """A line for ``prepare`` that names layers, and how they are pooled."""
+        names = [site.name for site in sites]
+        span = f"{names[0]} to {names[-1]} ({len(names)})"
+        listed = ", ".join(names) if len(names) <= 4 else span
+        pools = dict.fromkeys(self.model.pool(site) for site in sites if len(site.shape) > 2)
+        pooling = ", ".join(pool if isinstance(pool, str) else "your function" for pool in pools)
+        return f"{listed}; pool: {pooling}" if pooling else listed

@@ -1,25 +1,34 @@
-"""The collector behind every measure of a layer's spectrum."""
+"""The collectors that several measures share."""
 
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
 from geomcallbacks.functional import Estimate, rankme
+from geomcallbacks.functional.precision import require_finite
 from geomcallbacks.functional.rank import SpectrumForm, is_centered
 from geomcallbacks.functional.spectrum import Spectrum, SpectrumAccumulator
-from geomcallbacks.model.activations.pooling import Activation
-from geomcallbacks.model.activations.tracing import Site
-from geomcallbacks.model.bound import Group, Subject
+from geomcallbacks.model import Activation, MicroBatch
+from geomcallbacks.model.data.targets import aligned_logits, class_logits, has_target
 
-from .shared_pass import Collector
+from .shared_pass import Collector, LayerCollector
+
+NO_TARGETS = "The data has no targets. If it does, write HeldOut(targets=lambda batch: ...)."
 
 
-class LayerSpectrum(Collector):
-    def __init__(self, subject: Subject, group: Group, site: Site) -> None:
-        super().__init__(subject, group)
-        self.sites = (site,)
-        self._rows = SpectrumAccumulator()
+@dataclass(eq=False)
+class LayerSpectrum(LayerCollector):
+    """The singular values of all of a layer's pooled rows."""
+
+    _rows: SpectrumAccumulator = field(default_factory=SpectrumAccumulator, init=False)
 
     def read(self, activation: Activation) -> None:
-        self._rows.add(activation.rows(self.subject.pool(activation.site)))
+        self._rows.add(activation.rows(self.model.pool(self.site)))
 
     def state(self) -> Any:
         return self._rows.state()
@@ -31,7 +40,58 @@ class LayerSpectrum(Collector):
         return self._rows.spectrum(centered)
 
     def rankme(self, form: SpectrumForm) -> Estimate:
-        rank = rankme(self.spectrum(is_centered(form)), form)
-        calls = self.sites[0].calls
+        rank, calls = rankme(self.spectrum(is_centered(form)), form), self.site.calls
         note = f"the layer runs {calls} times a pass, and all rows count" if calls > 1 else None
         return Estimate(rank, rank.note, note)
+
+
+@dataclass(eq=False)
+class RowSample(LayerCollector):
+    """At most ``cap`` pooled rows: the same ones at every layer, step and world size.
+
+    Each row draws a lot that depends only on its place in the data, and the lowest lots stay.
+    """
+
+    cap: int = 4096
+    _calls: Counter[int] = field(default_factory=Counter, init=False)
+
+    def read(self, activation: Activation) -> None:
+        rows, index = activation.rows(self.model.pool(self.site)), activation.batch.index
+        self._calls[index] += 1
+        place = index, self._calls[index]
+        lots = np.random.default_rng([self.model.spec.seed, *place]).random(len(rows))
+        self.parts[place] = torch.from_numpy(lots), rows
+        if sum(len(lots) for lots, _ in self.parts.values()) > 2 * self.cap:
+            self.rows()
+
+    def rows(self) -> Tensor:
+        """``(rows, features)``. Those that lost the draw are dropped."""
+        lots, parts = zip(*self.in_order(), strict=True)
+        lowest, kept = (each[: self.cap] for each in torch.cat(lots).sort())
+        rows = torch.cat([part.to(parts[0].device) for part in parts])[kept]
+        self.parts = {min(self.parts): (lowest, rows)}
+        return rows
+
+
+class Predictions(Collector):
+    """The predicted classes or values, in the layout of the group's targets."""
+
+    def score(self, batch: MicroBatch, output: Any) -> None:
+        assert batch.targets is not None
+        logits = aligned_logits(output, batch.targets)
+        if batch.targets.is_floating_point():
+            self.parts[batch.index] = logits.to(torch.float32, copy=True)
+            return
+        top, classes = class_logits(logits).max(-1)
+        # As floats, to carry a NaN along: it would otherwise pass for a prediction of class 0.
+        self.parts[batch.index] = classes.float().where(top.isfinite(), torch.nan)
+
+    def all(self) -> Tensor:
+        targets = self.group.targets
+        assert targets is not None
+        later_axes = (0, 0) * (targets.ndim - 2)
+        parts = [part.cpu() for part in self.in_order()]
+        found = torch.cat([pad(p, (*later_axes, 0, targets.shape[1] - p.shape[1])) for p in parts])
+        scored = has_target(targets)
+        require_finite(found[scored], "The model's outputs")
+        return found if targets.is_floating_point() else found.where(scored, 0).long()

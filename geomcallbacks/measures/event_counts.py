@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomcallbacks.console import describe_error
-from geomcallbacks.errors import SetupError
-from geomcallbacks.model.bound import Group, Subject
+from geomcallbacks.errors import SetupError, describe_error
+from geomcallbacks.model.bound import BoundModel, Group
 from geomcallbacks.model.data.batches import fields_of
 from geomcallbacks.model.data.targets import aligned_logits, main_output
 from geomcallbacks.model.objective import MicroBatch
@@ -60,40 +59,32 @@ def _ask(label: str, predicate: Predicate, output: Any, batch: MicroBatch) -> Te
     return truth
 
 
+@dataclass(eq=False)
 class EventCounts(Collector):
-    def __init__(self, subject: Subject, group: Group, chain: Chain) -> None:
-        super().__init__(subject, group)
-        self._chain = chain
-        self._parts: list[Tensor] = []
+    chain: Chain
 
     def score(self, batch: MicroBatch, output: Any) -> None:
-        counts, values = self._chain.count(output, batch), main_output(output)
+        counts, values = self.chain.count(output, batch), main_output(output)
         broken = counts.new_zeros(()) if values is None else values.isnan().any().to(counts)
-        self._parts.append(torch.cat([counts, broken[None]]))
-
-    def state(self) -> Any:
-        return self._parts
-
-    def merge(self, state: Any) -> None:
-        self._parts += state
+        self.parts[batch.index] = torch.cat([counts, broken[None]])
 
     def total(self) -> list[int]:
         """As from ``Chain.count``."""
-        *counts, broken = torch.stack([part.cpu() for part in self._parts]).sum(0).tolist()
+        *counts, broken = torch.stack([part.cpu() for part in self.in_order()]).sum(0).tolist()
         if broken:  # an argmax would take it for a prediction
             raise FloatingPointError("The model's outputs contain NaN.")
         return counts
 
 
-def count_guesses(subject: Subject, group: Group, chain: Chain) -> list[int] | None:
+def count_guesses(model: BoundModel, group: Group, chain: Chain) -> list[int] | None:
     """``Chain.count``, summed over guessing each class in turn. ``None`` without class logits."""
     if group.targets is None or group.targets.is_floating_point() or group.misfit:
         return None
     total = torch.zeros((), dtype=torch.int64)
-    with subject.isolated():
-        for batch in subject.micro_batches(group.name):
+    with model.isolated():
+        for batch in model.micro_batches(group.name):
             assert batch.targets is not None
-            output = subject.run(batch, (), lambda _: None)
+            output = model.run(batch, (), lambda _: None)
             counts = [chain.count(guess, batch) for guess in _guesses(output, batch.targets)]
             if not counts:
                 return None

@@ -2,17 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from typing_extensions import Unpack
-
+from geomcallbacks.checks import require, require_count
 from geomcallbacks.errors import SetupError, near_matches
 from geomcallbacks.functional import Estimate
-from geomcallbacks.model.bound import Group, Subject
-from geomcallbacks.model.data.held_out import HeldOut
-from geomcallbacks.monitor.measuring import Reading
+from geomcallbacks.history.metrics import groups_of
+from geomcallbacks.model import Group
 
-from .base import MeasuringCallback, Options
+from .base import BaseMeasure, Readings
 from .event_counts import MOST_GUESSED_CLASSES, Chain, EventCounts, Predicate, count_guesses
 from .shared_pass import SharedPass
 
@@ -23,7 +22,8 @@ _NO_GUESS = (
 )
 
 
-class EventFactorization(MeasuringCallback):
+@dataclass(eq=False, kw_only=True)
+class EventFactorization(BaseMeasure):
     """For nested events A ⊇ B ⊇ C, the factors of P[C] = P[A] · P[B|A] · P[C|A∩B].
 
     Each factor is ``event_<name>/<group>``. Beside it stand ``_count``, the cases that meet its
@@ -40,88 +40,76 @@ class EventFactorization(MeasuringCallback):
         patience: See ``threshold``.
     """
 
-    def __init__(
-        self,
-        held_out: HeldOut | None = None,
-        *,
-        events: Mapping[str, Predicate],
-        given: Predicate | None = None,
-        chance: Mapping[str, float] | None = None,
-        threshold: float | None = 0.9,
-        patience: int = 3,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(held_out, **options)
-        _check_predicates(events, given)
-        _check_chance({} if chance is None else chance, events)
-        if threshold is not None and not (_is_probability(threshold) and threshold > 0):
-            raise SetupError(f"threshold must be in (0, 1] or None, not {threshold!r}.")
-        if not isinstance(patience, int) or patience < 1:
-            raise SetupError(f"patience must be a positive integer, not {patience!r}.")
-        self.chain, self.chance = Chain(dict(events), given), dict(chance or {})
-        self.threshold, self.patience = threshold, patience
-        [(key, uses)] = Counter(
-            [*self.keys("<group>"), *(f"event_{name}_completed/<group>" for name in events)]
-        ).most_common(1)
+    events: Mapping[str, Predicate]
+    given: Predicate | None = None
+    chance: Mapping[str, float] | None = None
+    threshold: float | None = 0.9
+    patience: int = 3
+
+    def check_settings(self) -> None:
+        _check_predicates(self.events, self.given)
+        _check_chance({} if self.chance is None else self.chance, self.events)
+        holds = self.threshold is None or (_is_probability(self.threshold) and self.threshold > 0)
+        require("threshold", self.threshold, holds, "in (0, 1] or None")
+        require_count("patience", self.patience)
+        self.chain = Chain(dict(self.events), self.given)
+        completions = (f"event_{name}_completed" for name in self.events)
+        [(metric, uses)] = Counter([*self.metric_names(), *completions]).most_common(1)
         if uses > 1:
-            raise SetupError(f"Two events would both record {key!r}. Rename one.")
+            raise SetupError(f"Two events would both record {metric!r}. Rename one.")
 
     def completed(self, group: str = "val") -> dict[str, int | None]:
         """By event, the step at which its stage was complete, or ``None`` if it isn't yet."""
-        if self.groups and group not in self.groups:
-            raise KeyError(f"There is no group {group!r}. {near_matches(group, self.groups)}")
-        found = {
-            name: self.history.first(self.prefixed(f"event_{name}_completed/{group}"))
-            for name in self.chain.events
-        }
+        known = groups_of(self.prefixed(self.metric_names()[0]), self.history.keys())
+        if known and group not in known:
+            raise KeyError(f"There is no group {group!r}. {near_matches(group, known)}")
+        keys = {name: self.key(f"event_{name}_completed", group) for name in self.chain.events}
+        found = {name: self.history.first(key) for name, key in keys.items()}
         return {name: record and int(record[1]) for name, record in found.items()}
 
-    def prepare(self, subject: Subject) -> str:
-        self._chance = {name: self._chance_levels(subject.groups[name]) for name in self.groups}
+    def prepare(self) -> str:
+        self._chance = {name: self._chance_levels(group) for name, group in self.groups.items()}
         names = list(self.chain.events)
         factors = [f"{name}|{'&'.join(names[:i])}".rstrip("|") for i, name in enumerate(names)]
-        levels = self._chance[self.groups[0]].values()
+        levels = next(iter(self._chance.values())).values()
         shown = ("unknown" if math.isnan(level) else f"{level:.3g}" for level in levels)
         return f"{', '.join(factors)}; chance: {', '.join(shown)}"
 
-    def keys(self, group: str) -> list[str]:
+    def metric_names(self, group: Group | None = None) -> list[str]:
         names = list(self.chain.events)
-        metrics = [f"{name}{part}" for part in ("", "_count", "_chance") for name in names]
-        metrics += [f"{names[-1]}_joint"] if len(names) > 1 else []
-        return [f"event_{metric}/{group}" for metric in metrics]
+        metrics = [f"event_{name}{part}" for part in ("", "_count", "_chance") for name in names]
+        return [*metrics, f"event_{names[-1]}_joint"] if len(names) > 1 else metrics
 
-    def request(self, shared: SharedPass) -> None:
+    def collect(self, shared: SharedPass) -> None:
         shared.request(EventCounts, self.chain)
 
-    def measure(self, shared: SharedPass) -> Iterator[Reading]:
+    def compute(self, shared: SharedPass) -> Readings:
         group, names = shared.group.name, list(self.chain.events)
         *counts, last_alone = shared.result(EventCounts, self.chain).total()
         for name, cases, hits in zip(names, counts, counts[1:], strict=False):
             factor = _share(hits, cases)
-            yield f"event_{name}/{group}", factor
-            yield f"event_{name}_count/{group}", cases
-            yield f"event_{name}_chance/{group}", self._chance[group][name]
+            yield f"event_{name}", factor
+            yield f"event_{name}_count", cases
+            yield f"event_{name}_chance", self._chance[group][name]
             if (step := self._completion(name, group, shared.step, factor)) is not None:
-                yield f"event_{name}_completed/{group}", step
+                yield f"event_{name}_completed", step
         if len(names) > 1:
             joint, strays = _share(counts[-1], counts[0]), last_alone - counts[-1]
             note = f"not nested: {names[-1]} holds in {strays} more cases" if strays else None
-            yield f"event_{names[-1]}_joint/{group}", Estimate(joint, joint.note, note)
+            yield f"event_{names[-1]}_joint", Estimate(joint, joint.note, note)
 
     def _chance_levels(self, group: Group) -> dict[str, float]:
         names = list(self.chain.events)
         levels: dict[str, float] = dict.fromkeys(names, Estimate.gap(_NO_GUESS))
-        counts = None
-        if len(self.chance) < len(names):
-            counts = count_guesses(self.subject, group, self.chain)
-        if counts:
+        given = dict(self.chance or {})
+        if len(given) < len(names) and (counts := count_guesses(self.model, group, self.chain)):
             pairs = zip(names, counts, counts[1:], strict=False)
             levels |= {name: hits / cases for name, cases, hits in pairs if cases}
-        return levels | self.chance
+        return levels | given
 
     def _completion(self, name: str, group: str, step: int, factor: Estimate) -> Estimate | None:
         """The history is all the state there is, so a streak carries on across a resume."""
-        key, result = (self.prefixed(f"event_{name}{p}/{group}") for p in ("", "_completed"))
+        key, result = (self.key(f"event_{name}{p}", group) for p in ("", "_completed"))
         if known := self.history.first(result):
             return Estimate(known[1], self.history.notes(result).get(known[0]))
         if self.threshold is None or not factor >= self.threshold:
@@ -151,8 +139,7 @@ def _check_predicates(events: object, given: object) -> None:
     for name in events:
         if not isinstance(name, str) or not name or "/" in name:
             raise SetupError(f"An event's name must be text without a slash, not {name!r}.")
-    if given is not None and not callable(given):
-        raise SetupError(f"given must be a predicate(output, batch), not {given!r}.")
+    require("given", given, given is None or callable(given), "a predicate(output, batch)")
 
 
 def _check_chance(chance: object, events: Mapping[str, Predicate]) -> None:

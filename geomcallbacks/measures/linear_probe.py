@@ -1,31 +1,30 @@
 """What a linear map can read from the layers, beside what the model itself answers."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
+from geomcallbacks.checks import is_within, require, require_count
 from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.probe import ProbeFeatures, r_squared
 from geomcallbacks.functional.ridge import ridge_readout
-from geomcallbacks.model.activations.layers import Layers
-from geomcallbacks.model.bound import Group, Subject
-from geomcallbacks.model.data.held_out import HeldOut
-from geomcallbacks.monitor.measuring import Reading
+from geomcallbacks.model import Activation, Group, Layers
+from geomcallbacks.model.data.targets import has_target
 
-from .base import MeasuringCallback, Options, describe_sites
-from .probe_rows import ProbeRows, RowChoice, choose_rows
-from .scores import Predictions
-from .shared_pass import SharedPass
-from .task_accuracy import NO_TARGETS
+from .base import BaseMeasure, Readings
+from .collectors import NO_TARGETS, Predictions
+from .shared_pass import LayerCollector, SharedPass
 
 _WIDE = 256
 _RIDGE_ROWS = 512  # as in the runs that the forecast was fitted on
+_TRAIN_SHARE = 0.7
+_FEWEST_EXAMPLES = 4
 
 
-class LinearProbe(MeasuringCallback):
+@dataclass(eq=False, kw_only=True)
+class LinearProbe(BaseMeasure):
     """Logistic regression from each layer to the targets; for real-valued ones, ridge regression.
 
     It is fitted on 70% of the examples and scored on the rest. The last layer's score is the
@@ -41,102 +40,169 @@ class LinearProbe(MeasuringCallback):
             wider than 256, where that overfits and converges slowly, to a fifth of the width.
     """
 
-    def __init__(
-        self,
-        held_out: HeldOut | None = None,
-        *,
-        layers: Layers | None = None,
-        max_classes: int = 100,
-        max_rows: int = 2048,
-        l2: float | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(held_out, **options)
-        if max_classes < 2 or max_rows < 4 or (l2 is not None and l2 <= 0):
-            raise SetupError("LinearProbe needs max_classes >= 2, max_rows >= 4 and l2 > 0.")
-        self.layers, self.max_classes, self.max_rows, self.l2 = layers, max_classes, max_rows, l2
+    layers: Layers | None = None
+    max_classes: int = 100
+    max_rows: int = 2048
+    l2: float | None = None
+
+    def check_settings(self) -> None:
+        require_count("max_classes", self.max_classes, least=2)
+        require_count("max_rows", self.max_rows, least=4)
+        require("l2", self.l2, self.l2 is None or is_within(self.l2, 1e-300), "positive")
 
     def why_not(self, group: Group) -> str | None:
         return NO_TARGETS if group.targets is None else None
 
-    def prepare(self, subject: Subject) -> str:
-        self._starts: dict[str, Tensor] = {}
+    def prepare(self) -> str:
+        model, spec = self.model, self.model.spec
+        self._starts: dict[tuple[str, str], Tensor] = {}
+        limits = {"max_classes": self.max_classes, "max_rows": self.max_rows, "seed": spec.seed}
         self._choices = {
-            group.name: choose_rows(
-                group.targets,
-                first_only=subject.spec.pool == "prompt",
-                max_classes=self.max_classes,
-                max_rows=self.max_rows,
-                seed=subject.spec.seed,
-            )
-            for group in subject.groups.values()
+            name: choose_rows(group.targets, first_only=spec.pool == "prompt", **limits)
+            for name, group in self.groups.items()
             if group.targets is not None
         }
-        self._sites = subject.layers.select(self.layers)
+        self._sites = model.layers.select(self.layers)
         if self.layers is None:
-            self._sites = [site for site in self._sites if subject.lines_up_with_targets(site)]
+            self._sites = [site for site in self._sites if model.lines_up_with_targets(site)]
         if not self._sites:
             raise NotApplicableError(
                 "No default layer has a row for each target. Name one with LinearProbe(layers=...)."
             )
-        return describe_sites(subject, self._sites).partition(";")[0]
+        return self.describe_sites(self._sites)
 
-    def keys(self, group: str) -> list[str]:
-        score = self._score_name(group)
+    def metric_names(self, group: Group) -> list[str]:
+        score = self._choices[group.name].score
         names = [score, "initial", "control", "coverage"]
-        if not self.subject.groups[group].misfit:
-            names += [f"model_{score}", "gap"]
-        layers = [f"probe_layers/{group}/{site.name}" for site in self._sites]
-        ridge = [f"ridge_{name}/{group}" for name in dict.fromkeys(["r2", score])]
-        return [*(f"probe_{name}/{group}" for name in names), *layers, *ridge]
+        names += [] if group.misfit else [f"model_{score}", "gap"]
+        names += [f"layers/{site.name}" for site in self._sites]
+        ridge = [f"ridge_{name}" for name in dict.fromkeys(["r2", score])]
+        return [*(f"probe_{name}" for name in names), *ridge]
 
-    def request(self, shared: SharedPass) -> None:
+    def collect(self, shared: SharedPass) -> None:
         for site in self._sites:
             shared.request(ProbeRows, site, self._choices[shared.group.name])
         if not shared.group.misfit:
             shared.request(Predictions)
 
-    def measure(self, shared: SharedPass) -> Iterator[Reading]:
-        group = shared.group.name
-        choice, name = self._choices[group], self._score_name(group)
-        yield f"probe_coverage/{group}", choice.coverage
+    def compute(self, shared: SharedPass) -> Readings:
+        group, choice = shared.group.name, self._choices[shared.group.name]
+        yield "probe_coverage", choice.coverage
         for site in self._sites:
             rows = shared.result(ProbeRows, site, choice).rows()
             l2 = self.l2 or (1.0 if rows.shape[1] <= _WIDE else rows.shape[1] / 5)
             features = ProbeFeatures(rows[choice.is_train], rows[~choice.is_train], l2=l2)
-            key = f"probe_layers/{group}/{site.name}"
-            score = self._fit(features, choice.labels[choice.is_train], choice, key)
-            yield key, score
-        yield f"probe_{name}/{group}", score
-        yield f"probe_initial/{group}", self._initial(f"probe_{name}/{group}", score, shared.step)
-        key = f"probe_control/{group}"
-        yield key, self._fit(features, choice.shuffled, choice, key)
+            name = f"probe_layers/{site.name}"
+            score = self._fit(features, choice.labels[choice.is_train], group, name)
+            yield name, score
+        yield (headline := f"probe_{choice.score}"), score
+        step, first = self.history.first(self.key(headline, group)) or (shared.step, score)
+        note = f"first measured at step {step}, not 0" if step else None
+        yield "probe_initial", Estimate(first, note)
+        yield "probe_control", self._fit(features, choice.shuffled, group, "probe_control")
         if not shared.group.misfit:
             own = _model_score(shared.result(Predictions).all(), choice)
-            yield f"probe_model_{name}/{group}", own
-            yield f"probe_gap/{group}", Estimate(score - own, score.note)
+            yield f"probe_model_{choice.score}", own
+            yield "probe_gap", Estimate(score - own, score.note)
         sample = torch.linspace(0, len(rows) - 1, min(len(rows), _RIDGE_ROWS)).round().long()
         readout = ridge_readout(rows[sample], choice.labels[sample])
-        yield f"ridge_r2/{group}", readout.r2
+        yield "ridge_r2", readout.r2
         if readout.accuracy is not None:
-            yield f"ridge_accuracy/{group}", readout.accuracy
+            yield "ridge_accuracy", readout.accuracy
 
-    def _fit(
-        self, features: ProbeFeatures, labels: Tensor, choice: RowChoice, key: str
-    ) -> Estimate:
+    def _fit(self, features: ProbeFeatures, labels: Tensor, group: str, name: str) -> Estimate:
+        choice = self._choices[group]
         test_labels = choice.labels[~choice.is_train]
         if labels.is_floating_point():
             return features.regress(labels, test_labels).score
-        result = features.classify(labels, test_labels, self._starts.get(key))
-        self._starts[key] = result.weights
+        result = features.classify(labels, test_labels, self._starts.get((group, name)))
+        self._starts[group, name] = result.weights
         return result.score
 
-    def _initial(self, key: str, score: float, step: int) -> Estimate:
-        step, score = self.history.first(self.prefixed(key)) or (step, score)
-        return Estimate(score, f"first measured at step {step}, not 0" if step else None)
 
-    def _score_name(self, group: str) -> str:
-        return "r2" if self._choices[group].labels.is_floating_point() else "accuracy"
+@dataclass(frozen=True, eq=False)
+class RowChoice:
+    """Positions with a target, chosen once from the targets alone, and ordered by example."""
+
+    examples: Tensor
+    positions: Tensor
+    labels: Tensor
+    is_train: Tensor
+    shuffled: Tensor
+    """The training labels in a random order, for the control."""
+    coverage: float
+    """The share of all targets that belongs to the classes kept."""
+
+    @property
+    def score(self) -> str:
+        return "r2" if self.labels.is_floating_point() else "accuracy"
+
+
+def choose_rows(
+    targets: Tensor, *, first_only: bool, max_classes: int, max_rows: int, seed: int
+) -> RowChoice:
+    generator = torch.Generator().manual_seed(seed)
+    real = targets.is_floating_point()
+    scored = has_target(targets)
+    if first_only:
+        scored &= scored.cumsum(1) == 1
+    total = int(scored.sum())
+    if not real:
+        classes, counts = targets[scored].unique(return_counts=True)
+        commonest = classes[counts.argsort(descending=True, stable=True)[:max_classes]]
+        scored &= torch.isin(targets, commonest)
+    coverage = int(scored.sum()) / max(total, 1)
+    places = scored.nonzero()
+    places = places[torch.randperm(len(places), generator=generator)[:max_rows].sort().values]
+    examples, positions = places.unbind(1)
+
+    # Tokens of one example resemble each other, so they stay on one side of the split.
+    distinct = examples.unique()
+    if len(distinct) < _FEWEST_EXAMPLES:
+        raise NotApplicableError(
+            f"A probe needs {_FEWEST_EXAMPLES} examples with targets, and a group has only "
+            f"{len(distinct)}. Give it more."
+        )
+    order = distinct[torch.randperm(len(distinct), generator=generator)]
+    is_train = torch.isin(examples, order[: int(_TRAIN_SHARE * len(order))])
+    labels = targets[examples, positions]
+    shuffled = labels[is_train][torch.randperm(int(is_train.sum()), generator=generator)]
+    return RowChoice(examples, positions, labels, is_train, shuffled, coverage)
+
+
+@dataclass(eq=False)
+class ProbeRows(LayerCollector):
+    choice: RowChoice
+
+    def read(self, activation: Activation) -> None:
+        batch, choice = activation.batch, self.choice
+        inside = (choice.examples >= batch.first) & (choice.examples < batch.first + batch.examples)
+        examples = choice.examples[inside] - batch.first
+        # A layer that runs several times is read at its last call.
+        self.parts[batch.index] = self._states(activation)[examples, choice.positions[inside]]
+
+    def rows(self) -> Tensor:
+        parts = self.in_order()
+        return torch.cat([part.to(parts[0].device) for part in parts])
+
+    def _states(self, activation: Activation) -> Tensor:
+        """``(examples, positions, features)``, with the positions of the targets."""
+        targets = activation.batch.targets
+        assert targets is not None
+        if activation.states.shape[:2] == targets.shape[:2]:
+            return activation.states
+        pool = self.model.pool(activation.site)
+        if targets.shape[1] == 1:
+            rows = activation.rows("mean" if pool == "tokens" else pool)
+            if len(rows) == len(targets):
+                return rows[:, None]
+        elif len(activation.tensor) == targets.shape[:2].numel() and activation.tensor.ndim == 2:
+            return activation.tensor.unflatten(0, targets.shape[:2])
+        raise SetupError(
+            f"Layer {activation.site.name!r} gives shape {tuple(activation.tensor.shape)}, which "
+            f"has no row for each target of {tuple(targets.shape[:2])}. Choose another with "
+            "LinearProbe(layers=...)."
+        )
 
 
 def _model_score(predictions: Tensor, choice: RowChoice) -> float:

@@ -1,27 +1,22 @@
 """How many directions one layer uses, and how its spectrum decays."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
-from typing_extensions import Unpack
 
-from geomcallbacks.functional import fit_power_law, top_direction_share
+from geomcallbacks.functional import Spectrum, fit_power_law, top_direction_share
 from geomcallbacks.functional.rank import SpectrumForm, is_centered
-from geomcallbacks.functional.spectrum import Spectrum
-from geomcallbacks.model.activations.layers import Layer
-from geomcallbacks.model.bound import Subject
-from geomcallbacks.model.data.held_out import HeldOut
-from geomcallbacks.monitor.measuring import Reading
+from geomcallbacks.model import Group, Layer
 
-from .base import MeasuringCallback, Options, describe_sites
+from .base import BaseMeasure, Readings
 from .collectors import LayerSpectrum
 from .shared_pass import SharedPass
 
-_METRICS = ("rankme", "rankme_covariance", "alpha_req", "alpha_req_r2", "top_share")
 _CURVE_POINTS = 24
 
 
-class RankMe(MeasuringCallback):
+@dataclass(eq=False, kw_only=True)
+class RankMe(BaseMeasure):
     """RankMe, α-ReQ with the R² of its fit, and the top direction's share of the variance.
 
     Args:
@@ -30,39 +25,33 @@ class RankMe(MeasuringCallback):
             the ``"covariance"`` eigenvalues. ``rankme_covariance/<group>`` is always the latter.
     """
 
-    def __init__(
-        self,
-        held_out: HeldOut | None = None,
-        *,
-        layer: Layer | None = None,
-        spectrum: SpectrumForm = "singular",
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(held_out, **options)
-        is_centered(spectrum)
-        self.layer, self.spectrum = layer, spectrum
+    layer: Layer | None = None
+    spectrum: SpectrumForm = "singular"
 
-    def prepare(self, subject: Subject) -> str:
-        self._site = subject.layers.headline(self.layer)
-        return describe_sites(subject, [self._site])
+    def check_settings(self) -> None:
+        is_centered(self.spectrum)
 
-    def keys(self, group: str) -> list[str]:
-        return [f"{metric}/{group}" for metric in _METRICS]
+    def prepare(self) -> str:
+        self._site = self.model.layers.headline(self.layer)
+        return self.describe_sites([self._site])
 
-    def request(self, shared: SharedPass) -> None:
+    def metric_names(self, group: Group) -> list[str]:
+        return ["rankme", "rankme_covariance", "alpha_req", "alpha_req_r2", "top_share"]
+
+    def collect(self, shared: SharedPass) -> None:
         shared.request(LayerSpectrum, self._site)
 
-    def measure(self, shared: SharedPass) -> Iterator[Reading]:
-        layer, group = shared.result(LayerSpectrum, self._site), shared.group.name
-        yield f"rankme/{group}", layer.rankme(self.spectrum)
-        yield f"rankme_covariance/{group}", layer.rankme("covariance")
+    def compute(self, shared: SharedPass) -> Readings:
+        layer = shared.result(LayerSpectrum, self._site)
+        yield "rankme", layer.rankme(self.spectrum)
+        yield "rankme_covariance", layer.rankme("covariance")
         centered = layer.spectrum(centered=True)
         fit = fit_power_law(centered)
-        yield f"alpha_req/{group}", fit.alpha
-        yield f"alpha_req_r2/{group}", fit.r_squared
-        yield f"top_share/{group}", top_direction_share(centered)
+        yield "alpha_req", fit.alpha
+        yield "alpha_req_r2", fit.r_squared
+        yield "top_share", top_direction_share(centered)
         if len(centered.resolved):
-            yield f"eigenspectrum/{group}", _thinned(centered) | {"fit_ranks": list(fit.ranks)}
+            yield "eigenspectrum", _thinned(centered) | {"fit_ranks": list(fit.ranks)}
 
 
 def _thinned(spectrum: Spectrum) -> dict[str, list[float]]:

@@ -1,28 +1,33 @@
-"""One forward pass over a group, from which every due callback collects what it needs."""
+"""One forward pass over a group, from which every due measure collects what it needs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
-from geomcallbacks.console import describe_error
-from geomcallbacks.model.activations.pooling import Activation
-from geomcallbacks.model.activations.tracing import Site
-from geomcallbacks.model.bound import Group, Subject
-from geomcallbacks.model.objective import MicroBatch
-from geomcallbacks.model.ranks import Ranks
+from geomcallbacks.errors import describe_error
+from geomcallbacks.model import Activation, BoundModel, Group, MicroBatch, Ranks, Site
 
 
+@dataclass(eq=False)
 class Collector:
     """Reduces what the pass produces, one micro-batch at a time.
 
-    Each rank sees a part of the micro-batches. The first rank then merges the others' ``state``.
+    Each rank sees some of the micro-batches, and the first rank then gets the ``parts`` of all.
+
+    Attributes:
+        parts: Tensors in plain containers, by a key that sorts, such as ``batch.index``.
     """
 
-    sites: Sequence[Site] = ()
+    model: BoundModel
+    group: Group
+    parts: dict[Any, Any] = field(default_factory=dict, init=False)
+
     needs_forward = True
 
-    def __init__(self, subject: Subject, group: Group) -> None:
-        self.subject, self.group = subject, group
+    @property
+    def sites(self) -> Sequence[Site]:
+        return ()
 
     def read(self, activation: Activation) -> None:
         """Called as each of ``sites`` runs."""
@@ -34,11 +39,25 @@ class Collector:
         """Called after the pass, outside isolation, for this rank's share of any other work."""
 
     def state(self) -> Any:
-        """What was collected, as tensors in plain containers."""
-        raise NotImplementedError
+        """What this rank sends to the first."""
+        return self.parts
 
     def merge(self, state: Any) -> None:
-        raise NotImplementedError
+        self.parts |= state
+
+    def in_order(self) -> list[Any]:
+        return [self.parts[key] for key in sorted(self.parts)]
+
+
+@dataclass(eq=False)
+class LayerCollector(Collector):
+    """A collector that reads one layer."""
+
+    site: Site
+
+    @property
+    def sites(self) -> Sequence[Site]:
+        return (self.site,)
 
 
 C = TypeVar("C", bound=Collector)
@@ -49,19 +68,19 @@ class OtherRankError(RuntimeError):
 
 
 class SharedPass:
-    """Callbacks ``request`` collectors, the pass is run once, and they fetch each ``result``.
+    """Measures ``request`` collectors, the pass is run once, and they fetch each ``result``.
 
     Equal requests share a collector. One that fails takes none of the others with it.
     """
 
-    def __init__(self, subject: Subject, group: Group, step: int) -> None:
-        self.subject, self.group, self.step = subject, group, step
+    def __init__(self, model: BoundModel, group: Group, step: int) -> None:
+        self.model, self.group, self.step = model, group, step
         self._collectors: dict[Hashable, Collector] = {}
         self._errors: dict[Collector, Exception] = {}
 
     def request(self, kind: Callable[..., Collector], *arguments: Hashable) -> None:
         if (kind, arguments) not in self._collectors:
-            self._collectors[kind, arguments] = kind(self.subject, self.group, *arguments)
+            self._collectors[kind, arguments] = kind(self.model, self.group, *arguments)
 
     def result(self, kind: Callable[..., C], *arguments: Hashable) -> C:
         """The finished collector. If it failed, its error is raised here."""
@@ -70,13 +89,13 @@ class SharedPass:
             raise self._errors[collector]
         return cast(C, collector)
 
-    def run(self, ranks: Ranks) -> None:
-        if self.subject.lockstep:  # every rank makes the whole pass
+    def run(self, ranks: Ranks, on_activity: Callable[[str], Any] = id) -> None:
+        if self.model.lockstep:  # every rank makes the whole pass
             ranks = Ranks()
         collectors = list(self._collectors.values())
         if watching := [collector for collector in collectors if collector.needs_forward]:
             try:
-                self._forward(watching, ranks)
+                self._forward(watching, ranks, on_activity)
             except Exception as error:
                 self._errors = dict.fromkeys(watching, error) | self._errors
         for collector in collectors:
@@ -84,7 +103,9 @@ class SharedPass:
         if ranks.size > 1:
             self._merge(ranks)
 
-    def _forward(self, collectors: list[Collector], ranks: Ranks) -> None:
+    def _forward(
+        self, collectors: list[Collector], ranks: Ranks, on_activity: Callable[[str], Any]
+    ) -> None:
         readers = defaultdict(list)
         for collector in collectors:
             for site in collector.sites:
@@ -94,9 +115,10 @@ class SharedPass:
             for collector in readers[activation.site]:
                 self._attempt(collector, collector.read, activation)
 
-        with self.subject.isolated():
-            for batch in self.subject.micro_batches(self.group.name, ranks.rank, ranks.size):
-                output = self.subject.run(batch, readers, read)
+        with self.model.isolated():
+            for batch in self.model.micro_batches(self.group.name, ranks.rank, ranks.size):
+                on_activity(f"pass {batch.index + 1} of {self.group.name}")
+                output = self.model.run(batch, readers, read)
                 for collector in collectors:
                     self._attempt(collector, collector.score, batch, output)
                 del output  # or two micro-batches' logits would be alive at once

@@ -1,29 +1,22 @@
 """Whether each layer's distances are organised for prediction."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass
 
 from torch import Tensor
-from typing_extensions import Unpack
 
+from geomcallbacks.checks import require_count
 from geomcallbacks.errors import NotApplicableError, SetupError
-from geomcallbacks.functional import Estimate
-from geomcallbacks.functional.anisotropy import condition_number, isotropy
+from geomcallbacks.functional import Estimate, condition_number, isotropy
 from geomcallbacks.functional.pga import readout_agreement, subspace_pga
 from geomcallbacks.functional.readout import Dimensions, Readout, choose_k, random_subspaces
-from geomcallbacks.model.activations.layers import Layers
-from geomcallbacks.model.activations.tracing import INPUT_SUFFIX, Site
-from geomcallbacks.model.bound import Subject
-from geomcallbacks.model.data.held_out import HeldOut
-from geomcallbacks.model.unembedding import count_features, find_unembedding
-from geomcallbacks.monitor.measuring import Reading
+from geomcallbacks.model import Group, Layers, Ranks, Site
+from geomcallbacks.model.activations.tracing import INPUT_SUFFIX
+from geomcallbacks.model.unembedding import Unembedding, count_features, find_unembedding
 
-from .base import MeasuringCallback, Options, describe_sites
-from .collectors import LayerSpectrum
-from .pga_rows import ReadoutSubspace, RowSample
-from .shared_pass import SharedPass
+from .base import BaseMeasure, Readings
+from .collectors import LayerSpectrum, RowSample
+from .shared_pass import Collector, SharedPass
 
 _METRICS = (
     "pga_layers",
@@ -38,7 +31,8 @@ _METRICS = (
 _AGREEMENTS = ("inside", "outside", "random")
 
 
-class SubspacePGA(MeasuringCallback):
+@dataclass(eq=False, kw_only=True)
+class SubspacePGA(BaseMeasure):
     """For each layer, how much better the readout subspace keeps its distances than random ones.
 
     Beside that z-score stand the correlations that it is made from, the first principal
@@ -57,31 +51,25 @@ class SubspacePGA(MeasuringCallback):
             ``analyze`` may be another model's. Layers are paired by their relative depth.
     """
 
-    def __init__(
-        self,
-        held_out: HeldOut | None = None,
-        *,
-        layers: Layers | None = None,
-        k: Dimensions = "auto",
-        remove_components: int = 1,
-        unembedding: str | None = None,
-        subspaces: int = 100,
-        max_rows: int = 1024,
-        agreement: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(held_out, **options)
-        self.remove_components = _at_least(0, "remove_components", remove_components)
-        self.subspaces = _at_least(2, "subspaces", subspaces)
-        self.max_rows = _at_least(remove_components + 3, "max_rows", max_rows)
-        self.k = k if k == "auto" else _at_least(1, "k", k)
-        if not isinstance(unembedding, str | None):
-            raise SetupError("unembedding is the name of a module or parameter, such as 'head'.")
-        self.layers, self.unembedding, self.agreement = layers, unembedding, agreement
-        self._earlier: dict[tuple[str, int | None], tuple[list[Tensor], Readout]] = {}
+    layers: Layers | None = None
+    k: Dimensions = "auto"
+    remove_components: int = 1
+    unembedding: str | None = None
+    subspaces: int = 100
+    max_rows: int = 1024
+    agreement: bool = False
 
-    def prepare(self, subject: Subject) -> str:
-        head = self._head = find_unembedding(subject, self.unembedding)
+    def check_settings(self) -> None:
+        require_count("remove_components", self.remove_components, least=0)
+        require_count("subspaces", self.subspaces, least=2)
+        require_count("max_rows", self.max_rows, least=self.remove_components + 3)
+        if self.k != "auto":
+            require_count("k", self.k)
+        if not isinstance(self.unembedding, str | None):
+            raise SetupError("unembedding is the name of a module or parameter, such as 'head'.")
+
+    def prepare(self) -> str:
+        head = self._head = find_unembedding(self.model, self.unembedding)
         try:
             self._k = choose_k(self.k, head.vocabulary, head.width)
         except ValueError as error:
@@ -91,17 +79,47 @@ class SubspacePGA(MeasuringCallback):
                 f"Removing {self.remove_components} components from {head.width} columns leaves "
                 "no distances to compare. Pass a smaller remove_components."
             )
-        self._sites = self._select(subject)
-        self._null = random_subspaces(head.width, self._k, self.subspaces, subject.spec.seed)
+        self._sites = self._select()
+        self._null = random_subspaces(head.width, self._k, self.subspaces, self.model.spec.seed)
         self._readout: tuple[int, Readout] | None = None
         return (
-            f"{describe_sites(subject, self._sites)}; readout: top {self._k} of {head.name}; "
+            f"{self.describe_sites(self._sites)}; readout: top {self._k} of {head.name}; "
             f"components removed: {self.remove_components}; up to {self.max_rows} rows"
         )
 
-    def _select(self, subject: Subject) -> list[Site]:
-        head, sites = self._head, subject.layers.select(self.layers)
-        if callable(subject.spec.pool):  # it decides the width
+    def metric_names(self, group: Group) -> list[str]:
+        return [f"{metric}/{site.name}" for metric in _METRICS for site in self._sites]
+
+    def collect(self, shared: SharedPass) -> None:
+        shared.request(HeadMatrix, self._head)
+        for site in self._sites:
+            shared.request(RowSample, site, self.max_rows)
+            shared.request(LayerSpectrum, site)
+
+    def compute(self, shared: SharedPass) -> Readings:
+        earlier = self.memory.pop(shared.group.name, None)
+        if self._readout is None or self._readout[0] != shared.step:  # once for all groups
+            matrix = shared.result(HeadMatrix, self._head).matrix
+            self._readout = shared.step, Readout.of(matrix, self._k)
+        readout, errors = self._readout[1], []
+        for site in self._sites:
+            try:
+                values = self._measure_layer(shared, site, readout)
+            except Exception as error:  # the other layers show where the trouble begins
+                errors.append(error)
+                continue
+            yield from zip((f"{metric}/{site.name}" for metric in _METRICS), values, strict=True)
+        if errors:
+            raise errors[0]
+        if self.agreement:
+            layers = [shared.result(RowSample, site, self.max_rows).rows() for site in self._sites]
+            self.memory[shared.group.name] = [rows.cpu() for rows in layers], readout
+            if self.measured_at is not None:
+                yield from self._compare(layers, readout, earlier)
+
+    def _select(self) -> list[Site]:
+        head, sites = self._head, self.model.layers.select(self.layers)
+        if callable(self.model.spec.pool):  # it decides the width
             return sites
         misfits = [site for site in sites if count_features(site) != head.width]
         if misfits and (self.layers is not None or misfits == sites):
@@ -112,36 +130,6 @@ class SubspacePGA(MeasuringCallback):
                 f"SubspacePGA(layers={head.name + INPUT_SUFFIX!r})."
             )
         return [site for site in sites if site not in misfits]
-
-    def keys(self, group: str) -> list[str]:
-        return [f"{metric}/{group}/{site.name}" for metric in _METRICS for site in self._sites]
-
-    def request(self, shared: SharedPass) -> None:
-        shared.request(ReadoutSubspace, self._head, self._k)
-        for site in self._sites:
-            shared.request(RowSample, site, self.max_rows)
-            shared.request(LayerSpectrum, site)
-
-    def measure(self, shared: SharedPass) -> Iterator[Reading]:
-        earlier = self._earlier.pop((shared.group.name, self.measured_at), None)
-        if self._readout is None or self._readout[0] != shared.step:  # once for all groups
-            self._readout = shared.step, shared.result(ReadoutSubspace, self._head, self._k).readout
-        readout, errors = self._readout[1], []
-        for site in self._sites:
-            try:
-                values = self._measure_layer(shared, site, readout)
-            except Exception as error:  # the other layers show where the trouble begins
-                errors.append(error)
-                continue
-            for metric, value in zip(_METRICS, values, strict=True):
-                yield f"{metric}/{shared.group.name}/{site.name}", value
-        if errors:
-            raise errors[0]
-        if self.agreement:
-            layers = [shared.result(RowSample, site, self.max_rows).rows() for site in self._sites]
-            self._earlier[shared.group.name, shared.step] = [rows.cpu() for rows in layers], readout
-            if self.measured_at is not None:
-                yield from self._compare(shared.group.name, layers, readout, earlier)
 
     def _measure_layer(self, shared: SharedPass, site: Site, readout: Readout) -> list[float]:
         rows = shared.result(RowSample, site, self.max_rows).rows()
@@ -155,32 +143,28 @@ class SubspacePGA(MeasuringCallback):
         return [*(Estimate(part, z.note) for part in parts), *contrasts]
 
     def _compare(
-        self,
-        group: str,
-        layers: list[Tensor],
-        readout: Readout,
-        earlier: tuple[list[Tensor], Readout] | None,
-    ) -> Iterator[Reading]:
+        self, layers: list[Tensor], readout: Readout, earlier: tuple[list[Tensor], Readout] | None
+    ) -> Readings:
         unknown = Estimate.gap("the measurement before failed, or its states were lost in a resume")
+        options = {"remove_components": self.remove_components, "seed": self.model.spec.seed}
         for depth, (site, rows) in enumerate(zip(self._sites, layers, strict=True), start=1):
             found = dict.fromkeys(_AGREEMENTS, unknown)
             if earlier is not None:
                 others, other_readout = earlier
                 other = others[max(0, round(depth * len(others) / len(layers)) - 1)]
-                options = {"remove_components": self.remove_components, "seed": self.held_out.seed}
                 found = asdict(readout_agreement(rows, readout, other, other_readout, **options))
             for where, value in found.items():
-                yield f"pga_agreement_{where}/{group}/{site.name}", value
-
-    def __getstate__(self) -> dict[str, Any]:
-        bound = ("_head", "_sites", "_null", "_readout")
-        state: dict[str, Any] = super().__getstate__() | {"_earlier": {}}
-        return {name: value for name, value in state.items() if name not in bound}
+                yield f"pga_agreement_{where}/{site.name}", value
 
 
-def _at_least(least: int, name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise SetupError(
-            f"SubspacePGA's {name} must be an integer of at least {least}, not {value!r}."
-        )
-    return value
+@dataclass(eq=False)
+class HeadMatrix(Collector):
+    """Every rank takes part in reading the unembedding, which may be sharded."""
+
+    head: Unembedding
+
+    needs_forward = False
+
+    def finish(self, ranks: Ranks) -> None:
+        with self.model.isolated():
+            self.matrix = self.head.matrix()

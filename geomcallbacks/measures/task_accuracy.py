@@ -1,28 +1,31 @@
 """How well the model does each task."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
 from torchmetrics import Metric
-from typing_extensions import Unpack
 
+from geomcallbacks.checks import require
 from geomcallbacks.errors import SetupError
 from geomcallbacks.functional import Estimate, accuracy, chance_level
 from geomcallbacks.functional.accuracy import Unit, check_unit
+from geomcallbacks.functional.precision import require_finite
 from geomcallbacks.functional.probe import r_squared
-from geomcallbacks.model.bound import Group, Subject
-from geomcallbacks.model.data.held_out import HeldOut
-from geomcallbacks.monitor.measuring import Reading
+from geomcallbacks.model import Group, HeldOut, MicroBatch
+from geomcallbacks.model.data.targets import aligned_logits, has_target
 
-from .base import MeasuringCallback, Options
-from .custom_metric import CustomMetric
-from .scores import MeanLoss, Predictions
-from .shared_pass import SharedPass
+from .base import BaseMeasure, Readings
+from .collectors import NO_TARGETS, Predictions
+from .shared_pass import Collector, SharedPass
 
-NO_TARGETS = "The data has no targets. If it does, write HeldOut(targets=lambda batch: ...)."
 _COUPLED = "the loss couples examples, so it is defined per fixed micro-batch"
 
 
-class TaskAccuracy(MeasuringCallback):
+@dataclass(eq=False, kw_only=True)
+class TaskAccuracy(BaseMeasure):
     """The held-out loss, the accuracy and its chance level; for real-valued targets, R².
 
     Args:
@@ -31,31 +34,26 @@ class TaskAccuracy(MeasuringCallback):
             chance level is what it gives for always guessing the commonest target.
     """
 
-    split = "heldout"
+    unit: Unit = "token"
+    metric: Metric | None = None
+
+    split: ClassVar[str] = "heldout"
     """What its keys begin with."""
 
-    def __init__(
-        self,
-        held_out: HeldOut | None = None,
-        *,
-        unit: Unit = "token",
-        metric: Metric | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(held_out, **options)
-        if not isinstance(metric, Metric | None):
-            raise SetupError(f"metric must be a torchmetrics Metric, not {metric!r}.")
-        if metric is not None and unit != "token":
+    def check_settings(self) -> None:
+        check_unit(self.unit)
+        is_metric = isinstance(self.metric, Metric | None)
+        require("metric", self.metric, is_metric, "a torchmetrics Metric")
+        if self.metric is not None and self.unit != "token":
             raise SetupError("A metric sees each target on its own. Pass either metric or unit.")
-        self.unit, self.metric = check_unit(unit), metric
 
     def why_not(self, group: Group) -> str | None:
         return NO_TARGETS if group.targets is None and group.loss is None else None
 
-    def prepare(self, subject: Subject) -> str:
+    def prepare(self) -> str:
         self._chance = {}
-        for group in (subject.groups[name] for name in self.groups):
-            if group.misfit and not subject.objective.has_own_loss:
+        for group in self.groups.values():
+            if group.misfit and not self.model.objective.has_own_loss:
                 raise SetupError(group.misfit)
             if self._kind(group) == "classes":
                 assert group.targets is not None
@@ -65,37 +63,35 @@ class TaskAccuracy(MeasuringCallback):
             "classes": f"accuracy per {self.unit} and loss",
             "values": "R² and loss",
             "loss": "loss alone, since the output can't be scored against targets",
-        }[self._kind(subject.groups[self.groups[0]])]
+        }[self._kind(next(iter(self.groups.values())))]
 
-    def keys(self, group: str) -> list[str]:
-        kind = self._kind(self.subject.groups[group])
-        names = {"values": ["r2"], "loss": []}.get(kind, ["accuracy", "chance"])
-        return [f"{self.split}_{name}/{group}" for name in (*names, "loss")]
+    def metric_names(self, group: Group) -> list[str]:
+        names = {"values": ["r2"], "loss": []}.get(self._kind(group), ["accuracy", "chance"])
+        return [f"{self.split}_{name}" for name in (*names, "loss")]
 
-    def request(self, shared: SharedPass) -> None:
+    def collect(self, shared: SharedPass) -> None:
         shared.request(MeanLoss)
         if (kind := self._kind(shared.group)) == "metric":
             shared.request(CustomMetric, self.metric)
         elif kind != "loss":
             shared.request(Predictions)
 
-    def measure(self, shared: SharedPass) -> Iterator[Reading]:
-        group, targets, kind = shared.group.name, shared.group.targets, self._kind(shared.group)
+    def compute(self, shared: SharedPass) -> Readings:
+        group, targets, kind = shared.group, shared.group.targets, self._kind(shared.group)
         if kind == "metric":
             metric = shared.result(CustomMetric, self.metric)
-            yield f"{self.split}_accuracy/{group}", metric.value()
-            yield f"{self.split}_chance/{group}", metric.chance()
+            yield f"{self.split}_accuracy", metric.value()
+            yield f"{self.split}_chance", metric.chance()
         elif kind == "classes" and targets is not None:
             predictions = shared.result(Predictions).all()
-            yield f"{self.split}_accuracy/{group}", accuracy(predictions, targets, self.unit)
-            yield f"{self.split}_chance/{group}", self._chance[group]
+            yield f"{self.split}_accuracy", accuracy(predictions, targets, self.unit)
+            yield f"{self.split}_chance", self._chance[group.name]
         elif kind == "values" and targets is not None:
-            known = ~targets.isnan().any(-1)
+            known = has_target(targets)
             score = r_squared(shared.result(Predictions).all()[known], targets[known])
-            yield f"{self.split}_r2/{group}", Estimate(score, score.note, shared.group.doubt)
-        note = _COUPLED if shared.group.coupled else None
-        loss = shared.result(MeanLoss).mean()
-        yield f"{self.split}_loss/{group}", Estimate(loss, note, shared.group.doubt)
+            yield f"{self.split}_r2", Estimate(score, score.note, group.doubt)
+        loss, note = shared.result(MeanLoss).mean(), _COUPLED if group.coupled else None
+        yield f"{self.split}_loss", Estimate(loss, note, group.doubt)
 
     def _kind(self, group: Group) -> str:
         if group.targets is None or group.misfit:
@@ -108,19 +104,99 @@ class TaskAccuracy(MeasuringCallback):
 class TrainingAccuracy(TaskAccuracy):
     """``TaskAccuracy`` on training examples, which shows the forecast what is memorised.
 
-    Its ``held_out`` defaults to a sample of the Trainer's training data. With several tasks, give
+    Its ``held_out`` defaults to a sample of the loop's training data. With several tasks, give
     it groups of the same names.
     """
 
     split = "train"
 
-    def __init__(
-        self,
-        held_out: HeldOut | None = None,
-        *,
-        unit: Unit = "token",
-        metric: Metric | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        given = HeldOut("train", size=256) if held_out is None else held_out
-        super().__init__(given, unit=unit, metric=metric, **options)
+    def __post_init__(self) -> None:
+        self.held_out = HeldOut("train", size=256) if self.held_out is None else self.held_out
+        super().__post_init__()
+
+
+class MeanLoss(Collector):
+    def score(self, batch: MicroBatch, output: Any) -> None:
+        if self.model.objective.has_own_loss:
+            batch = self.model.fresh_copy(batch)  # the forward pass may have modified it
+        total, weight = self.model.objective.loss(batch, output)
+        self.parts[batch.index] = torch.stack([total, weight.to(total)])
+
+    def mean(self) -> float:
+        total, weight = torch.stack([part.cpu() for part in self.in_order()]).double().sum(0)
+        require_finite(total, "The losses")
+        return float(total / weight)
+
+
+@dataclass(eq=False)
+class CustomMetric(Collector):
+    """Updates two private copies of a metric: with the model's output, and a constant guess."""
+
+    metric: Metric
+
+    def __post_init__(self) -> None:
+        metric = self.metric
+        self._scored, self._guess = _private_copy(metric), _private_copy(metric)
+        self._binary = type(metric).__name__.startswith("Binary")
+        self._by_sequence = type(metric).__name__ == "Perplexity"
+        targets = self.group.targets
+        assert targets is not None
+        if targets.is_floating_point():
+            self._constant = targets.flatten(0, 1).nanmean(0)
+        else:
+            self._constant = targets[has_target(targets)].mode().values
+
+    def score(self, batch: MicroBatch, output: Any) -> None:
+        assert batch.targets is not None
+        logits, targets = aligned_logits(output, batch.targets).float(), batch.targets
+        scored = has_target(targets)
+        logits, targets = logits[scored], targets[scored]
+        if not len(targets):
+            return
+        constant = self._constant.to(logits.device)
+        if not targets.is_floating_point():
+            columns = logits.shape[-1]
+            constant = 2.0 * one_hot(constant, max(2, columns))[-columns:] - 1
+        for metric, given in ((self._scored, logits), (self._guess, constant.expand_as(logits))):
+            metric.to(logits.device).update(*self._arguments(given, targets))
+
+    def _arguments(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if self._by_sequence:
+            return logits[None], targets[None]
+        if self._binary:  # torchmetrics would guess from their range whether these are logits
+            odds = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+            return odds.sigmoid(), targets.flatten().long()
+        if targets.is_floating_point():
+            return logits.squeeze(-1), targets.squeeze(-1)
+        return logits.softmax(-1), targets
+
+    def state(self) -> Any:
+        return [m.metric_state if m.update_called else None for m in (self._scored, self._guess)]
+
+    def merge(self, state: Any) -> None:
+        for metric, incoming in zip((self._scored, self._guess), state, strict=True):
+            if incoming is not None:
+                metric.cpu().merge_state(incoming)
+
+    def value(self) -> float:
+        return _scalar(self._scored)
+
+    def chance(self) -> float:
+        return _scalar(self._guess)
+
+
+def _private_copy(metric: Metric) -> Metric:
+    copy = metric.clone()
+    copy.reset()
+    copy.sync_on_compute = copy._to_sync = False  # only the first rank computes
+    return copy
+
+
+def _scalar(metric: Metric) -> float:
+    value = metric.compute()
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise SetupError(
+            f"{type(metric).__name__} must give one number. Choose an average, such as "
+            "average='macro'."
+        )
+    return float(value)

@@ -1,1 +1,21 @@
 """Reading a model without changing it: data, isolation, layers, pooling and losses."""
+
+from .activations.pooling import Activation
+from .activations.tracing import Site
+from .bound import BoundModel, Group
+from .data.held_out import HeldOut
+from .names import Layer, Layers
+from .objective import MicroBatch
+from .ranks import Ranks
+
+__all__ = [
+    "Activation",
+    "BoundModel",
+    "Group",
+    "HeldOut",
+    "Layer",
+    "Layers",
+    "MicroBatch",
+    "Ranks",
+    "Site",
+]

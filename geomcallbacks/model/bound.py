@@ -1,4 +1,4 @@
-"""A model together with its held-out examples: the one object that measurements look at."""
+"""A model bound to its held-out examples: the one object that measures look at."""
 
 import copy
 import dataclasses
@@ -13,32 +13,35 @@ from torch import Tensor, nn
 
 from geomcallbacks.errors import SetupError, near_matches
 
-from . import huggingface
 from .activations.layers import LayerIndex
 from .activations.padding import PaddingWatch
 from .activations.pooling import Activation, Pool, choose_pool, lines_up
-from .activations.tracing import OUTPUT, Site, Trace, hooked, named_modules, traced
+from .activations.tracing import OUTPUT, Site, Trace, hooked, traced
 from .data.batches import first_tensor, take
 from .data.held_out import HeldOut
 from .data.sampling import Drawn
 from .data.target_checks import doubt_about_loss, stacked, why_misfit
 from .data.targets import IGNORE, main_output
+from .huggingface import count_positions_from_mask
 from .isolation import WriteWatch, isolated
-from .losses import reported_loss
+from .losses import LossSource
+from .names import named_modules, uncompiled
 from .objective import MicroBatch, Objective
-from .sharding import require_whole_unit, resharded, sharded_modules
+from .sharding import require_supported, require_whole_unit, resharded, sharded_modules
 
 _COUPLING = 0.01  # relative; above the rounding of bf16
 
 
 @dataclass(frozen=True)
-class Host:
-    """What the training framework does around a forward pass."""
+class Setting:
+    """What the training loop does around a forward pass."""
 
     transfer: Callable[[Any, int], Any]
     """Moves a batch of the group with this index to the model's device."""
-    evaluating: Callable[[], AbstractContextManager[Any]] = nullcontext
+    evaluating: Callable[[], AbstractContextManager[Any]]
     """Entered inside the isolation, to tell the user's code that this is not training."""
+    doubt: str | None
+    """Why the loop's loss may not be the one that is inferred."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,7 @@ class Group:
     examples: int
     targets: Tensor | None
     """All of them, on the CPU, with shorter sequences padded by -100 (classes) or NaN."""
-    loss: str | None
-    """A description of the loss, if there is one."""
+    loss: LossSource | None
     misfit: str | None
     """Why the output can't be scored against the targets, if it can't."""
     doubt: str | None
@@ -59,22 +61,30 @@ class Group:
     """Whether an example's loss depends on the others in its micro-batch, as in InfoNCE."""
 
 
-class Subject:
-    """Rehearses the model on each group, so that whatever can't work fails before training."""
+class BoundModel:
+    """Runs a model on held-out examples, in isolation from training.
+
+    It rehearses the model on each group, so that whatever can't work fails before training.
+
+    Attributes:
+        root: The user's module, of which ``module`` is the part that is measured.
+        layers: The places where activations can be read.
+    """
 
     def __init__(
-        self, root: nn.Module, spec: HeldOut, drawn: Mapping[str, list[Drawn]], host: Host
+        self, root: nn.Module, spec: HeldOut, drawn: Mapping[str, list[Drawn]], setting: Setting
     ) -> None:
         self.spec = spec
-        self.model = _submodule(root, spec.model)
-        self.objective = Objective(root, self.model, spec)
+        self.module = _submodule(root, spec.model)
+        self.objective = Objective(root, self.module, spec)
         self.groups: dict[str, Group] = {}
-        require_whole_unit(root, self.model)
+        require_supported(root)
+        require_whole_unit(root, self.module)
         self._sharded = sharded_modules(root)
         self.lockstep = bool(self._sharded)
         """Whether a pass talks to the other processes, so that all must make it together."""
-        self.root, self._drawn, self._host = root, drawn, host
-        self._padding = PaddingWatch(self.model)
+        self.root, self._drawn, self._setting = root, drawn, setting
+        self._padding = PaddingWatch(self.module)
         self._written: set[int] = set()
         self._pools: dict[str, Pool] = {}
         self._first_run: dict[str, str] = {}
@@ -86,7 +96,7 @@ class Subject:
             trace.sites = trace.sites | found.sites | trace.sites
             trace.last_leaf = trace.last_leaf or found.last_leaf
         labelled = any(group.targets is not None for group in self.groups.values())
-        self.layers = LayerIndex(self.model, trace, path=spec.model, labelled=labelled)
+        self.layers = LayerIndex(self.module, trace, path=spec.model, labelled=labelled)
 
     @contextmanager
     def isolated(self, copied: Iterable[nn.Parameter] = ()) -> Iterator[None]:
@@ -96,12 +106,12 @@ class Subject:
             resharded(self._sharded),
             isolated(self.root, seed=self.spec.seed, copies=lambda p: id(p) in private),
             resharded(self._sharded),  # again, while FSDP still sees the stand-ins
-            self._host.evaluating(),
+            self._setting.evaluating(),
         ):
             for name, value in self._buffers.items():
                 self.root.get_buffer(name).copy_(value)
             if self.spec.forward is None:
-                huggingface.count_positions_from_mask(self.model)
+                count_positions_from_mask(self.module)
             yield
 
     def buffers(self) -> dict[str, Tensor]:
@@ -147,7 +157,7 @@ class Subject:
     def _on_device(self, drawn: Drawn, first: int, group_index: int, index: int) -> MicroBatch:
         # Random batch-transfer hooks give the same result, whatever else was measured.
         torch.default_generator.manual_seed(self.spec.seed + first)
-        data = self._host.transfer(copy.deepcopy(drawn.data), group_index)
+        data = self._setting.transfer(copy.deepcopy(drawn.data), group_index)
         return self.objective.micro_batch(data, drawn.examples, first, group_index, index)
 
     def run(
@@ -197,7 +207,7 @@ class Subject:
             with nullcontext() if self._sharded else watch:
                 with (
                     _explained(f"Running {forward}", "forward=lambda module, batch: ..."),
-                    traced(self.model, batch.examples) as trace,
+                    traced(self.module, batch.examples) as trace,
                 ):
                     output = self.objective.forward(batch)
                 if self.objective.has_own_loss:
@@ -211,16 +221,17 @@ class Subject:
             self._pools.setdefault(site.name, choose_pool(site, batch, causal))
             if batch.targets is not None and lines_up(site, batch.targets):
                 self._lined_up.add(site.name)
-        loss = self.objective.describe_loss(batch, output)
+        loss = self.objective.loss_source(batch, output)
         examples = sum(drawn.examples for drawn in self._drawn[name])
         misfit = why_misfit(output, batch.targets, targets)
-        guessed = not misfit and not self.objective.has_own_loss and reported_loss(output) is None
-        doubt = doubt_about_loss(output, batch.targets) if guessed else None
+        doubt = None if self.objective.has_own_loss else self._setting.doubt
+        if loss and loss.is_guessed and not misfit:
+            doubt = doubt_about_loss(output, batch.targets) or doubt
         self.groups[name] = Group(name, examples, targets, loss, misfit, doubt, coupled)
         self._first_run = self._first_run or {
             "forward": forward,
             "targets": described,
-            "loss": loss or "none",
+            "loss": loss.value if loss else "none",
         }
         return trace
 
@@ -238,10 +249,10 @@ class Subject:
 def _submodule(root: nn.Module, path: str | None) -> nn.Module:
     if path is None:
         return root
-    modules = named_modules(root) | dict(root.named_modules(remove_duplicate=False))
-    if path not in modules:
+    modules = named_modules(root, aliases=True)
+    if uncompiled(path) not in modules:
         raise SetupError(f"HeldOut(model={path!r}) names no module. {near_matches(path, modules)}")
-    return modules[path]
+    return modules[uncompiled(path)]
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from torch import nn
 from geomcallbacks.errors import SetupError
 
 from .data.batches import fields_of, is_mask_of
+from .names import named_modules
 
 _UNIMPLEMENTED = ("LightningModule.forward", "_forward_unimplemented")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -19,7 +20,7 @@ class DefaultForward:
 
     def __init__(self, model: nn.Module) -> None:
         self._path, self._module = _runnable(model)
-        forward = getattr(self._module, "_orig_mod", self._module).forward
+        forward = named_modules(self._module)[""].forward  # not that of torch.compile's wrapper
         scripted = isinstance(self._module, torch.jit.ScriptModule)
         self._parameters = {} if scripted else dict(inspect.signature(forward).parameters)
 

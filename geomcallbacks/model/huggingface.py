@@ -6,16 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from geomcallbacks.checks import is_a
+
 from .data.targets import IGNORE
 
 
 def pretrained_models(model: nn.Module) -> list[Any]:
     """The ``PreTrainedModel`` instances in ``model``, outermost first."""
-    return [
-        module
-        for module in model.modules()
-        if any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
-    ]
+    return [module for module in model.modules() if is_a(module, "PreTrainedModel")]
 
 
 def is_causal_lm(model: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """A micro-batch's loss as a sum and a count, so that unequal batches add up correctly."""
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,21 @@ from torch.nn.functional import cross_entropy
 from geomcallbacks.errors import SetupError
 
 from .data.targets import IGNORE, aligned_logits, class_logits
+
+
+class LossSource(Enum):
+    """Where a group's loss comes from. The values are what the user is told."""
+
+    FUNCTION = "your function"
+    VALIDATION_STEP = "validation_step"
+    OUTPUT = "the output's loss"
+    CROSS_ENTROPY = "cross-entropy"
+    SQUARED_ERROR = "mean squared error"
+
+    @property
+    def is_guessed(self) -> bool:
+        """Whether it is chosen from the kind of targets alone."""
+        return self in (LossSource.CROSS_ENTROPY, LossSource.SQUARED_ERROR)
 
 
 class Loss(NamedTuple):

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from geomcallbacks.errors import NotApplicableError
 
-from . import huggingface, losses
 from .calling import DefaultForward
 from .data.batches import fields_of, first_tensor
 from .data.held_out import HeldOut
 from .data.targets import count_targets, find_targets, standardise
+from .huggingface import is_causal_lm, reads_left_to_right, without_padded_labels
+from .losses import Loss, LossSource, from_mean, from_user, reported_loss, summed_loss
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,14 @@ class Objective:
     def __init__(self, root: nn.Module, model: nn.Module, spec: HeldOut) -> None:
         self._root, self._model, self._spec = root, model, spec
         self._forward = spec.forward or DefaultForward(model)
-        self._causal_lm = huggingface.is_causal_lm(model)
+        self._causal_lm = is_causal_lm(model)
 
     def micro_batch(
         self, data: Any, examples: int, first: int, group_index: int, index: int
     ) -> MicroBatch:
         shift = self._shifts(data)
         if shift and self._has_causal_labels(data) and isinstance(data, MutableMapping):
-            data["labels"] = huggingface.without_padded_labels(data)
+            data["labels"] = without_padded_labels(data)
         found = self._find_targets(data)
         targets = None if found is None else standardise(found[1], examples, shift)
         return MicroBatch(data, examples, targets, first, group_index, index)
@@ -64,27 +65,27 @@ class Objective:
         """Whether the loss is the user's function, which runs the model by itself."""
         return self._spec.loss is not None
 
-    def loss(self, batch: MicroBatch, output: Any = None) -> losses.Loss:
+    def loss(self, batch: MicroBatch, output: Any = None) -> Loss:
         """The loss of a micro-batch. The default one reuses ``output`` if it is given."""
         if self._spec.loss == "validation_step":
-            return losses.from_user(self._validation_step(batch), batch.weight)
+            return from_user(self._validation_step(batch), batch.weight)
         if callable(self._spec.loss):
-            return losses.from_user(self._spec.loss(self._model, batch.data), batch.weight)
+            return from_user(self._spec.loss(self._model, batch.data), batch.weight)
         output = self.forward(batch) if output is None else output
-        if (mean := losses.reported_loss(output)) is not None:
-            return losses.from_mean(mean, batch.weight)
+        if (mean := reported_loss(output)) is not None:
+            return from_mean(mean, batch.weight)
         if batch.targets is None:
             raise NotApplicableError(
                 "There are no targets and the output has no loss. Write "
                 "HeldOut(targets=lambda batch: ...) or HeldOut(loss=lambda module, batch: ...)."
             )
-        total = losses.summed_loss(output, batch.targets)
-        return losses.Loss(total, batch.weight.to(total.device))
+        total = summed_loss(output, batch.targets)
+        return Loss(total, batch.weight.to(total.device))
 
     def predicts_next_token(self, batch: MicroBatch) -> bool:
         """Whether the model is a decoder, or its targets are its inputs moved one to the left."""
         inputs, targets = first_tensor(batch.data), batch.targets
-        if huggingface.reads_left_to_right(self._model):
+        if reads_left_to_right(self._model):
             return True
         if inputs is None or targets is None or inputs.shape != targets.shape:
             return False
@@ -103,15 +104,16 @@ class Objective:
         kind = "real values" if torch.as_tensor(found[1]).is_floating_point() else "classes"
         return f"{kind} from {found[0]}{', shifted by one' if self._shifts(data) else ''}"
 
-    def describe_loss(self, batch: MicroBatch, output: Any) -> str | None:
+    def loss_source(self, batch: MicroBatch, output: Any) -> LossSource | None:
         """``None`` if there is no loss to compute."""
         if self._spec.loss is not None:
-            return "your function" if callable(self._spec.loss) else "validation_step"
-        if losses.reported_loss(output) is not None:
-            return "the output's loss"
+            return LossSource.FUNCTION if callable(self._spec.loss) else LossSource.VALIDATION_STEP
+        if reported_loss(output) is not None:
+            return LossSource.OUTPUT
         if batch.targets is None:
             return None
-        return "mean squared error" if batch.targets.is_floating_point() else "cross-entropy"
+        is_real = batch.targets.is_floating_point()
+        return LossSource.SQUARED_ERROR if is_real else LossSource.CROSS_ENTROPY
 
     def _find_targets(self, data: Any) -> tuple[str, Any] | None:
         if callable(self._spec.targets):

@@ -1,5 +1,6 @@
 """The processes of a distributed run. With a single one, everything here is a no-op."""
 
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -9,11 +10,12 @@ from torch import Tensor
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
 class Ranks:
     """Every rank must make the same calls in the same order, so none may raise in between."""
 
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size = rank, size
+    rank: int = 0
+    size: int = 1
 
     @property
     def is_first(self) -> bool:

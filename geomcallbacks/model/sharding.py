@@ -6,17 +6,29 @@ from typing import Any
 
 from torch import nn
 
+from geomcallbacks.checks import is_a
 from geomcallbacks.errors import SetupError
 
 WAY_OUT = "Save checkpoints, and measure them afterwards with `geomcallbacks analyze`."
 
 
 def sharded_modules(model: nn.Module) -> list[Any]:
-    return [
-        module
-        for module in model.modules()
-        if any(base.__name__ == "FSDPModule" for base in type(module).__mro__)
-    ]
+    return [module for module in model.modules() if is_a(module, "FSDPModule")]
+
+
+def unsupported(strategy: str) -> SetupError:
+    return SetupError(
+        f"Measuring can't be isolated from training under {strategy}. Use DDP, or FSDP2 (in "
+        f"Lightning, ModelParallelStrategy). Or: {WAY_OUT}"
+    )
+
+
+def require_supported(root: nn.Module) -> None:
+    for module in root.modules():
+        if is_a(module, "FullyShardedDataParallel", "DeepSpeedEngine"):
+            raise unsupported(type(module).__name__)
+    if not sharded_modules(root) and any(is_a(each, "DTensor") for each in root.parameters()):
+        raise unsupported("tensor parallelism")
 
 
 def require_whole_unit(root: nn.Module, model: nn.Module) -> None:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from geomcallbacks.errors import NotApplicableError, SetupError, near_matches
 
-from .activations.tracing import OUTPUT, Site, named_modules
-from .bound import Subject
+from .activations.tracing import OUTPUT, Site
+from .bound import BoundModel
 from .huggingface import pretrained_models
+from .names import named_modules
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,13 @@ class Unembedding:
         return (self.module(axes) - self.module(torch.zeros_like(axes[:1]))).T
 
 
-def find_unembedding(subject: Subject, name: str | None) -> Unembedding:
+def find_unembedding(model: BoundModel, name: str | None) -> Unembedding:
     """The named module or parameter; else ``get_output_embeddings()``; else the last Linear."""
-    modules = named_modules(subject.model)
-    with subject.isolated():  # reading a parametrised weight can advance its power iteration
+    modules = named_modules(model.module)
+    with model.isolated():  # reading a parametrised weight can advance its power iteration
         if name is not None:
             return _named(name, modules)
-        head = _declared_head(subject.model) or _last_linear(subject) or _tied_embedding(subject)
+        head = _declared_head(model.module) or _last_linear(model) or _tied_embedding(model)
         found = (_describe(path, module) for path, module in modules.items() if module is head)
         if unembedding := next(found, None):
             return unembedding
@@ -89,24 +90,24 @@ def _declared_head(model: nn.Module) -> nn.Module | None:
     return None
 
 
-def _last_linear(subject: Subject) -> nn.Module | None:
+def _last_linear(model: BoundModel) -> nn.Module | None:
     """Not one inside a block, nor one of another size than the output: those are no heads."""
-    if not (linears := _running(subject, nn.Linear)):
+    if not (linears := _running(model, nn.Linear)):
         return None
     last = linears[-1]
-    blocks = [site.name for site in subject.layers.select(None) if not site.is_input]
+    blocks = [site.name for site in model.layers.select(None) if not site.is_input]
     if any(last.name.startswith(f"{block}.") for block in blocks):
         return None
-    fits = all(count_features(last) in (1, *out.shape[1:]) for out in _running(subject, OUTPUT))
+    fits = all(count_features(last) in (1, *out.shape[1:]) for out in _running(model, OUTPUT))
     return last.module if fits else None
 
 
-def _tied_embedding(subject: Subject) -> nn.Module | None:
+def _tied_embedding(model: BoundModel) -> nn.Module | None:
     """The table of a model that ends in ``states @ embedding.weight.T``."""
-    classes = [count_features(output) for output in _running(subject, OUTPUT)]
+    classes = [count_features(output) for output in _running(model, OUTPUT)]
     tables = [
         table
-        for site in _running(subject, nn.Embedding)
+        for site in _running(model, nn.Embedding)
         if isinstance(table := site.module, nn.Embedding)
         and table.num_embeddings in classes
         and table.num_embeddings != table.embedding_dim  # or the output may be hidden states
@@ -114,8 +115,8 @@ def _tied_embedding(subject: Subject) -> nn.Module | None:
     return tables[0] if len(tables) == 1 else None
 
 
-def _running(subject: Subject, layer: str | type[nn.Module]) -> list[Site]:
+def _running(model: BoundModel, layer: str | type[nn.Module]) -> list[Site]:
     try:
-        return subject.layers.select(layer)
+        return model.layers.select(layer)
     except SetupError:
         return []

@@ -7,7 +7,7 @@ import threading
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -37,11 +37,11 @@ def summarize_events(events: Sequence[Event]) -> Iterator[str]:
             yield from map(describe_event, alike)
 
 
-def alert_wandb(logger: Any, events: Sequence[Event]) -> None:
+def alert_wandb(run: Any, events: Sequence[Event]) -> None:
     title = f"Step {events[0].detected_at}: " + ", ".join(f"{e.group} {e.kind}" for e in events)
     level = "WARN" if any(event.kind == "stalled" for event in events) else "INFO"
     text = "\n".join(map(describe_event, events))
-    logger.experiment.alert(title[:_WANDB_TITLE], text[:_WANDB_TEXT], level, wait_duration=0)
+    run.alert(title[:_WANDB_TITLE], text[:_WANDB_TEXT], level, wait_duration=0)
 
 
 def check_webhook(url: str) -> str:
@@ -56,10 +56,15 @@ def check_webhook(url: str) -> str:
 
 
 class Webhook:
-    """Posts JSON that Slack accepts from a thread of its own, so training never waits."""
+    """Posts JSON that Slack accepts from a thread of its own, so training never waits.
 
-    def __init__(self, url: str, run_name: str, on_failure: Callable[[str], None]) -> None:
-        self._url, self._run_name, self._on_failure = url, run_name, on_failure
+    Attributes:
+        failure: Why the latest alert that failed did so.
+    """
+
+    def __init__(self, url: str, run_name: str) -> None:
+        self._url, self._run_name = url, run_name
+        self.failure: str | None = None
         self._pending: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._deliver, name="webhook", daemon=True)
         self._thread.start()
@@ -82,6 +87,6 @@ class Webhook:
                 )
                 urllib.request.urlopen(request, timeout=_TIMEOUT).close()
             except urllib.error.HTTPError as error:
-                self._on_failure(f"status {error.code}")
+                self.failure = f"status {error.code}"
             except Exception as error:  # by type alone: messages may quote the URL
-                self._on_failure(type(getattr(error, "reason", error)).__name__)
+                self.failure = type(getattr(error, "reason", error)).__name__

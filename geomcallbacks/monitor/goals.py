@@ -1,12 +1,13 @@
 """What PhaseDetector is asked to wait for, checked against what the run can give."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from geomcallbacks.detection.detector import TOPIC, Plan
 from geomcallbacks.detection.forecast.alarms import ALARM_KINDS
 from geomcallbacks.detection.settings import BEHAVIOR, LLC, SIGNAL, Criterion
 from geomcallbacks.errors import SetupError, near_matches
 from geomcallbacks.history import History
+from geomcallbacks.history.metrics import METRICS, SCORES, groups_of
 
 from .responses import StopRule
 
@@ -30,6 +31,25 @@ def check_direction(behavior: str | Mapping[str, str] | None, criterion: Criteri
             raise SetupError(f"{name} has to fall to its target. Add mode='min' to PhaseDetector.")
 
 
+def require_measured(name: str | None, produced: Collection[str]) -> None:
+    """A name that isn't one of our metrics may be one that the user logs."""
+    if name is None or name in produced or groups_of(name, produced):
+        return
+    for part in name.split("/"):
+        if part in METRICS and (measure := METRICS[part].measure):
+            raise SetupError(
+                f"PhaseDetector follows {name!r}, which no callback records. Add {measure}(...) "
+                f"to the callbacks, or choose another metric: {metric_names(produced)}."
+            )
+
+
+def metric_names(keys: Collection[str]) -> str:
+    """Each key up to its metric's name, with any prefix."""
+    parts = ([*key.split("/"), ""] for key in keys)
+    names = (f"{first}/{second}" if second in METRICS else first for first, second, *_ in parts)
+    return ", ".join(dict.fromkeys(names)) or "nothing"
+
+
 def check_goals(plan: Plan, stop: StopRule, history: History) -> Iterator[str]:
     """Raise for what makes no sense, and yield what may not be what the user means."""
     tasks = [group for group, wiring in plan.wirings.items() if BEHAVIOR in wiring.keys]
@@ -51,25 +71,13 @@ def check_goals(plan: Plan, stop: StopRule, history: History) -> Iterator[str]:
         )
 
 
-def describe_levels(plan: Plan, history: History) -> str | None:
-    """The levels in force, if any group has a behaviour."""
-    levels = [
-        plan.level(g, history) for g, wiring in plan.wirings.items() if BEHAVIOR in wiring.keys
-    ]
-    if not levels:
-        return None
-    lowest, highest = f"{min(levels):.4g}", f"{max(levels):.4g}"
-    side = "at most" if plan.criterion.mode == "min" else "at least"
-    return f"{side} {lowest}" if lowest == highest else f"{side} {lowest} to {highest}, by group"
-
-
 def _doubts_about_target(key: str, plan: Plan, group: str) -> Iterator[str]:
     criterion = plan.criterion.for_group(group)
     target = criterion.target
     if not isinstance(target, float):
         return
     name = key.removesuffix(f"/{group}")
-    is_score = name.endswith(("heldout_accuracy", "heldout_r2"))
+    is_score = name.endswith(SCORES)
     if criterion.mode == "max" and is_score and target > 1:
         yield f"The target is {target:g}, but {name} is at most 1. For {target:g}%, divide by 100."
     elif criterion.mode == "max" and "loss" in name.lower():

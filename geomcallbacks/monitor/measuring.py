@@ -1,141 +1,157 @@
-"""Taking one step's measurements, for all the callbacks that are due."""
+"""Taking one step's measurements, for all the measures that are due."""
 
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from geomcallbacks.console import Console, describe_error
-from geomcallbacks.errors import SetupError
-from geomcallbacks.history import Curve, Entry, Measurement
-from geomcallbacks.measures.shared_pass import SharedPass
-from geomcallbacks.model.bound import Subject
-from geomcallbacks.model.ranks import Ranks
-
-if TYPE_CHECKING:
-    from geomcallbacks.measures.base import MeasuringCallback
-
-Columns = Mapping[str, Sequence[float]]
-Reading = tuple[str, float | Columns]
-"""A key with a number, which may be an ``Estimate``, or with the columns of a curve."""
+from geomcallbacks.console import Console
+from geomcallbacks.errors import MeasurementError, SetupError, describe_error
+from geomcallbacks.history import Curve, Measurement
+from geomcallbacks.measures import SharedPass
+from geomcallbacks.measures.base import BaseMeasure
+from geomcallbacks.model import BoundModel, Ranks
 
 _CURVE_DIGITS = 5
 
 
-class MeasurementError(RuntimeError):
-    """A callback with ``strict=True`` failed to measure."""
-
-
-@dataclass(frozen=True)
-class Failure:
-    callback: str
+class Failure(NamedTuple):
+    measure: int
     group: str
+    kind: str
     reason: str
     in_setup: bool
 
 
 @dataclass
 class Outcome:
+    """What the first rank sends to the others. It knows a measure by its index."""
+
     measurement: Measurement
     curves: list[Curve] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """By callback. A shared pass is split evenly among those that used it."""
+    seconds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """A shared pass is split evenly among the measures that used it."""
 
-    @property
-    def entries(self) -> list[Entry]:
-        return [*self.curves, self.measurement]
+
+def cohorts_of(measures: Sequence[BaseMeasure]) -> list[int]:
+    """Measures with long work of their own go alone, so that their time is told apart."""
+    return [index if measure.works_alone else -1 for index, measure in enumerate(measures)]
 
 
 class Measurer:
     """All ranks collect. The first one computes, and sends the outcome to the others."""
 
-    def __init__(self, due: Sequence["MeasuringCallback"], step: int, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        measures: Sequence[BaseMeasure],
+        step: int,
+        ranks: Ranks,
+        on_activity: Callable[[str], Any],
+    ) -> None:
+        self._measures, self._step, self._ranks, self._on_activity = (
+            measures,
+            step,
+            ranks,
+            on_activity,
+        )
         self._errors: list[Exception] = []
         self._outcome = Outcome(Measurement(step, {}))
-        self._due, self._step, self._ranks = due, step, ranks
 
-    def measure(self) -> Outcome:
-        # Callbacks with long work of their own go alone, so that their time is told apart.
-        cohorts: dict[tuple[Subject, str], list[MeasuringCallback]] = defaultdict(list)
-        for callback in self._due:
-            cohorts[callback.subject, callback.cohort].append(callback)
-        for (subject, _), callbacks in cohorts.items():
-            with subject.using_buffers(self._shared_buffers(subject)):
-                for group in subject.groups.values():
-                    self._measure_group(SharedPass(subject, group, self._step), callbacks)
-        return self._ranks.from_first(self._outcome)
+    def measure(self, due: Sequence[int]) -> Outcome:
+        passes: dict[tuple[BoundModel, int], list[int]] = defaultdict(list)
+        cohorts, ranks = cohorts_of(self._measures), self._ranks
+        for index in due:
+            passes[self._measures[index].model, cohorts[index]].append(index)
+        for (model, _), indices in passes.items():
+            # BatchNorm's statistics differ by rank, and the first rank's are those that get saved.
+            with model.using_buffers(ranks.from_first(model.buffers()) if ranks.size > 1 else {}):
+                for group in model.groups.values():
+                    self._measure_group(SharedPass(model, group, self._step), indices)
+        self._outcome = ranks.from_first(self._outcome)
+        return self._outcome
 
-    def report(self, outcome: Outcome, console: Console, first: bool) -> None:
-        """Raise for a mistake in the setup or a strict callback's failure. Warn of the rest."""
-        strict = {callback.label for callback in self._due if callback.strict}
-        for failure in outcome.failures:
-            text = (
-                f"{failure.callback} failed on group {failure.group!r} at step {self._step}: "
-                f"{failure.reason}"
-            )
-            if first and failure.in_setup:
+    def report(self, console: Console, first: bool) -> None:
+        """Raise for a mistake in the setup or a strict measure's failure. Warn of the rest."""
+        for index, group, kind, reason, in_setup in self._outcome.failures:
+            measure = self._measures[index]
+            text = f"{measure.label} failed on group {group!r} at step {self._step}: {reason}"
+            if first and in_setup:
                 raise SetupError(text)
-            if failure.callback in strict:
+            if measure.strict:
                 raise MeasurementError(text) from next(iter(self._errors), None)
             console.warn_once(
-                (failure.callback, failure.reason.partition(":")[0]),
+                (measure.label, kind),
                 f"{text}\nSuch failures leave gaps, with their reasons in "
                 "history.notes(key). Pass strict=True to raise instead.",
             )
 
-    def _shared_buffers(self, subject: Subject) -> dict[str, Tensor] | None:
-        """BatchNorm's statistics differ by rank, and the first rank's are those that get saved."""
-        return None if self._ranks.size == 1 else self._ranks.from_first(subject.buffers())
-
-    def _measure_group(self, shared: SharedPass, callbacks: list["MeasuringCallback"]) -> None:
-        ready = []
-        for callback in callbacks:
-            if shared.group.name in callback.groups:
-                with self._attempt(callback, shared):
-                    callback.request(shared)
-                    ready.append(callback)
+    def _measure_group(self, shared: SharedPass, indices: Sequence[int]) -> None:
+        group, ready = shared.group.name, []
+        for index in indices:
+            if group in self._measures[index].groups:
+                with self._attempt(index, group):
+                    self._measures[index].collect(shared)
+                    ready.append(index)
         began = time.perf_counter()
-        shared.run(self._ranks)
+        shared.run(self._ranks, self._on_activity)
         seconds = time.perf_counter() - began
-        for callback in ready if self._ranks.is_first else ():
-            self._outcome.seconds[callback.label] += seconds / len(ready)
-            with self._attempt(callback, shared):
-                for key, value in callback.measure(shared):
-                    self._record(callback.prefixed(key), value)
+        for index in ready if self._ranks.is_first else ():
+            measure = self._measures[index]
+            self._outcome.seconds[index] += seconds / len(ready)
+            with self._attempt(index, group):
+                for name, value in measure.compute(shared):
+                    self._record(measure.key(name, group), value)
+            self._leave_gaps(measure, group, "the measure yielded no value")
 
     @contextmanager
-    def _attempt(self, callback: "MeasuringCallback", shared: SharedPass) -> Iterator[None]:
-        began, group = time.perf_counter(), shared.group.name
+    def _attempt(self, index: int, group: str) -> Iterator[None]:
+        began, measure = time.perf_counter(), self._measures[index]
         try:
             yield
         except Exception as error:
-            in_setup = isinstance(error, SetupError)
+            in_setup, kind = isinstance(error, SetupError), type(error).__name__
             reason = str(error) if in_setup else describe_error(error)
-            self._outcome.failures.append(Failure(callback.label, group, reason, in_setup))
-            if callback.strict:  # otherwise its traceback would keep tensors alive
+            self._outcome.failures.append(Failure(index, group, kind, reason, in_setup))
+            if measure.strict:  # otherwise its traceback would keep tensors alive
                 self._errors.append(error)
-            measurement = self._outcome.measurement
-            for key in map(callback.prefixed, callback.keys(group)):
-                if key not in measurement.values:
-                    measurement.values[key], measurement.notes[key] = None, reason
-        self._outcome.seconds[callback.label] += time.perf_counter() - began
+            self._leave_gaps(measure, group, reason)
+        self._outcome.seconds[index] += time.perf_counter() - began
 
-    def _record(self, key: str, value: float | Columns) -> None:
-        if isinstance(value, Mapping):
-            columns = {name: list(map(_rounded, column)) for name, column in value.items()}
-            self._outcome.curves.append(Curve(self._step, key, columns))
-            return
+    def _leave_gaps(self, measure: BaseMeasure, group: str, reason: str) -> None:
+        measurement = self._outcome.measurement
+        for key in measure.keys(group):
+            if key not in measurement.values:
+                measurement.values[key], measurement.notes[key] = None, reason
+
+    def _record(self, key: str, value: Any) -> None:
+        self._on_activity(key)
+        try:
+            if isinstance(value, Mapping):
+                columns = {str(name): [*map(_rounded, column)] for name, column in value.items()}
+                self._outcome.curves.append(Curve(self._step, key, columns))
+                return
+            number = as_number(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise SetupError(
+                f"{key!r} must be one number, or a mapping of columns of numbers ({error})."
+            ) from error
         measurement, note = self._outcome.measurement, getattr(value, "note", None)
-        measurement.values[key] = float(value) if math.isfinite(value) else None
-        if note or not math.isfinite(value):
-            measurement.notes[key] = note or f"the value is {float(value)}"
+        measurement.values[key] = number if math.isfinite(number) else None
+        if note or not math.isfinite(number):
+            measurement.notes[key] = note or f"the value is {number}"
 
 
-def _rounded(value: float) -> float | None:
-    return float(f"{value:.{_CURVE_DIGITS}g}") if math.isfinite(value) else None
+def as_number(value: Any) -> float:
+    """Of a Python or NumPy number, or of a tensor with one element. Text is no number."""
+    if isinstance(value, str | bytes):
+        raise TypeError(f"{value!r} is text")
+    return float(value.item() if hasattr(value, "item") else value)
+
+
+def _rounded(value: Any) -> float | None:
+    number = as_number(value)
+    return float(f"{number:.{_CURVE_DIGITS}g}") if math.isfinite(number) else None

@@ -1,199 +1,224 @@
-"""One fit, as the callbacks of a Trainer share it."""
+"""The one way through: due, measure, record, detect, respond, write and publish."""
 
+import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-from lightning.pytorch import Trainer
 from torch.nn.parameter import is_lazy
 
-from geomcallbacks.console import Console, describe_error
+from geomcallbacks.console import Console
 from geomcallbacks.errors import SetupError
-from geomcallbacks.history import History, Info
-from geomcallbacks.integrations.lightning import trainer_facts
-from geomcallbacks.integrations.lightning.host import make_subject
+from geomcallbacks.history import History, Measurement
+from geomcallbacks.history.metrics import TITLES_TOPIC
+from geomcallbacks.measures.base import BaseMeasure, Observer
 from geomcallbacks.measures.schedules import Tick
-from geomcallbacks.model.ranks import Ranks
 
 from .archive import Archive
+from .binding import BoundMeasures
+from .host import Host
 from .measuring import Measurer
-from .pruning import is_pruning
+from .phase_detector import BoundDetector, PhaseDetector
 from .publisher import Publisher
-from .roster import Roster
-from .scheduler import Timetable
+from .scheduler import Scheduler
 
-if TYPE_CHECKING:
-    from geomcallbacks.integrations.lightning.hooks import RunCallback
-    from geomcallbacks.measures.base import MeasuringCallback
-
-CHECKPOINT_KEY = "geomcallbacks"
+STATE_KEY = "geomcallbacks"
+"""Under which a host keeps ``state_dict()`` in its checkpoints."""
 
 
-class Run:
-    """Drives the way through: due, measure, record, let the callbacks react, write and publish."""
+def as_observers(given: Any) -> list[Observer]:
+    """One measure or several, among which ``geometry_suite()`` may stand without its star."""
+    if isinstance(given, list | tuple):
+        return [observer for each in given for observer in as_observers(each)]
+    if not isinstance(given, Observer):
+        raise SetupError(
+            f"Expected measures or a PhaseDetector, as in geometry_suite(), not {given!r}. "
+            "FreezeLayers and other Lightning callbacks need Lightning's Trainer."
+        )
+    return [given]
+
+
+class Monitor:
+    """Runs measures and a detector on a host's model. Every rank makes the same calls.
+
+    A training loop calls ``start``, then ``advance`` after each batch, then ``finish``. Without
+    training there is ``open``, and then ``update`` for each set of weights.
+
+    Args:
+        archive: That of an earlier run, to go on with its history.
+    """
 
     def __init__(
-        self, trainer: Trainer, members: Sequence["RunCallback"], earlier: "Run | None"
+        self, host: Host, observers: Iterable[Observer], archive: Archive | None = None
     ) -> None:
-        self.trainer = trainer
-        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
-        self.console = Console(self.ranks.is_first)
-        self.folder: str | None = None
-        self.started = self.waiting = False
-        self.members = [member for member in members if not member.gives_way(members)]
-        self._listeners = members
-        self._archive: Archive = earlier._archive if earlier else Archive(self.console)
+        self.host, self.console = host, Console(host.ranks.is_first)
+        self.observers = list({id(each): each for each in observers}.values())
+        self.measures = BoundMeasures([m for m in self.observers if isinstance(m, BaseMeasure)])
+        self.archive = archive or Archive(self.console)
+        self.is_running = self.is_waiting = False
+        self.on_activity: Callable[[str], Any] = lambda _: None
+        self._detector: BoundDetector | None = None
         self._step: int | None = None
-        self._logger_step = 0
-        self._costs: dict[str, float] = {}
+        self._seconds: defaultdict[int, float] = defaultdict(float)
+        self._unpaid = 0.0
 
     @property
     def history(self) -> History:
-        return self._archive.history
+        """The records of the whole run, those before a resume included."""
+        return self.archive.history
 
-    def load_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
-        if self.started:  # a tuner has tried something without us, and is undoing it
-            return
-        self._archive = Archive(self.console)
-        if state := checkpoint.get(CHECKPOINT_KEY):
-            self._archive.load_state(state)
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint needs to resume: builtins alone. It waits for no other rank."""
+        return self.archive.state(self.host.ranks.is_first) | {"step": self._step}
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """Before ``start``. ``None`` stands for a checkpoint that was saved without measuring."""
+        self.archive, self._step = Archive(self.console), None
+        if state:
+            self.archive.load_state(state)
             self._step = state["step"]
 
-    def save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        for member in self.members if self.started else ():
-            with self.guarded(type(member).__name__, member.strict):
-                member.before_checkpoint(self)
-        checkpoint[CHECKPOINT_KEY] = self._archive.state() | {"step": self._step}
+    def open(self) -> None:
+        """Find the history and bind the measures. Whatever is wrong with the setup raises here."""
+        host, began, step = self.host, time.perf_counter(), self.host.current_step()
+        settings = self._chosen_detector()
+        self.archive.open(self._chosen_folder(), host)
+        self.measures.bind(host, self.history)
+        for observer in self.observers:
+            observer.history = self.history
+        self._scheduler = Scheduler(self.measures.active, step, began, host.ranks)
+        self._publisher = Publisher(host, self.history, self.console)
+        if self.measures.inferred:
+            self.console.say(self.measures.describe(), once=True)
+            self.archive.note(step, "inferred", {"held_out": self.measures.inferred})
+        if declared := self.measures.declared():
+            self.archive.note(step, TITLES_TOPIC, declared)
+        if settings:
+            produced = dict.fromkeys(self.measures.owners)
+            self._detector = settings.bound = settings.bind(
+                produced, host, self.archive, self.console
+            )
+            self._publisher.foreign.update(self._detector.followed)
+        self._is_strict = bool(settings and settings.strict)
+        self._scheduler.charge({}, time.perf_counter() - began)
+        self.is_running = True
 
     def start(self) -> None:
-        """Everything that can be wrong with the configuration raises here."""
-        trainer, began = self.trainer, time.perf_counter()
+        """Open, and take the first measurement. Nothing is written or sent until ``update``."""
+        module = self.host.module
         # Running a lazy module would initialise it, which is for training's first batch to do.
-        module = trainer.lightning_module
-        self.waiting = not self.waiting and any(
-            map(is_lazy, [*module.parameters(), *module.buffers()])
-        )
-        if self.waiting:
+        has_lazy = any(map(is_lazy, [*module.parameters(), *module.buffers()]))
+        self.is_waiting = has_lazy and not self.is_waiting
+        if self.is_waiting:
             return
-        measuring = [callback for member in self.members for callback in member.measures()]
-        self.roster = Roster(measuring, partial(make_subject, trainer, module))
-        self.timetable = Timetable(self.roster.active, trainer.global_step, began, self.ranks)
-        self._open_history()
-        self.publisher = Publisher(trainer, self.history, self.console)
-        self._logger_step = max(0, trainer_facts.logger_step(trainer) - 1)
-        monitored = trainer_facts.monitored_keys(trainer) & self.roster.owners.keys()
-        self._monitored = [self.roster.owners[key] for key in monitored]
-        if measuring:
-            self.console.say(self.roster.describe())
-            self.note("inferred", {"held_out": self.roster.inferred})
-        for member in self.members:
-            member.on_run_start(self)
-        self.publisher.restore_monitored()
-        self.timetable.charge({}, time.perf_counter() - began)
-
+        self.open()
+        self._publisher.show_latest()
+        step = self.host.current_step()
         # A checkpoint may have been saved between a step and its measurement.
-        previous = trainer.global_step if self._step is None else self._step
-        self._step, self.started = trainer.global_step, True
-        new = [callback for callback in self.roster.active if callback.measured_at is None]
-        self.advance([*new, *self.timetable.due(Tick(previous, self._step))], first=True)
+        tick, self._step = Tick(step if self._step is None else self._step, step), step
+        new = [measure for measure in self.measures.active if measure.measured_at is None]
+        self.measure([*new, *self._scheduler.due(tick)], first=True)
 
-    def after_batch(self, batch_index: int) -> None:
-        trainer = self.trainer
-        ends_epoch = trainer_facts.ends_epoch(trainer, batch_index)
-        epochs = trainer.current_epoch + 1 if ends_epoch else None
-        tick = Tick(self._step or 0, trainer.global_step, epochs)
-        if tick.step > tick.previous:
-            self._step, self._logger_step = tick.step, trainer_facts.logger_step(trainer)
-        due = self.timetable.due(tick)
-        if trainer_facts.ends_training(trainer, tick.finished_epochs):
-            due = self.roster.active
-        elif ends_epoch and not trainer.enable_validation:
-            due = due + self._monitored
-        self.advance(due)
+    def advance(self, finished_epochs: int | None = None, also: Sequence[BaseMeasure] = ()) -> None:
+        """After a batch or an epoch: measure what is due, and update."""
+        if self.is_waiting:
+            self.start()
+        tick = Tick(self._step or 0, self.host.current_step(), finished_epochs)
+        self._step = tick.step
+        self.update([*self._scheduler.due(tick), *also])
 
-    def before_validation(self) -> None:
-        """A stale value would use up a monitor's patience, or pick the wrong checkpoint."""
-        self.advance(self._monitored)
+    def measure(self, due: Sequence[BaseMeasure] | None = None, first: bool = False) -> None:
+        """Record these measures or all, unless they have been at this step.
 
-    def finish(self) -> None:
-        self.advance(self.roster.active)
-        for member in self.members:
-            with self.guarded(type(member).__name__, member.strict):
-                member.on_run_end(self)
-        with self.guarded("Publishing"):
-            self.publisher.finish(self.timetable.has_budget)
-        self.close()
+        At the ``first`` measurement a mistake in the setup is an error, and not a gap.
+        """
+        active, step, began = self.measures.active, self.host.current_step(), time.perf_counter()
+        wanted = set(map(id, active if due is None else due))
+        indices = [n for n, m in enumerate(active) if id(m) in wanted and m.measured_at != step]
+        if not indices:
+            return
+        measurer = Measurer(active, step, self.host.ranks, self.on_activity)
+        outcome = measurer.measure(indices)
+        measurer.report(self.console, first)
+        for curve in outcome.curves:
+            self.history.add(curve)
+        self.history.add(outcome.measurement)
+        for index, seconds in outcome.seconds.items():
+            self._seconds[index] += seconds
+        self._unpaid += time.perf_counter() - began
 
-    def close(self) -> None:
-        self.started = False
-        self._archive.write(final=True)
-        if self.ranks.is_first and trainer_facts.is_spawned(self.trainer):
-            for member in self._listeners:
-                member.handover.leave(self.history)
+    def update(self, due: Sequence[BaseMeasure] = ()) -> None:
+        """Measure these, let the detector respond, and write and publish whatever is new."""
+        if not self.is_running:
+            return
+        self.measure(due)
+        began, unpaid = time.perf_counter(), self._unpaid
+        with self.console.guarded("PhaseDetector", self._is_strict):
+            self.record_logged()
+            if self._detector:
+                self._detector.update(self.measure)
+                self._detector.warn_of_missing(self.host, final=False)
+        if not self._publisher.has_news:
+            return
+        self.archive.write()
+        active = self.measures.active
+        costs = {f"measuring_seconds/{active[n].label}": s for n, s in self._seconds.items()}
+        with self.console.guarded("Publishing"):
+            self._publisher.publish(costs if self.host.is_training else {})
+        self._scheduler.charge(self._seconds, unpaid + time.perf_counter() - began)
+        self._seconds, self._unpaid = defaultdict(float), 0.0
 
-    def advance(self, due: Iterable["MeasuringCallback"] = (), first: bool = False) -> None:
-        """Measure those that haven't been at this step, and deal with whatever is new."""
-        began, known = time.perf_counter(), len(self.history.entries)
-        seconds = self.measure(due, first)
-        for member in self.members:
-            with self.guarded(type(member).__name__, member.strict):
-                member.on_run_update(self)
-        if first or len(self.history.entries) > known:
-            self._archive.write()
-            with self.guarded("Publishing"):
-                self.publisher.publish(self._logger_step, self._costs)
-            self._costs = {}
-            self.timetable.charge(seconds, time.perf_counter() - began)
+    def record_logged(self) -> None:
+        """Copy the user's own metrics into the history. Those that are followed are rank 0's."""
+        followed = self._detector.followed if self._detector else ()
+        logged = self.host.take_logged(followed)
+        logged = self.host.ranks.from_first(logged) if followed else logged
+        if logged := {k: v for k, v in logged.items() if k not in self.measures.owners}:
+            notes = {k: "logged as NaN or infinity" for k in logged if not math.isfinite(logged[k])}
+            values = {key: None if key in notes else value for key, value in logged.items()}
+            self.history.add(Measurement(self.host.current_step(), values, notes))
+            self._publisher.foreign.update(values)
 
-    def measure(self, due: Iterable["MeasuringCallback"], first: bool = False) -> dict[str, float]:
-        """Add one measurement to the history, and return the seconds that each callback took."""
-        step, wanted = self.trainer.global_step, set(due)
-        callbacks = [c for c in self.roster.active if c in wanted and c.measured_at != step]
-        if not callbacks:
-            return {}
-        measurer = Measurer(callbacks, step, self.ranks)
-        outcome = measurer.measure()
-        measurer.report(outcome, self.console, first)
-        for entry in outcome.entries:
-            self.history.add(entry)
-        self._costs |= {f"measuring_seconds/{name}": s for name, s in outcome.seconds.items()}
-        return outcome.seconds
-
-    def write(self) -> None:
-        self._archive.write()
-
-    @contextmanager
-    def guarded(self, action: str, strict: bool = False) -> Iterator[None]:
-        """An error in this block is a warning, once, and training goes on."""
+    def finish(self, measure: bool = True) -> None:
+        """Take the last measurement, sum up, and draw the last figures."""
+        if not self.is_running:
+            return
         try:
-            yield
-        except Exception as error:
-            if strict or is_pruning(error):
-                raise
-            self.console.warn_once(
-                action, f"{action} failed ({describe_error(error)}). Training goes on."
-            )
+            self.update(self.measures.active if measure else ())
+            with self.console.guarded("PhaseDetector", self._is_strict):
+                if self._detector:
+                    self._detector.warn_of_missing(self.host, final=True)
+                    self._detector.finish()
+            with self.console.guarded("Publishing"):
+                self._publisher.finish(budgeted=self._scheduler.allowance is not None)
+        finally:
+            self.shut_down()
 
-    def note(self, topic: str, data: dict[str, Any]) -> None:
-        """Record facts about the run, unless they are the latest on their topic already."""
-        earlier = self.history.info(topic)
-        if not earlier or earlier[-1].data != data:
-            self.history.add(Info(self.trainer.global_step, topic, data))
+    def shut_down(self) -> None:
+        """Write and send what is pending. It waits for no other rank, so it can follow an error."""
+        self.is_running = False
+        self.archive.write(final=True)
+        if self._detector:
+            self._detector.responder.close()
 
-    def _open_history(self) -> None:
-        trainer = self.trainer
-        chosen = {os.fspath(m.dirpath) for m in self.members if m.dirpath is not None}
+    def _chosen_detector(self) -> PhaseDetector | None:
+        detectors = [each for each in self.observers if isinstance(each, PhaseDetector)]
+        chosen = [each for each in detectors if not each.is_default] or detectors[:1]
         if len(chosen) > 1:
             raise SetupError(
-                f"The callbacks share one history, but name several folders: {sorted(chosen)}. "
+                "A run takes one PhaseDetector. To follow several metrics, give behavior a "
+                "mapping from group to metric."
+            )
+        return next(iter(chosen), None)
+
+    def _chosen_folder(self) -> str | None:
+        named = {os.fspath(each.dirpath) for each in self.observers if each.dirpath is not None}
+        if len(named) > 1 and self.host.is_training:
+            raise SetupError(
+                f"The callbacks share one history, but name several folders: {sorted(named)}. "
                 "Give dirpath to one of them."
             )
-        if self.ranks.is_first and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self.folder = chosen.pop() if chosen else trainer_facts.log_folder(trainer)
-        checkpoint = os.fspath(trainer.ckpt_path) if trainer.ckpt_path else None
-        self._archive.open(self.folder, checkpoint, self.ranks)
-        for member in self._listeners:
-            member.history = self.history
+        writes = self.host.is_training and self.host.ranks.is_first
+        return self.host.folder(next(iter(named), None)) if writes else None

@@ -2,49 +2,35 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from jsonargparse.typing import SecretStr
-from lightning.pytorch import LightningModule, Trainer
 
+from geomcallbacks.checks import is_within, require
+from geomcallbacks.console import Console
 from geomcallbacks.detection import Forecast, replay, summarize
 from geomcallbacks.detection.comparison import Roadmap
 from geomcallbacks.detection.detector import TOPIC, Plan
 from geomcallbacks.detection.forecast.model import as_forecaster
 from geomcallbacks.detection.recorder import Recorder
-from geomcallbacks.detection.settings import Criterion, Mode, Target, Wiring
-from geomcallbacks.errors import SetupError
+from geomcallbacks.detection.settings import BEHAVIOR, CHANCE, SIGNAL, Criterion, Mode, Target, wire
+from geomcallbacks.errors import SetupError, near_matches
 from geomcallbacks.history import Event, History
-from geomcallbacks.integrations.lightning import trainer_facts
-from geomcallbacks.integrations.lightning.hooks import RunCallback
+from geomcallbacks.history.metrics import SCORES, groups_of
+from geomcallbacks.measures.base import Observer
 from geomcallbacks.reporting.terminal import closing_table
 
 from .alerts import check_webhook
-from .followed import Followed, check_chance
-from .goals import check_direction, check_goals, describe_levels
-from .monitor import Run
+from .archive import Archive
+from .goals import check_direction, check_goals, metric_names, require_measured
+from .host import Host
 from .responses import Kinds, Responder, Responses, StopRule, event_kinds
 
 
-@dataclass
-class _Following:
-    plan: Plan
-    followed: Followed
-    recorder: Recorder
-    responder: Responder
-    introduced: bool = False
-
-    def describe(self, history: History) -> str:
-        line, horizon = f"PhaseDetector follows {self.followed.describe()}", self.plan.horizon
-        if (levels := describe_levels(self.plan, history)) is None:
-            return f"{line}, so there is no forecast"
-        until = f"step {horizon}" if horizon else "no known last step, so no forecast"
-        return f"{line}; target: {levels}; horizon: {until}"
-
-
-class PhaseDetector(RunCallback):
+@dataclass(eq=False, kw_only=True)
+class PhaseDetector(Observer):
     """Follows every group, reports its events, forecasts its acquisition, and can alert or stop.
 
     Args:
@@ -56,66 +42,67 @@ class PhaseDetector(RunCallback):
         chance: A number, a mapping by group, or ``"auto"``: measured, or 0 for your own metric.
         patience: How many times in a row that must hold.
         mode: With ``"min"``, the behaviour must fall to the target, as suits a loss.
-        horizon: The step by which acquisition is forecast. ``"auto"`` is the Trainer's last.
+        horizon: The step by which acquisition is forecast. ``"auto"`` is the run's last.
         forecaster: A file from ``geomcallbacks backtest --fit``, in place of the bundled one.
         reference: A smaller model's ``History``, or its path, as a ``roadmap`` for this run.
         stop_on: Event kinds on which to save a checkpoint and stop, once ``min_steps`` allows.
         stop_groups: Whose events that takes: ``"all"``, ``"any"``, or all of some named groups.
         checkpoint_on: Event kinds on which to save a checkpoint.
-        alert_on: Event kinds to send to the webhook and, with a ``WandbLogger``, as W&B alerts.
+        alert_on: Event kinds to send to the webhook and, with a W&B logger, as W&B alerts.
         webhook: A URL that takes JSON, such as Slack's.
         on_event: Called with each ``Event``, on the first rank. It may raise ``TrialPruned``.
         dirpath: Where the run's ``geometry.jsonl`` goes, instead of the logger's folder.
         strict: Let an error in ``on_event`` or in saving end the run.
     """
 
-    def __init__(
-        self,
-        *,
-        signal: str | None = "rankme",
-        behavior: str | Mapping[str, str] | None = "heldout_accuracy",
-        target: Target | None = None,
-        threshold: float | None = None,
-        chance: Literal["auto"] | float | Mapping[str, float] = "auto",
-        patience: int = 3,
-        mode: Mode = "max",
-        horizon: Literal["auto"] | int | None = "auto",
-        forecaster: str | os.PathLike[str] | None = None,
-        reference: str | os.PathLike[str] | History | None = None,
-        stop_on: Kinds = None,
-        stop_groups: str | Sequence[str] = "all",
-        checkpoint_on: Kinds = None,
-        alert_on: Kinds = ("precursor", "acquired", "stalled"),
-        webhook: SecretStr | str | None = None,
-        on_event: Callable[[Event], Any] | None = None,
-        dirpath: str | None = None,
-        strict: bool = False,
-    ) -> None:
-        super().__init__(dirpath, strict)
-        if horizon not in ("auto", None) and not (isinstance(horizon, int | float) and horizon > 0):
-            raise SetupError(f"horizon must be 'auto', None or a positive step, not {horizon!r}.")
-        if on_event is not None and not callable(on_event):
-            raise SetupError(f"on_event must be a function that takes an Event, not {on_event!r}.")
-        self.signal, self.behavior, self.horizon = signal, behavior, horizon
-        self.chance = check_chance(chance)
-        self.criterion = Criterion().changed(threshold, patience, mode, target)
-        self.forecaster = as_forecaster(forecaster)
-        check_direction(behavior, self.criterion)
+    signal: str | None = "rankme"
+    behavior: str | Mapping[str, str] | None = "heldout_accuracy"
+    target: Target | None = None
+    threshold: float | None = None
+    chance: Literal["auto"] | float | Mapping[str, float] = "auto"
+    patience: int = 3
+    mode: Mode = "max"
+    horizon: Literal["auto"] | int | None = "auto"
+    forecaster: str | os.PathLike[str] | None = None
+    reference: str | os.PathLike[str] | History | None = None
+    stop_on: Kinds = None
+    stop_groups: str | Sequence[str] = "all"
+    checkpoint_on: Kinds = None
+    alert_on: Kinds = ("precursor", "acquired", "stalled")
+    webhook: SecretStr | str | None = None
+    on_event: Callable[[Event], Any] | None = None
+    dirpath: str | None = None
+    strict: bool = False
+
+    is_default = False
+    """True for the suite's, which stands back if there is another."""
+    _forecaster = None
+
+    def check_settings(self) -> None:
+        holds = self.horizon in ("auto", None, math.inf) or is_within(self.horizon, 1e-300)
+        require("horizon", self.horizon, holds, "'auto', None or a positive step")
+        holds = self.on_event is None or callable(self.on_event)
+        require("on_event", self.on_event, holds, "a function that takes an Event")
+        for level in self.chance.values() if isinstance(self.chance, Mapping) else [self.chance]:
+            holds = level == "auto" or is_within(level, 0, 1)
+            require("chance", level, holds, "'auto' or a number in [0, 1)")
+        self.criterion = Criterion().changed(self.threshold, self.patience, self.mode, self.target)
+        check_direction(self.behavior, self.criterion)
+        self._forecaster = as_forecaster(self.forecaster)
         self.responses = Responses(
-            on_event,
-            StopRule(event_kinds("stop_on", stop_on), stop_groups),
-            event_kinds("checkpoint_on", checkpoint_on),
-            event_kinds("alert_on", alert_on),
-            strict,
+            self.on_event,
+            StopRule(event_kinds("stop_on", self.stop_on), self.stop_groups),
+            event_kinds("checkpoint_on", self.checkpoint_on),
+            event_kinds("alert_on", self.alert_on),
+            self.strict,
         )
-        url = webhook.get_secret_value() if isinstance(webhook, SecretStr) else webhook
-        self._webhook = None if url is None else SecretStr(check_webhook(url))
-        if isinstance(reference, str | os.PathLike):
-            reference = History.load(reference)
+        url = (
+            self.webhook.get_secret_value() if isinstance(self.webhook, SecretStr) else self.webhook
+        )
+        self.webhook = self._webhook = None if url is None else SecretStr(check_webhook(url))
+        given = self.reference
+        reference = History.load(given) if isinstance(given, str | os.PathLike) else given
         self._roadmap = None if reference is None else Roadmap(reference)
-        self._following: _Following | None = None
-        self.is_default = False
-        """True for the suite's, which stands back if the Trainer has another."""
 
     @property
     def events(self) -> list[Event]:
@@ -125,69 +112,47 @@ class PhaseDetector(RunCallback):
     @property
     def forecasts(self) -> list[Forecast]:
         """One for each reading of a group's behaviour, until its task is acquired."""
-        if self._following:
-            return list(self._following.recorder.detector.forecasts)
-        return replay(self.history, forecaster=self.forecaster).forecasts
+        if self.bound:
+            return list(self.bound.recorder.detector.forecasts)
+        return replay(self.history, forecaster=self._forecaster).forecasts
 
     @property
     def roadmap(self) -> dict[str, float]:
         """The step at which each open task should come, by the reference at this run's pace."""
         return self._roadmap.expected(self.events) if self._roadmap else {}
 
-    def plan(self, wirings: Mapping[str, Wiring], last_step: int | None) -> Plan:
-        """For these groups, in a run whose last step is ``last_step`` if that is known."""
+    def bind(
+        self, produced: Collection[str], host: Host, archive: Archive, console: Console
+    ) -> "BoundDetector":
+        """Follow one run, whose measures record the keys in ``produced``."""
+        behavior = dict(self.behavior) if isinstance(self.behavior, Mapping) else self.behavior
+        if behavior == SCORES[0]:
+            behavior = next((name for name in SCORES if groups_of(name, produced)), None)
+        names = [self.signal, *(behavior.values() if isinstance(behavior, dict) else [behavior])]
+        plan = self._plan(produced, behavior, host.horizon())
+        if host.is_training:
+            for name in names:
+                require_measured(name, produced)
+            for doubt in check_goals(plan, self.responses.stop, archive.history):
+                console.warn_once(doubt, doubt)
+            self._announce_roadmap(plan, console)
+        data = plan.as_data() | {"names": {SIGNAL: self.signal, BEHAVIOR: behavior}}
+        archive.note(host.current_step(), TOPIC, data)
+        url = self._webhook and self._webhook.get_secret_value()
+        responder = Responder(self.responses, url or None, plan.wirings, host, archive, console)
+        recorder = Recorder(archive.history, plan, as_forecaster(self._forecaster), self._roadmap)
+        named = list(dict.fromkeys(filter(None, names)))
+        return BoundDetector(plan, named, produced, recorder, responder, archive.history, console)
+
+    def _plan(self, produced: Collection[str], behavior: Any, last_step: int | None) -> Plan:
+        wirings = wire(produced, self.signal, behavior, self.chance)
+        for group in self.chance.keys() - wirings if isinstance(self.chance, Mapping) else ():
+            raise SetupError(f"chance has no group {group!r}. {near_matches(group, wirings)}")
         horizon = last_step if self.horizon == "auto" else self.horizon
         known = int(horizon) if horizon and math.isfinite(horizon) else None
-        return Plan(wirings, self.criterion, known, self.forecaster.identity)
+        return Plan(wirings, self.criterion, known, as_forecaster(self._forecaster).identity)
 
-    def recorder(self, history: History, plan: Plan) -> Recorder:
-        return Recorder(history, plan, self.forecaster, self._roadmap)
-
-    def gives_way(self, members: Sequence[RunCallback]) -> bool:
-        detectors = [member for member in members if isinstance(member, PhaseDetector)]
-        return self.is_default and self is not min(detectors, key=lambda each: each.is_default)
-
-    def on_run_start(self, run: Run) -> None:
-        if sum(isinstance(member, PhaseDetector) for member in run.members) > 1:
-            raise SetupError(
-                "A Trainer takes one PhaseDetector. To follow several metrics, give behavior a "
-                "mapping from group to metric."
-            )
-        followed = Followed(run, self.signal, self.behavior, self.chance)
-        plan = self.plan(followed.wirings, trainer_facts.last_step(run.trainer))
-        for doubt in check_goals(plan, self.responses.stop, run.history):
-            run.console.warn_once(doubt, doubt)
-        self._announce_roadmap(run, plan)
-        url = self._webhook.get_secret_value() if self._webhook else None
-        responder = Responder(run, self.responses, plan.wirings, url)
-        self._following = _Following(plan, followed, self.recorder(run.history, plan), responder)
-        run.note(TOPIC, plan.as_data() | {"names": followed.names})
-
-    def on_run_update(self, run: Run) -> None:
-        assert self._following
-        if not self._following.introduced:  # only now is a measured chance level known
-            self._following.introduced = True
-            run.console.say(self._following.describe(run.history))
-        self._following.followed.record_logged()
-        self._following.responder.respond(self._following.recorder.catch_up())
-
-    def before_checkpoint(self, run: Run) -> None:
-        assert self._following
-        self._following.followed.record_logged()
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_validation_end(trainer, pl_module)
-        if self._following and self._run and self._run.started:
-            self._following.followed.validations += 1
-
-    def on_run_end(self, run: Run) -> None:
-        assert self._following
-        self._following.followed.warn_of_missing()
-        self._following.responder.close()
-        if summaries := summarize(run.history):
-            run.console.say(closing_table(summaries))
-
-    def _announce_roadmap(self, run: Run, plan: Plan) -> None:
+    def _announce_roadmap(self, plan: Plan, console: Console) -> None:
         if self._roadmap is None:
             return
         if not plan.wirings.keys() & set(self._roadmap.groups):
@@ -197,7 +162,60 @@ class PhaseDetector(RunCallback):
             )
         order = ", ".join(f"{group} ({step:.0f})" for group, step in self.roadmap.items())
         never = ", ".join(self._roadmap.never) or "none"
-        run.console.say(f"Expected from the reference: {order or 'none'}. It never got: {never}.")
+        text = f"Expected from the reference: {order or 'none'}. It never got: {never}."
+        console.say(text, once=True)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_following": None}
+
+@dataclass
+class BoundDetector:
+    """A PhaseDetector in one run."""
+
+    plan: Plan
+    names: Sequence[str]
+    produced: Collection[str]
+    recorder: Recorder
+    responder: Responder
+    history: History
+    console: Console
+
+    def __post_init__(self) -> None:
+        keys = (key for wiring in self.plan.wirings.values() for key in wiring.keys.values())
+        self.followed = [key for key in dict.fromkeys(keys) if key not in self.produced]
+        """The keys that the user has to log."""
+        self._is_introduced = False
+
+    def update(self, measure_all: Callable[[], None]) -> None:
+        if not self._is_introduced:  # only now is a measured chance level known
+            self._is_introduced = True
+            self.console.say(f"PhaseDetector follows {self._describe()}")
+        self.responder.respond(self.recorder.catch_up(), measure_all)
+
+    def warn_of_missing(self, host: Host, final: bool) -> None:
+        missing = [key for key in self.followed if key not in self.history]
+        if missing and (names := host.logged_names(final)) is not None:
+            logged = [name for name in names if name not in self.history or name in self.followed]
+            self.console.warn_once(
+                "missing metric",
+                f"PhaseDetector follows {', '.join(map(repr, missing))}, which nothing has logged. "
+                f"You log: {', '.join(logged) or 'nothing'}. "
+                f"The callbacks record: {metric_names(self.produced)}.",
+            )
+
+    def finish(self) -> None:
+        if summaries := summarize(self.history):
+            self.console.say(closing_table(summaries))
+
+    def _describe(self) -> str:
+        plan = self.plan
+        tasks = {group: w for group, w in plan.wirings.items() if BEHAVIOR in w.keys}
+        if not tasks:
+            return f"{', '.join(self.names)} alone, and no behaviour, so there is no forecast"
+        chances = {"measured" if CHANCE in w.keys else f"{w.chance:g}" for w in tasks.values()}
+        levels = sorted(plan.level(group, self.history) for group in tasks)
+        span = dict.fromkeys(f"{level:.4g}" for level in (levels[0], levels[-1]))
+        side = "at most" if plan.criterion.mode == "min" else "at least"
+        until = f"step {plan.horizon}" if plan.horizon else "no known last step, so no forecast"
+        return (
+            f"{' and '.join(self.names)}; chance: {', '.join(sorted(chances))}; target: {side} "
+            f"{' to '.join(span)}{', by group' * (len(span) > 1)}; horizon: {until}"
+        )

@@ -1,54 +1,47 @@
-"""Sending what is new to the loggers, the progress bar and ``trainer.callback_metrics``."""
+"""Sending what is new in a history to the host, its loggers and their dashboards."""
 
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-import torch
-from lightning.pytorch import Trainer
+from geomcallbacks.console import Console
+from geomcallbacks.history import History, Measurement
+from geomcallbacks.model.randomness import private_randomness
+from geomcallbacks.reporting.dashboards.board import Board
 
-from geomcallbacks.console import Console, describe_error
-from geomcallbacks.history import Entry, History, Measurement
-from geomcallbacks.integrations.lightning.progress_bar import show_phase
-from geomcallbacks.integrations.lightning.trainer_facts import loggers_of_kind
+from .host import Host
 
 if TYPE_CHECKING:
-    from geomcallbacks.reporting.dashboards.board import Board
     from geomcallbacks.reporting.dashboards.refreshing import Dashboards
 
 
 class Publisher:
-    """Publishes what was added to a history since the last call."""
+    """Publishes what was added to a history since the last call.
 
-    def __init__(self, trainer: Trainer, history: History, console: Console) -> None:
-        self._trainer, self._history, self._console = trainer, history, console
-        self._published = len(history.entries)
+    Attributes:
+        foreign: Keys that the user logs. They are in the history, but not ours to publish.
+    """
+
+    def __init__(self, host: Host, history: History, console: Console) -> None:
         self.foreign: set[str] = set()
-        """Keys that the user logs. They are in the history, but not ours to publish."""
-        self._logger_step = 0
-        self._is_fit = trainer.state.fn == "fit"
-        self._dashboards = self._open_dashboards() if self._is_fit and console.speaks else None
+        self._host, self._history, self._console = host, history, console
+        self._published = len(history.entries)
+        self._dashboards: Dashboards | None = None
+        self._wants_dashboards = host.is_training and host.ranks.is_first
 
-    def restore_monitored(self) -> None:
-        """Checkpoints don't keep ``callback_metrics``, and a monitor raises on a missing key."""
+    @property
+    def has_news(self) -> bool:
+        return len(self._history.entries) > self._published
+
+    def show_latest(self) -> None:
+        """After a resume, the loop's own monitors would otherwise miss their keys."""
         keys = [key for key in self._history.keys() if key not in self.foreign]  # noqa: SIM118
-        self._offer({key: last[1] for key in keys if (last := self._history.last(key))})
+        latest = {key: last[1] for key in keys if (last := self._history.last(key))}
+        self._host.show(latest, self._history)
 
-    def publish(self, logger_step: int, costs: Mapping[str, float]) -> None:
-        entries = self._history.entries[self._published :]
+    def publish(self, costs: Mapping[str, float]) -> None:
+        host, entries = self._host, self._history.entries[self._published :]
         self._published += len(entries)
-        self._logger_step = logger_step
-        self._publish_values(entries, costs)
-        if self._is_fit:
-            show_phase(self._trainer, self._history)
-        if self._dashboards:
-            self._dashboards.update(logger_step)
-
-    def finish(self, budgeted: bool = False) -> None:
-        """Called once, after the last values were published."""
-        if self._dashboards:
-            self._dashboards.finish(self._logger_step, budgeted)
-
-    def _publish_values(self, entries: Sequence[Entry], costs: Mapping[str, float]) -> None:
         values = {
             key: value
             for entry in entries
@@ -56,44 +49,39 @@ class Publisher:
             for key, value in entry.values.items()
             if value is not None and key not in self.foreign
         }
-        if not values:
-            return
-        self._offer(values)
-        for logger in self._trainer.loggers:
-            try:
-                # Not self.log: log_every_n_steps would drop, shift or repeat sparse values.
-                logger.log_metrics({**values, **costs}, step=self._logger_step)
-            except Exception as error:
-                name = type(logger).__name__
-                self._console.warn_once(
-                    ("logger", name),
-                    f"{name} refused the measurements ({describe_error(error)}). "
-                    "They are still in the history.",
-                )
+        host.show(values, self._history)
+        for logger in host.loggers() if values and host.ranks.is_first else ():
+            advice = "The measurements are still in the history."
+            with self._console.guarded(f"Logging to {logger.name}", advice=advice):
+                logger.log({**values, **costs}, host.logger_step())
+        if self._wants_dashboards:
+            self._wants_dashboards, advice = False, "The loggers get no figures or tables."
+            with self._console.guarded("Opening the dashboards", advice=advice):
+                self._dashboards = self._open_dashboards()
+        if self._dashboards:
+            # W&B's client draws the jitter of its retries from the global generator.
+            with private_randomness(secrets.randbits(32)):
+                self._dashboards.update(host.logger_step())
+
+    def finish(self, budgeted: bool) -> None:
+        if self._dashboards:
+            with private_randomness(secrets.randbits(32)):
+                self._dashboards.finish(self._host.logger_step(), budgeted)
 
     def _open_dashboards(self) -> "Dashboards | None":
         """Nothing is imported for a logger that the user doesn't have."""
         boards: list[Board] = []
-        try:
-            for logger in loggers_of_kind(self._trainer, "TensorBoardLogger"):
+        for logger in self._host.loggers():
+            if logger.kind == "tensorboard":
                 from geomcallbacks.reporting.dashboards.tensorboard import TensorBoard
 
                 boards.append(TensorBoard(logger))
-            for logger in loggers_of_kind(self._trainer, "WandbLogger"):
+            elif logger.kind == "wandb":
                 from geomcallbacks.reporting.dashboards.wandb import WeightsAndBiases
 
                 boards.append(WeightsAndBiases(logger))
-            if boards:
-                from geomcallbacks.reporting.dashboards.refreshing import Dashboards
+        if not boards:
+            return None
+        from geomcallbacks.reporting.dashboards.refreshing import Dashboards
 
-                return Dashboards(boards, self._history, self._console)
-        except Exception as error:  # such as a matplotlib that doesn't import
-            self._console.warn_once(
-                "dashboards", f"The loggers get no figures or tables ({describe_error(error)})."
-            )
-        return None
-
-    def _offer(self, values: Mapping[str, float]) -> None:
-        # Not the public property, which computes the user's pending metrics and may synchronise.
-        offered = self._trainer._logger_connector._callback_metrics
-        offered.update(zip(values, torch.tensor(list(values.values())), strict=True))
+        return Dashboards(boards, self._history, self._console)

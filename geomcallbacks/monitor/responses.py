@@ -1,21 +1,20 @@
-"""What PhaseDetector does about events: call back, alert, save a checkpoint and stop."""
+"""What is done about events: calling back, alerting, saving a checkpoint and stopping."""
 
-import os
 import posixpath
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from geomcallbacks.console import Console
 from geomcallbacks.detection.phases import is_stalled
 from geomcallbacks.detection.settings import EVENT_KINDS
-from geomcallbacks.errors import SetupError, near_matches
+from geomcallbacks.errors import SetupError, is_meant_to_end_the_run, near_matches
 from geomcallbacks.history import Event, Info
 from geomcallbacks.history.restoring import LASTING_TOPIC
-from geomcallbacks.integrations.lightning import trainer_facts
 
 from .alerts import Webhook, alert_wandb, summarize_events
-from .monitor import Run
-from .pruning import is_pruning
+from .archive import Archive
+from .host import Host
 
 Kinds = str | Sequence[str] | None
 
@@ -77,104 +76,98 @@ class Responder:
     """Carries out the responses in one run. Every rank makes the same calls."""
 
     def __init__(
-        self, run: Run, responses: Responses, groups: Collection[str], webhook: str | None
+        self,
+        responses: Responses,
+        webhook: str | None,
+        groups: Collection[str],
+        host: Host,
+        archive: Archive,
+        console: Console,
     ) -> None:
-        self._run, self._responses, self._groups = run, responses, groups
-        responses.stop.awaited(groups)
-        self._webhook = None
-        if webhook and run.ranks.is_first:
-            name = posixpath.join(*(run.folder or "run").split("/")[-2:])
-            self._webhook = Webhook(webhook, name, self._warn_of_webhook)
-        self._stop_is_due = self._should_stop()
+        self._responses, self._groups = responses, groups
+        self._host, self._archive, self._console = host, archive, console
+        self._history, self._url = archive.history, webhook
+        self._webhook: Webhook | None = None
+        self._stop_is_due = host.is_training and self._should_stop()
 
-    def respond(self, events: Sequence[Event]) -> None:
-        """To events that were just added to the history."""
-        run, responses = self._run, self._responses
+    def respond(self, events: Sequence[Event], measure_all: Callable[[], None]) -> None:
+        """To events that were just added to the history. A stop comes after ``measure_all``."""
+        responses = self._responses
         for line in summarize_events(events):
-            run.console.say(line)
-        if events:
-            if responses.on_event:
-                self._call(responses.on_event, events)
+            self._console.say(line)
+        if events and responses.on_event:
+            self._call(responses.on_event, events)
+        if events and self._host.is_training:
             self._alert([event for event in events if responses.alerts(event.kind)])
             self._stop_is_due = self._should_stop()
-        if kinds := sorted({event.kind for event in events} & responses.checkpoint_on):
-            self._save_checkpoint("-".join(kinds))
-        if self._stop_is_due and trainer_facts.may_stop(run.trainer):
-            self._stop()
+            if kinds := sorted({event.kind for event in events} & responses.checkpoint_on):
+                self._save("-".join(kinds))
+        if self._stop_is_due and self._host.may_stop():
+            self._stop(measure_all)
+        self._warn_of_webhook()
 
     def close(self) -> None:
         if self._webhook:
             self._webhook.close()
+            self._warn_of_webhook()
 
     def _call(self, on_event: Callable[[Event], Any], events: Sequence[Event]) -> None:
         """It runs on one rank, and stopping or pruning only that one would hang the others."""
-        run, pruned = self._run, None
+        host, pruned = self._host, None
         try:
-            for event in events if run.ranks.is_first else ():
-                with run.guarded("on_event", self._responses.strict):
+            for event in events if host.ranks.is_first else ():
+                with self._console.guarded("on_event", self._responses.strict):
                     on_event(event)
         except Exception as error:
-            if not is_pruning(error):
+            if not is_meant_to_end_the_run(error):
                 raise
             pruned = error
-        run.trainer.should_stop, pruned = run.ranks.from_first((run.trainer.should_stop, pruned))
+        host.should_stop, pruned = host.ranks.from_first((host.should_stop, pruned))
         if pruned:
             raise pruned
 
     def _should_stop(self) -> bool:
-        history = self._run.history
         # Whoever resumes a stopped run wants it to go on.
-        met = self._responses.stop.is_met(history.events, self._groups)
-        return met and not history.info(_STOPPED)
+        met = self._responses.stop.is_met(self._history.events, self._groups)
+        return met and not self._history.info(_STOPPED)
 
-    def _stop(self) -> None:
-        run, self._stop_is_due = self._run, False
+    def _stop(self, measure_all: Callable[[], None]) -> None:
+        self._stop_is_due, step = False, self._host.current_step()
         reason = " or ".join(sorted(self._responses.stop.kinds))
-        run.note(_STOPPED, {"on": reason})
-        run.console.say(f"Stopping at step {run.trainer.global_step} on {reason}.")
-        run.measure(run.roster.active)
-        self._save_checkpoint(_STOPPED)
-        run.trainer.should_stop = True
+        self._archive.note(step, _STOPPED, {"on": reason})
+        self._console.say(f"Stopping at step {step} on {reason}.")
+        measure_all()
+        self._save(_STOPPED)
+        self._host.should_stop = True
 
-    def _save_checkpoint(self, reason: str) -> None:
-        run, trainer = self._run, self._run.trainer
-        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or run.ranks.from_first(
-            run.folder and posixpath.join(run.folder, "checkpoints")
-        )
-        if folder is None:  # fast_dev_run
-            return
-        path = posixpath.join(os.fspath(folder), f"{reason}-step={trainer.global_step}.ckpt")
-        with run.guarded("Saving a checkpoint", self._responses.strict):
-            try:
-                trainer.save_checkpoint(path, weights_only=False)
-            except Exception:
-                trainer.strategy.barrier()  # the other ranks are waiting at the end of the save
-                raise
-            run.console.say(f"Saved {path}")
+    def _save(self, reason: str) -> None:
+        with self._console.guarded("Saving a checkpoint", self._responses.strict):
+            if path := self._host.save(reason, self._archive.folder):
+                self._console.say(f"Saved {path}")
 
     def _alert(self, events: Sequence[Event]) -> None:
-        run = self._run
-        sent = [info.data for info in run.history.info(LASTING_TOPIC)]
+        sent = [info.data for info in self._history.info(LASTING_TOPIC)]
         unsent = [event for event in events if self._identity(event) not in sent]
         for event in unsent:
-            run.history.add(Info(event.detected_at, LASTING_TOPIC, self._identity(event)))
-        if not unsent or not run.ranks.is_first:
+            self._history.add(Info(event.detected_at, LASTING_TOPIC, self._identity(event)))
+        if not unsent or not self._host.ranks.is_first:
             return
-        run.write()  # first, so that a kill can't lead to a second alert
-        if self._webhook:
+        self._archive.write()  # first, so that a kill can't lead to a second alert
+        if self._url:
+            name = posixpath.join(*(self._archive.folder or "run").split("/")[-2:])
+            self._webhook = self._webhook or Webhook(self._url, name)
             self._webhook.send(unsent)
-        for logger in trainer_facts.loggers_of_kind(run.trainer, "WandbLogger"):
-            with run.guarded("wandb.alert"):
-                alert_wandb(logger, unsent)
+        for logger in self._host.loggers():
+            if logger.kind == "wandb":
+                with self._console.guarded("wandb.alert"):
+                    alert_wandb(logger.experiment(), unsent)
 
     def _identity(self, event: Event) -> dict[str, Any]:
         """Not by step: after a resume, the same event may come a little earlier or later."""
-        alike = [
-            e for e in self._run.history.events if (e.kind, e.group) == (event.kind, event.group)
-        ]
+        alike = [e for e in self._history.events if (e.kind, e.group) == (event.kind, event.group)]
         return {"kind": event.kind, "group": event.group, "number": alike.index(event) + 1}
 
-    def _warn_of_webhook(self, reason: str) -> None:
-        self._run.console.warn_once(
-            "webhook", f"The webhook didn't take an alert ({reason}). Check its URL."
-        )
+    def _warn_of_webhook(self) -> None:
+        if reason := self._webhook and self._webhook.failure:
+            text = f"The webhook didn't take an alert ({reason}). Check its URL."
+            self._console.warn_once("webhook", text)

@@ -7,12 +7,12 @@ from typing import Any
 
 from geomcallbacks.detection import GroupSummary, compare_runs
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
-from geomcallbacks.history.catalog import is_supporting, title_of
+from geomcallbacks.history.metrics import is_supporting
 
 from . import story, tables, wording
 from .notes import concerns
 from .pictures import Chapter, Picture, select
-from .plots.comparison import groups_by_metric, plot_comparison, runs_legend
+from .plots.comparison import groups_by_metric, plot_comparison, runs_legend, view_with
 from .tables import Cell, Table
 from .view import RunView
 
@@ -119,7 +119,9 @@ def _chapters(views: Views, groups: Sequence[str]) -> Iterator[Chapter]:
     for index, metric in enumerate(metrics[:_MOST_METRICS]):
         most = leading if index < _LEADING_METRICS else _MOST_OTHERS
         shown, left_out = select(available[metric], groups, most)
-        title = title_of(metric) + (" by depth" if metric in by_layer else "")
+        title = view_with(views, metric).heading(metric) + (
+            " by depth" if metric in by_layer else ""
+        )
         draw = partial(plot_comparison, views, metric, legend=False)
         if pictures := [Picture.of(f"{title}: {group}", partial(draw, group)) for group in shown]:
             yield Chapter(title, "", pictures, left_out)

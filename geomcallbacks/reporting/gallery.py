@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from geomcallbacks.history.catalog import TITLES, bare, is_stage, is_supporting, sibling, title_of
+from geomcallbacks.history.metrics import bare, is_stage, is_supporting, sibling
 
 from .plots.layers import plot_layers
 from .plots.llc import plot_llc
@@ -67,11 +67,11 @@ def sections(view: RunView) -> list[Section]:
     by_layer = [metric for metric in view.catalog.layers if not is_supporting(metric)]
     found = [
         *_phases(view),
-        *(_layers(view, metric) for metric in by_layer if bare(metric) in TITLES),
+        *(_layers(view, metric) for metric in by_layer if view.catalog.is_titled(metric)),
         *_curves(view),
         *_llc(view),
         *_families(view),
-        *(_layers(view, metric) for metric in by_layer if bare(metric) not in TITLES),
+        *(_layers(view, metric) for metric in by_layer if not view.catalog.is_titled(metric)),
         _other_metrics(view),
     ]
     return [section for section in found if section.figures]
@@ -105,7 +105,7 @@ def _layers(view: RunView, metric: str) -> Section:
     figures: dict[str, Draw] = {
         g: partial(plot_layers, view, g, metric) for g in catalog.layers[metric]
     }
-    title = f"{catalog.title(metric)} {catalog.rows_of(metric)}"
+    title = f"{view.heading(metric)} {catalog.rows_of(metric)}"
     if view.has_course and bare(metric) in _GUIDES:
         return _section(metric, title, figures)
     return Section(metric, title, "", figures)
@@ -126,7 +126,7 @@ def _llc(view: RunView) -> Iterator[Section]:
     for metric, groups in view.catalog.scalars.items():
         if bare(metric) == "llc":
             figures: dict[str, Draw] = {g: partial(plot_llc, view, g, metric) for g in groups}
-            yield _section(metric, title_of(metric), figures)
+            yield _section(metric, view.heading(metric), figures)
 
 
 def _families(view: RunView) -> Iterator[Section]:

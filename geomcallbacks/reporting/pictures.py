@@ -4,10 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from geomcallbacks.history.catalog import TITLES
-
 from .gallery import Draw
-from .wording import capital
 
 _PIXELS = 96  # to the CSS inch
 
@@ -44,12 +41,6 @@ class Chapter:
     pictures: Sequence[Picture]
     left_out: Sequence[str] = field(default_factory=list)
     legend: Picture | None = None
-
-    @property
-    def heading(self) -> str:
-        """Capitalised, unless it is a name of the user's."""
-        ours = any(self.title.startswith(title) for title in TITLES.values())
-        return capital(self.title) if ours else self.title
 
 
 def select(names: Sequence[str], chosen: Sequence[str], most: int) -> tuple[list[str], list[str]]:

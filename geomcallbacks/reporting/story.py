@@ -61,7 +61,7 @@ def _progress(view: RunView) -> Iterator[str]:
 def _geometry(view: RunView) -> Iterator[str]:
     if (signal := view.title(SIGNAL)) is None:
         return
-    if signal == "RankMe":
+    if view.metrics(SIGNAL) == {"rankme"}:
         signal += ", the number of directions that a layer uses,"
     summaries = list(view.summaries.values())
     fallen = [each for each in summaries if each.collapse is not None]

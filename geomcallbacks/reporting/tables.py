@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from geomcallbacks.detection.settings import SIGNAL
 from geomcallbacks.history import Event
-from geomcallbacks.history.catalog import is_supporting, title_of
+from geomcallbacks.history.metrics import is_supporting
 
 from . import wording
 from .notes import Concern
@@ -97,7 +97,7 @@ def latest_table(view: RunView) -> Table:
         [group or "(all)", *(latest(view, scalars[metric].get(group)) for metric in metrics)]
         for group in groups
     ]
-    return Table(["group", *map(title_of, metrics)], rows)
+    return Table(["group", *map(view.catalog.title, metrics)], rows)
 
 
 def latest(view: RunView, key: str | None) -> str | None:

@@ -11,10 +11,10 @@ from geomcallbacks.detection.forecast import forecast_key
 from geomcallbacks.detection.replaying import plan_of
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history import Curve, Event, History, Measurement
-from geomcallbacks.history.catalog import Catalog, title_of
+from geomcallbacks.history.catalog import Catalog
 
 from .series import Series
-from .wording import listing
+from .wording import capital, listing
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class RunView:
     def __init__(self, history: History) -> None:
         self.history = history
         self._plan = plan_of(history)
-        self.catalog = Catalog(history.keys(), history.curve_keys(), self._wired_groups())
+        self.catalog = Catalog(history, self._wired_groups())
         self.steps = sorted({e.step for e in history.entries if isinstance(e, Measurement | Curve)})
 
     @property
@@ -66,11 +66,18 @@ class RunView:
         key = self.summaries[group].keys.get(role)
         return key if key is not None and key in self.history else None
 
-    def title(self, role: str, groups: Iterable[str] | None = None) -> str | None:
-        """What the signal or the behaviour of these groups is called."""
+    def metrics(self, role: str, groups: Iterable[str] | None = None) -> set[str]:
+        """Those that are the signal or the behaviour of these groups."""
         keys = filter(None, (self.key(group, role) for group in groups or self.summaries))
-        titles = {title_of(self._metric(key)) for key in keys}
-        return role if len(titles) > 1 else next(iter(titles), None)
+        return set(map(self._metric, keys))
+
+    def title(self, role: str, groups: Iterable[str] | None = None) -> str | None:
+        metrics = self.metrics(role, groups)
+        return role if len(metrics) > 1 else next(map(self.catalog.title, metrics), None)
+
+    def heading(self, metric: str) -> str:
+        """A metric's title is capitalised, but not a bare name of the user's."""
+        return capital(self.catalog.title(metric)) if self.catalog.is_titled(metric) else metric
 
     def level(self, group: str) -> float:
         """The behaviour at which a group counts as acquired."""

@@ -27,12 +27,10 @@ class Announced(PhaseDetector):
         super().__init__(signal=None, behavior={"a": "a", "b": "b"})
         self.script = dict(script)
 
-    def on_run_update(self, run):
-        if (step := run.trainer.global_step) in self.script:
+    def on_train_batch_end(self, trainer, *arguments):
+        super().on_train_batch_end(trainer, *arguments)
+        if (step := trainer.global_step) in self.script:
             self.history.add(Event(*self.script.pop(step), 0, step, ""))
-
-    def on_run_end(self, run):
-        pass
 
 
 @pytest.mark.parametrize("package", [pl, pytorch_lightning])

@@ -11,9 +11,9 @@ from lightning.pytorch.cli import LightningCLI
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from geomcallbacks import History
-from geomcallbacks.analysis import running
 from geomcallbacks.cli import main
 from geomcallbacks.functional import rankme
+from geomcallbacks.reporting import write_report
 
 WORDS = list("abcdefghijklmnopq")
 EXACT = ("rankme/", "rankme_layers", "heldout_accuracy", "heldout_loss")
@@ -21,12 +21,11 @@ EVERY_TEN = {
     "class_path": "lightning.pytorch.callbacks.ModelCheckpoint",
     "init_args": {"every_n_train_steps": 10, "save_top_k": -1},
 }
-WRITE_REPORT = running.Analysis._write_report
 
 
 @pytest.fixture(autouse=True)
 def without_figures(monkeypatch):
-    monkeypatch.setattr(running.Analysis, "_write_report", lambda _: None)
+    monkeypatch.setattr("geomcallbacks.reporting.api.write_report", lambda *_: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):  # restored after seed_everything sets them
         monkeypatch.setenv(name, "0")
@@ -55,7 +54,7 @@ def ids(text):
 
 
 def test_text_is_read_at_the_chosen_token_and_leaves_a_report(model, monkeypatch, capsys):
-    monkeypatch.setattr(running.Analysis, "_write_report", WRITE_REPORT)
+    monkeypatch.setattr("geomcallbacks.reporting.api.write_report", write_report)
     lines = sentences(32, 6, 12)
     Path("text.txt").write_text("\n\n".join(["a b", *lines]))
     history = analyze("lm --data text.txt --tokens 6 --measures layers pga")

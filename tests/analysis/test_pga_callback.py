@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from geomcallbacks import HeldOut, MeasurementWarning, SetupError, SubspacePGA, analyze
 from geomcallbacks.functional.pga import readout_agreement
 from geomcallbacks.functional.readout import random_subspaces
-from geomcallbacks.measures.pga_rows import RowSample
+from geomcallbacks.measures import RowSample
 from geomcallbacks.measures.shared_pass import SharedPass
 from geomcallbacks.model.ranks import Ranks
 
@@ -112,7 +112,7 @@ def test_a_classifier_is_measured_where_its_width_fits_the_head():
     ("options", "message"),
     [
         ({"k": 24}, "from 1 to 20"),
-        ({"k": 0}, "at least 1"),
+        ({"k": 0}, "k must be a positive integer"),
         ({"remove_components": 23}, "smaller remove_components"),
         ({"layers": "blocks.0.up"}, "48 features, but head reads 24"),
         ({"unembedding": "haed"}, "Did you mean 'head'"),
@@ -153,13 +153,13 @@ class OneOfSeveral(Ranks):
 def test_the_capped_sample_is_the_same_at_any_world_size():
     callback = SubspacePGA(held_out(pool="tokens", batch_size=4), max_rows=30, subspaces=5)
     model = fit(TinyLM(), [callback], steps=1)
-    subject = callback.subject
-    site, samples = subject.layers.headline(None), []
+    bound = callback.bound.model
+    site, samples = bound.layers.headline(None), []
     for size in (1, 2, 3, 11):
         sent = {}
         for rank in reversed(range(size)):
-            shared = SharedPass(subject, subject.groups["val"], 0)
-            callback.request(shared)
+            shared = SharedPass(bound, bound.groups["val"], 0)
+            callback.bound.collect(shared)
             shared.run(OneOfSeveral(rank, size, sent))
         samples.append(shared.result(RowSample, site, 30).rows())
     assert all(torch.equal(sample, samples[0]) for sample in samples)

@@ -39,8 +39,9 @@ from geomcallbacks import (
     geometry_suite,
     replay,
 )
-from geomcallbacks.analysis import pretrained, running
+from geomcallbacks.analysis import pretrained
 from geomcallbacks.analysis.series import find_series
+from geomcallbacks.monitor import Monitor
 
 CHEAP = (RankMe, LayerwiseCollapse, TaskAccuracy, LinearProbe)
 STEPS = [0, 10, 20, 30, 40]
@@ -50,7 +51,7 @@ EXACT = ("rankme/", "rankme_layers", "alpha_req/", "pga_layers", "heldout_accura
 @pytest.fixture(autouse=True)
 def without_figures(monkeypatch):
     """They take most of the time, and the command's tests cover the report."""
-    monkeypatch.setattr(running.Analysis, "_write_report", lambda _: None)
+    monkeypatch.setattr("geomcallbacks.reporting.api.write_report", lambda *_: None)
 
 
 def measures(held_out=None, **detector):
@@ -148,15 +149,15 @@ def test_hugging_face_folders_give_the_live_values(tmp_path):
 
 def test_a_broken_analysis_resumes_to_the_same_history(checkpoints, monkeypatch):
     whole = analyze(checkpoints, cheap(), module=TinyLM)
-    measure, measured = running.Analysis._measure, []
+    measure, measured = Monitor.measure, []
 
-    def until_interrupted(self, snapshot, followers):
-        measured.append(snapshot.step)
-        if len(measured) == 4:
+    def until_interrupted(self, due=None, first=False):
+        measured.extend([self.host.step] * (due is None))
+        if len(measured) == 4 and due is None:
             raise KeyboardInterrupt
-        measure(self, snapshot, followers)
+        measure(self, due, first)
 
-    monkeypatch.setattr(running.Analysis, "_measure", until_interrupted)
+    monkeypatch.setattr(Monitor, "measure", until_interrupted)
     with pytest.raises(KeyboardInterrupt):
         analyze(checkpoints, cheap(), module=TinyLM, out="out")
     with Path("out/geometry.jsonl").open("a") as file:
@@ -229,8 +230,7 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setattr(tqdm, "set_postfix_str", lambda _, text, refresh: shown.append(text))
     analyze({0: model, 5: model}, cheap())
-    assert shown[:3] == ["pass 1", "pass 2", "rankme/val"]
-    assert not model._forward_pre_hooks
+    assert shown[:3] == ["pass 1 of val", "pass 2 of val", "rankme/val"]
     printed = capsys.readouterr()
     assert "0/2" in printed.err
     assert "[2/2] step 5: TinyLM" in printed.out

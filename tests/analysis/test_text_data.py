@@ -8,7 +8,7 @@ from analysis.tiny_lms import word_tokenizer
 from geomcallbacks import SetupError
 from geomcallbacks.analysis.diagnostics import SETS, diagnostic_problems
 from geomcallbacks.analysis.examples import Problem, read_passages, read_problems
-from geomcallbacks.analysis.tokenizing import Collate, Encoder, Example
+from geomcallbacks.analysis.tokenizing import Collate, Encoder, TokenizedExample
 
 GOOD = '{"prompt": "café a\u2028b", "answer": 1.50, "group": "g", "id": 7}'
 
@@ -83,8 +83,8 @@ def test_prompt_and_answer_are_joined_once_and_never_share_a_token(
 def test_a_start_token_is_kept_and_an_end_token_is_not():
     problems = [Problem("a b", "c", "g", "Line 4")]
     wrapped, bare = word_tokenizer("abc", "<s> $A </s>"), word_tokenizer("abc")
-    assert Encoder(wrapped, 4).problems(problems, " ") == {"g": [Example((0, 3, 4, 5), 3)]}
-    assert Encoder(bare, 4).problems(problems, " ") == {"g": [Example((3, 4, 5), 2)]}
+    assert Encoder(wrapped, 4).problems(problems, " ") == {"g": [TokenizedExample((0, 3, 4, 5), 3)]}
+    assert Encoder(bare, 4).problems(problems, " ") == {"g": [TokenizedExample((3, 4, 5), 2)]}
     with pytest.raises(SetupError, match="Line 4 has 4 tokens, and the model takes 3"):
         Encoder(wrapped, 3).problems(problems, " ")
 
@@ -101,7 +101,7 @@ def test_passages_are_a_sample_of_the_long_lines():
 
 
 def test_only_answers_are_labelled():
-    batch = Collate("left")([Example((5, 6, 7), 2), Example((8, 9), 1)])
+    batch = Collate("left")([TokenizedExample((5, 6, 7), 2), TokenizedExample((8, 9), 1)])
     assert {name: rows.tolist() for name, rows in batch.items()} == {
         "input_ids": [[5, 6, 7], [0, 8, 9]],
         "attention_mask": [[1, 1, 1], [0, 1, 1]],

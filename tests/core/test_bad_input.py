@@ -116,13 +116,13 @@ def test_strictness_ends_the_run():
     assert isinstance(caught.value.__cause__, torch.OutOfMemoryError)
 
 
-@pytest.mark.filterwarnings("error::geomcallbacks.MeasurementWarning")
-def test_one_bad_layer_spares_the_others_even_with_warnings_as_errors():
+def test_one_bad_layer_spares_the_others():
     def forward(module, batch):
         return module.net[2:](module.net[:2](batch[0]) / (module.global_step != 2))
 
     layers = LayerwiseCollapse(HeldOut(forward=forward), layers=["net.0", "net.2"], every=2)
-    fit([layers], max_steps=4)
+    with pytest.warns(MeasurementWarning, match="NaN"):
+        fit([layers], max_steps=4)
     assert layers.history.series("rankme_layers/val/net.0")[0] == [0, 2, 4]
     assert layers.history.series("rankme_layers/val/net.2")[0] == [0, 4]
 

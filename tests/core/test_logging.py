@@ -69,7 +69,7 @@ def test_a_failing_logger_does_not_end_training():
             if "rankme/val" in metrics:
                 raise ConnectionError
 
-    with pytest.warns(MeasurementWarning, match="Picky refused"):
+    with pytest.warns(MeasurementWarning, match="Logging to Picky failed"):
         assert fit([RankMe()], data=loaders(), logger=Picky("csv")).global_step == 8
 
 

@@ -14,7 +14,7 @@ from geomcallbacks import HeldOut, LinearProbe
 from geomcallbacks.functional import probe_accuracy, probe_r2
 from geomcallbacks.functional.probe import ProbeFeatures
 from geomcallbacks.functional.ridge import ridge_readout
-from geomcallbacks.measures.probe_rows import choose_rows
+from geomcallbacks.measures.linear_probe import choose_rows
 
 
 def split(load, rows):

@@ -7,7 +7,7 @@ from kit import fit
 
 from geomcallbacks import Budget, Epochs, LogSpaced, RankMe
 from geomcallbacks.measures.schedules import Tick, as_schedule
-from geomcallbacks.monitor.allowance import Allowance
+from geomcallbacks.monitor.scheduler import Allowance
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 log_spaced = st.builds(LogSpaced, st.integers(1, 30), st.integers(1, 300), st.integers(1, 20))

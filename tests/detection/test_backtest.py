@@ -20,7 +20,7 @@ from geomcallbacks.detection.forecast.examples import examples_of
 from geomcallbacks.detection.forecast.finished import FinishedTask
 from geomcallbacks.detection.forecast.fit import Table, inputs_of
 from geomcallbacks.detection.forecast.model import bundled_forecaster
-from geomcallbacks.detection.forecast.scoring import Said, score
+from geomcallbacks.detection.forecast.scoring import TaskForecasts, score
 from geomcallbacks.detection.settings import Criterion
 
 STEPS = list(range(0, 101, 4))
@@ -64,8 +64,10 @@ def test_the_scores_of_two_cases_worked_out_by_hand():
     ends = {"final_low": 0.5, "final_high": 1}
     scores = score(
         [
-            Said(won, [Forecast("val", 8, 0.9, 30, 50, 60, **ends)], precursor=8),
-            Said(lost, [Forecast("val", 4, 0.2, 10, 20, 30, **ends)], precursor=4, stalled=25),
+            TaskForecasts(won, [Forecast("val", 8, 0.9, 30, 50, 60, **ends)], precursor=8),
+            TaskForecasts(
+                lost, [Forecast("val", 4, 0.2, 10, 20, 30, **ends)], precursor=4, stalled=25
+            ),
         ]
     )
     # The first has four moments, one of them before its forecast, and the second has six.

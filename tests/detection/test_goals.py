@@ -19,6 +19,7 @@ from geomcallbacks import (
     replay,
 )
 from geomcallbacks.detection import summarize
+from geomcallbacks.detection.forecast.model import bundled_forecaster
 from geomcallbacks.reporting import write_report
 
 
@@ -121,7 +122,7 @@ def test_the_suite_gives_the_forecast_every_signal_that_it_reads():
     model, suite = Classifier(), geometry_suite(train=HeldOut("train"), every=4, strict=True)
     fit(suite, model)
     [summary] = summarize(suite[0].history)
-    assert summary.keys.keys() >= set(suite[-1].forecaster.sources)
+    assert summary.keys.keys() >= set(bundled_forecaster().sources)
     inputs, labels = blobs().tensors
     expected = (model(inputs).argmax(1) == labels).float().mean()
     assert last(suite[0].history, summary.keys["train_accuracy"]) == pytest.approx(expected)

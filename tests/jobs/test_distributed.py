@@ -1,35 +1,23 @@
 """Two gloo ranks on loopback, against one process."""
 
 import io
-import os
-import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 from jobs import two_ranks
-from kit import Classifier, fit
+from kit import Classifier, fit, loopback_environment
 
 from geomcallbacks import History
 
 pytestmark = pytest.mark.xdist_group("two ranks")
 
 
-def environment():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    own = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": loopback}
-    return os.environ | own | {"PYTHONPATH": str(Path(two_ranks.__file__).parents[1])}
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, shared = tmp_path_factory.mktemp("ranks"), environment()
+    folder, shared = tmp_path_factory.mktemp("ranks"), loopback_environment()
     command = [sys.executable, two_ranks.__file__]
     ranks = [subprocess.Popen(command, cwd=folder, env=shared | {"LOCAL_RANK": r}) for r in "01"]
     try:
@@ -101,7 +89,9 @@ def test_gradient_measures_are_refused_under_fsdp(folder):
 
 def test_ddp_spawn_brings_the_history_back():
     command = [sys.executable, two_ranks.__file__, "spawn"]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=400)
+    done = subprocess.run(
+        command, env=loopback_environment(), capture_output=True, text=True, timeout=400
+    )
     assert done.stdout.splitlines()[-1] == "[0, 2, 4, 6, 8]", done.stderr
 
 

@@ -14,7 +14,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, TensorDataset
 
 import geomcallbacks
-from geomcallbacks import Budget, History, RankMe, geometry_suite
+from geomcallbacks import BaseMeasure, Budget, History, RankMe, geometry_suite
 from geomrecipes.recall import Recall
 
 
@@ -122,7 +122,7 @@ def test_every_callback_from_yaml(monkeypatch):
     }
     exported = (getattr(geomcallbacks, name) for name in geomcallbacks.__all__)
     callbacks = {x.__name__ for x in exported if isinstance(x, type) and issubclass(x, pl.Callback)}
-    assert callbacks == arguments.keys()
+    assert callbacks == {*arguments, "BaseMeasure"}
     listed = [{"class_path": f"geomcallbacks.{n}", "init_args": a} for n, a in arguments.items()]
     trainer = {"callbacks": listed, "max_steps": 1, "accelerator": "cpu", "logger": False}
     Path("given.yaml").write_text(yaml.safe_dump({"trainer": trainer}))
@@ -131,5 +131,5 @@ def test_every_callback_from_yaml(monkeypatch):
     history = History.load(".")
     headlines = ("rankme", "a/probe_accuracy", "hessian_top", "llc", "gradient_rank", "event_right")
     assert all(history.last_step(f"{metric}/val") == 1 for metric in headlines)
-    assert len({c.subject for c in cli.trainer.callbacks if hasattr(c, "subject")}) == 1
+    assert len({c.bound.model for c in cli.trainer.callbacks if isinstance(c, BaseMeasure)}) == 1
     assert "secret" not in Path("config.yaml").read_text()

@@ -6,8 +6,7 @@ from landscape.landscape_kit import Dense, measure, mlp, top, transformer
 from torch import nn
 from torch.nn.functional import cross_entropy, one_hot
 
-from geomcallbacks import LLC, GradientRank, HeldOut, HessianSpectrum, SetupError
-from geomcallbacks.measures.landscape import base as landscape
+from geomcallbacks import LLC, GradientRank, HeldOut, HessianSpectrum, SetupError, console
 
 ONLY_TOP = {"k": 2, "smallest": False, "trace_probes": 0, "density_probes": 0}
 
@@ -130,9 +129,9 @@ def test_gauss_newton_refuses_a_model_that_is_fed_its_own_output():
 
 def test_progress_shows_only_when_the_work_takes_long(monkeypatch, capsys):
     net, batch = mlp()
-    monkeypatch.setattr(landscape, "_SECONDS_BEFORE_PROGRESS", 1000)
+    monkeypatch.setattr(console, "_SECONDS_BEFORE_PROGRESS", 1000)
     measure(net, GradientRank(HeldOut(batch)))
     assert "GradientRank of val" not in capsys.readouterr().err
-    monkeypatch.setattr(landscape, "_SECONDS_BEFORE_PROGRESS", 0)
+    monkeypatch.setattr(console, "_SECONDS_BEFORE_PROGRESS", 0)
     measure(net, GradientRank(HeldOut(batch)))
     assert "GradientRank of val" in capsys.readouterr().err

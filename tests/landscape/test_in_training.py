@@ -165,7 +165,7 @@ def test_from_yaml(tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda _: LLC(step_size=-1), "LLC's step_size must be positive"),
+        (lambda _: LLC(step_size=-1), "LLC: step_size must be positive"),
         (lambda _: LLC(draws=1), "draws"),
         (lambda _: LLC(sampler="adam"), "'sgld' or 'rmsprop'"),
         (lambda _: HessianSpectrum(trace_probes=1), "standard error"),

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from geomcallbacks import AttentionPatterns, HeldOut, SetupError
 from geomcallbacks.functional import repeated_tokens
-from geomcallbacks.measures.head_scores import HeadScores
+from geomcallbacks.measures.attention_patterns import HeadScores
 from geomcallbacks.model.ranks import Ranks
 
 TOKENS = torch.randint(1, 6, (6, 12), generator=torch.Generator().manual_seed(0))
@@ -104,17 +104,17 @@ def test_multihead_attention_leaves_padding_out(batch_first):
 
 
 def test_training_is_unchanged_and_nothing_stays_on_the_model():
-    measured = measure(Encoder(), TOKENS, every=1).subject.model
+    measured = measure(Encoder(), TOKENS, every=1).bound.model.module
     assert same_weights(measured, fit(Wrapped(Encoder(), TOKENS)).lightning_module.net)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in measured.modules())
 
 
 def test_the_ranks_shares_add_up_to_the_whole():
     callback = measure(Encoder(), TOKENS)
-    subject = callback.subject
+    bound = callback.bound.model
 
     def collect(ranks):
-        scores = HeadScores(subject, subject.groups["val"], subject.layers.select(None), None)
+        scores = HeadScores(bound, bound.groups["val"], bound.layers.select(None), None)
         scores.finish(ranks)
         return scores
 
@@ -146,10 +146,10 @@ def test_hugging_face_models_with_left_padding(family, implementation):
     callback = AttentionPatterns(HeldOut(data, model="net", batch_size=4), strict=True)
     if implementation == "flash_attention_2":  # it can't run here, so only a measurement sees it
         fit(Wrapped(copy.deepcopy(net), data), [callback])
-        subject = callback.subject
-        subject.model.config._attn_implementation_internal = implementation
-        assert HeadScores(subject, subject.groups["val"], callback._sites, None).rehearse()
-        net = subject.model
+        bound = callback.bound.model
+        bound.module.config._attn_implementation_internal = implementation
+        assert HeadScores(bound, bound.groups["val"], callback.bound._sites, None).rehearse()
+        net = bound.module
     else:
         net.set_attn_implementation(implementation)
         fit(Wrapped(net, data), [callback])
@@ -161,7 +161,7 @@ def test_hugging_face_models_with_left_padding(family, implementation):
 
 def test_layers_choose_the_heads():
     callback = measure(Encoder(), TOKENS, layers="*.1.self_attn")
-    heads = [key for key in callback.keys("val") if key.startswith("previous_token_heads")]
+    heads = [key for key in callback.bound.keys("val") if key.startswith("previous_token_heads")]
     assert heads == [f"previous_token_heads/val/encoder.layers.1.self_attn/{h}" for h in (0, 1)]
 
 

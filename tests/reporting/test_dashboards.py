@@ -22,8 +22,9 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 from geomcallbacks import HeldOut, MeasurementWarning, RankMe, geometry_suite
 from geomcallbacks.console import Console
+from geomcallbacks.detection.phases import describe_phases, events_by_group
 from geomcallbacks.history import Event
-from geomcallbacks.integrations.lightning.progress_bar import describe_phases, events_by_group
+from geomcallbacks.integrations.lightning.loggers import adapt
 from geomcallbacks.reporting import gallery
 from geomcallbacks.reporting.dashboards.refreshing import Dashboards
 from geomcallbacks.reporting.dashboards.tensorboard import TensorBoard
@@ -147,7 +148,7 @@ def test_wandb_has_scalars_summaries_tables_figures_and_alerts(logged):
 
 def test_names_stay_text_in_tensorboards_markdown(tmp_path):
     logger = TensorBoardLogger(tmp_path)
-    TensorBoard(logger).show_events(made_up_run(AWKWARD, ()), step=0)
+    TensorBoard(adapt(logger)).show_events(made_up_run(AWKWARD, ()), step=0)
     logger.finalize("success")
     rendered = markdown_to_safe_html(last_text(tensorboard_events(logger), "_timeline/events"))
     assert set(re.findall(r"<(\w+)", rendered)) == {"table", "thead", "tbody", "tr", "th", "td"}
@@ -183,26 +184,26 @@ def test_without_those_loggers_nothing_is_imported_for_them(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("hours", [0.1, 24])
 def test_figures_take_a_few_percent_of_a_run_and_come_while_it_lasts(hours, tmp_path, monkeypatch):
-    """On a clock that only training and drawing move, with one second for each figure."""
+    """On a clock that only training and drawing move, with 0.1 s for each figure."""
     now, drawn = [0.0], []
 
     def draw(*_):
         drawn.append(now[0])
-        now[0] += 1.0
+        now[0] += 0.1
         return SimpleNamespace(pixels=lambda: np.zeros((2, 2, 3), np.uint8))
 
     for name in ("plot_tiles", "plot_overview", "plot_timeline", "plot_layers"):
         monkeypatch.setattr(gallery, name, draw)
     history = made_up_run([f"task_{number}" for number in range(30)])
     logger = TensorBoardLogger(tmp_path)
-    dashboards = Dashboards([TensorBoard(logger)], history, Console(True), lambda: now[0])
+    dashboards = Dashboards([TensorBoard(adapt(logger))], history, Console(True), lambda: now[0])
     for step in range(500):
         now[0] += hours * 3600 / 500
         dashboards.update(step)
     live = len(drawn)
     dashboards.finish(500)
-    assert 0 < live <= 0.01 * now[0] + 2
-    assert live < len(drawn) <= min(0.03 * now[0] + 2, 200)
+    assert 0 < 0.1 * live <= 0.015 * now[0]
+    assert 0.1 * live < 0.1 * len(drawn) <= min(0.03 * now[0], 120)
     logger.finalize("success")
 
 

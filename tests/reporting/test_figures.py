@@ -203,7 +203,7 @@ def test_keys_are_split_whatever_slashes_their_names_hold():
         "previous_token_heads/en/blocks.0/3": ("previous_token_heads", "en"),
         "val_acc": ("val_acc", ""),
     }
-    catalog = Catalog(places)
+    catalog = Catalog(History([Measurement(0, dict.fromkeys(places, 1.0))]))
     assert catalog.places == places
     assert list(catalog.layers["rankme_layers"]["en/fr"]) == ["x/y"]
     assert list(catalog.layers["previous_token_heads"]["en"]) == ["blocks.0/3"]

@@ -15,7 +15,7 @@ import numpy as np
 from ..gaussian_process import Floats
 from ..settings import BEHAVIOR, LOSS, SIGNAL, Mode
 from .scales import Scale
-from .trace import Trace, scatter, window_means
+from .trace import ThinnedSeries, scatter, window_means
 
 FEWEST_POINTS = 2
 
@@ -55,7 +55,7 @@ class Evidence:
 
     def __init__(self, sources: Collection[str]) -> None:
         self._sources = sources
-        self._traces: defaultdict[str, Trace] = defaultdict(Trace)
+        self._traces: defaultdict[str, ThinnedSeries] = defaultdict(ThinnedSeries)
         self._latest: deque[tuple[int, float]] = deque(maxlen=2)
 
     def add(self, step: int, readings: Mapping[str, float]) -> None:

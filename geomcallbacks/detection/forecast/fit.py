@@ -34,14 +34,14 @@ class Effort:
 
 
 @dataclass(frozen=True)
-class Table:
+class ExampleTable:
     """Examples as arrays, a row each. A source that an example lacks is NaN."""
 
     features: Mapping[str, NDArray[Any]]
     columns: Mapping[str, NDArray[Any]]
 
     @classmethod
-    def of(cls, examples: Sequence[Example]) -> "Table":
+    def of(cls, examples: Sequence[Example]) -> "ExampleTable":
         found = [example.situation.features for example in examples]
         sizes = {source: len(row) for each in found for source, row in each.items()}
         features = {
@@ -57,7 +57,7 @@ class Table:
         return cls(features, {name: np.array(rows, np.float32) for name, rows in columns.items()})
 
     @classmethod
-    def joined(cls, tables: Sequence["Table"]) -> "Table":
+    def joined(cls, tables: Sequence["ExampleTable"]) -> "ExampleTable":
         sizes = {source: rows.shape[1] for each in tables for source, rows in each.features.items()}
         features = {
             source: np.vstack([each._rows(source, size) for each in tables])
@@ -74,7 +74,7 @@ class Table:
 
 
 def untrained(
-    table: Table, weights: Floats, sources: Sequence[str], members: int, width: int
+    table: ExampleTable, weights: Floats, sources: Sequence[str], members: int, width: int
 ) -> Forecaster:
     """Random weights, for the features of the rows that have a weight."""
     spreads = {}
@@ -95,7 +95,7 @@ def untrained(
 
 
 def fit(
-    start: Forecaster, table: Table, weights: Floats, effort: Effort, *, anchored: bool
+    start: Forecaster, table: ExampleTable, weights: Floats, effort: Effort, *, anchored: bool
 ) -> Forecaster:
     """Rows are drawn by their ``weights``. If ``anchored``, the result stays close to ``start``."""
     generator = torch.Generator().manual_seed(0)
@@ -133,7 +133,7 @@ def fit(
     return dataclasses.replace(start, weights=fitted)
 
 
-def inputs_of(forecaster: Forecaster, table: Table) -> tuple[Tensor, Tensor]:
+def inputs_of(forecaster: Forecaster, table: ExampleTable) -> tuple[Tensor, Tensor]:
     """As the forecaster lays them out, and for each column the number of its source."""
     parts, owners = [table.columns["patience"][:, None]], [0]
     for number, (source, spread) in enumerate(forecaster.spreads.items()):

@@ -19,7 +19,7 @@ _BINS = 10
 
 
 @dataclass(frozen=True)
-class Said:
+class TaskForecasts:
     """What was forecast for a task, and the steps of its first alarms."""
 
     task: FinishedTask
@@ -82,7 +82,7 @@ def outcomes(tasks: Iterable[FinishedTask]) -> Floats:
     return np.array([t.acquired is not None for t in tasks for _ in scored_steps(t)], float)
 
 
-def score(cases: Iterable[Said]) -> Scores:
+def score(cases: Iterable[TaskForecasts]) -> Scores:
     cases = [case for case in cases if is_scored(case.task)]
     parts: defaultdict[str, list[float]] = defaultdict(list)
     for case in cases:
@@ -111,7 +111,7 @@ def mean(values: Sequence[float] | Floats) -> float:
     return float(np.mean(values)) if len(values) else math.nan
 
 
-def _marks(case: Said) -> Iterable[tuple[str, float]]:
+def _marks(case: TaskForecasts) -> Iterable[tuple[str, float]]:
     task, at = case.task, case.task.acquired
     for forecast in filter(None, map(case.latest, scored_steps(task) if task.is_complete else ())):
         yield (

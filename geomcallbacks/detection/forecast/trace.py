@@ -7,7 +7,7 @@ from ..gaussian_process import Floats
 _CLOSEST = 0.01  # of the step
 
 
-class Trace:
+class ThinnedSeries:
     """A series, thinned as it grows so that a metric logged at every step stays cheap to read."""
 
     def __init__(self) -> None:

@@ -8,7 +8,16 @@ import numpy as np
 
 from ..gaussian_process import Floats
 from .baselines import BASELINES, left_out_probabilities
-from .scoring import Said, Scores, calibration_error, is_scored, mean, outcomes, score, scored_steps
+from .scoring import (
+    Scores,
+    TaskForecasts,
+    calibration_error,
+    is_scored,
+    mean,
+    outcomes,
+    score,
+    scored_steps,
+)
 
 _FEWEST_RUNS, _FEWEST_OF_EACH = 8, 2
 _FOLDS = 10
@@ -36,7 +45,7 @@ class Verdict:
     by_luck: float = 0.0
 
     @classmethod
-    def of(cls, cases: Sequence[Said]) -> "Verdict":
+    def of(cls, cases: Sequence[TaskForecasts]) -> "Verdict":
         cases = [case for case in cases if is_scored(case.task)]
         tasks, scores = [case.task for case in cases], score(cases)
         runs = {run: number for number, run in enumerate(dict.fromkeys(t.run for t in tasks))}

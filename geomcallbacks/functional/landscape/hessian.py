@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from geomcallbacks.checks import is_count, is_within, require
+from geomcallbacks.checks import is_count, is_within, require, require_count
 
 from ..estimate import Estimate
 from .lanczos import SPARE_VECTORS, Extremes, Search, extreme_eigenpairs
@@ -101,12 +101,12 @@ def check_settings(
     max_products: object,
     memory_gb: object,
 ) -> None:
-    require("k", k, is_count(k, 1), "a positive integer")
+    require_count("k", k)
     for name, count in (("trace_probes", trace_probes), ("density_probes", density_probes)):
         holds = is_count(count, 0) and count != 1
         require(name, count, holds, "0, or at least 2 so that it has a standard error")
     require("tolerance", tolerance, is_within(tolerance, 1e-300, 1), "between 0 and 1")
-    require("max_products", max_products, is_count(max_products, 1), "a positive integer")
+    require_count("max_products", max_products)
     require("memory_gb", memory_gb, is_within(memory_gb, 0), "a number of GiB")
 
 

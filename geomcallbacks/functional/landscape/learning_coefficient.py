@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from geomcallbacks.checks import is_count, is_within, require
+from geomcallbacks.checks import is_count, is_within, require, require_count
 
 from ..estimate import Estimate
 from . import calibration
@@ -189,8 +189,8 @@ def check_settings(
         require(name, value, value == "auto" or is_within(value, 1e-300), "positive or 'auto'")
     holds = localization == "auto" or is_within(localization, 0)
     require("localization", localization, holds, "at least 0, or 'auto'")
-    require("chains", chains, is_count(chains, 1), "a positive integer")
-    require("draws", draws, is_count(draws, 4), "an integer of at least 4")
+    require_count("chains", chains)
+    require_count("draws", draws, least=4)
     require("burn_in", burn_in, burn_in is None or is_count(burn_in, 0), "a number of steps")
     require("sampler", sampler, sampler in get_args(SamplerName), "'sgld' or 'rmsprop'")
     require("momentum", momentum, is_within(momentum, 0, 1), "at least 0 and below 1")

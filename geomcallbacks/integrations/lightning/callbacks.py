@@ -1,15 +1,94 @@
-"""The cheap callbacks, in one line."""
+"""The measures and the detector as the package exports them: Lightning callbacks too."""
+
+import copy
+from collections.abc import Sequence
 
 from lightning.pytorch import Callback
+from torch import nn
 
-from geomcallbacks.measures.layerwise_collapse import LayerwiseCollapse
-from geomcallbacks.measures.linear_probe import LinearProbe
-from geomcallbacks.measures.rankme import RankMe
+from geomcallbacks.errors import SetupError
+from geomcallbacks.measures import (
+    attention_patterns,
+    base,
+    event_factorization,
+    function,
+    layerwise_collapse,
+    linear_probe,
+    rankme,
+    subspace_pga,
+    task_accuracy,
+)
+from geomcallbacks.measures.landscape import gradient_rank, hessian_spectrum, llc
+from geomcallbacks.measures.landscape.llc_sweep import Sweep, run_sweep
 from geomcallbacks.measures.schedules import Every
-from geomcallbacks.measures.task_accuracy import TaskAccuracy, TrainingAccuracy
-from geomcallbacks.model.activations.layers import Layer, Layers
-from geomcallbacks.model.data.held_out import HeldOut
-from geomcallbacks.monitor.phase_detector import PhaseDetector
+from geomcallbacks.model import HeldOut, Layer, Layers
+from geomcallbacks.monitor import Host, Monitor, phase_detector
+
+from .hooks import Hooks
+
+
+class BaseMeasure(Hooks, base.BaseMeasure): ...
+
+
+class RankMe(BaseMeasure, rankme.RankMe): ...
+
+
+class LayerwiseCollapse(BaseMeasure, layerwise_collapse.LayerwiseCollapse): ...
+
+
+class TaskAccuracy(BaseMeasure, task_accuracy.TaskAccuracy): ...
+
+
+class LinearProbe(BaseMeasure, linear_probe.LinearProbe): ...
+
+
+class SubspacePGA(BaseMeasure, subspace_pga.SubspacePGA): ...
+
+
+class AttentionPatterns(BaseMeasure, attention_patterns.AttentionPatterns): ...
+
+
+class EventFactorization(BaseMeasure, event_factorization.EventFactorization): ...
+
+
+class Measure(BaseMeasure, function.Measure): ...
+
+
+class HessianSpectrum(BaseMeasure, hessian_spectrum.HessianSpectrum): ...
+
+
+class GradientRank(BaseMeasure, gradient_rank.GradientRank): ...
+
+
+class TrainingAccuracy(TaskAccuracy, task_accuracy.TrainingAccuracy): ...
+
+
+class PhaseDetector(Hooks, phase_detector.PhaseDetector): ...
+
+
+class LLC(BaseMeasure, llc.LLC):
+    def sweep(
+        self,
+        step_sizes: Sequence[float] | None = None,
+        localizations: Sequence[float] | None = None,
+        *,
+        model: nn.Module | None = None,
+        group: str | None = None,
+    ) -> Sweep:
+        """Estimate the LLC on a grid of ε × γ, with this measure's other settings.
+
+        Args:
+            step_sizes: Default to a range around the calibrated one.
+            localizations: Default to a tenth of this measure's, its own, and ten times that.
+            model: Any module, such as a checkpoint's. Defaults to the one that was trained.
+            group: Defaults to the first.
+        """
+        measure = self if model is None else copy.copy(self)
+        if model is not None:
+            Monitor(Host(model), [measure]).open()
+        if measure.bound is None:
+            raise SetupError("This LLC has seen no model. Call sweep after fit, or pass model=.")
+        return run_sweep(measure.bound, group, step_sizes, localizations)
 
 
 def geometry_suite(

@@ -13,7 +13,7 @@ from geomcallbacks.detection.detector import TOPIC, Plan
 from geomcallbacks.detection.settings import EVENT_KINDS
 from geomcallbacks.errors import SetupError, near_matches
 from geomcallbacks.measures.schedules import Epochs
-from geomcallbacks.model.activations.layers import Layer, Layers
+from geomcallbacks.model.names import Layer, Layers, label_of
 from geomcallbacks.monitor.phase_detector import PhaseDetector
 
 from .frozen_state import FrozenState, select_slots
@@ -174,7 +174,7 @@ class FreezeLayers(EitherCallback):
 
     @property
     def _names(self) -> list[str]:
-        return [layer if isinstance(layer, str) else layer.__name__ for layer in self.layers]
+        return [label_of(layer) for layer in self.layers]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_slots": [], "_frozen": None, "_hooks": ExitStack()}

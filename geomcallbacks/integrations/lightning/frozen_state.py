@@ -1,13 +1,12 @@
 """Choosing parameters and buffers by layer, and keeping them as they are."""
 
-import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from geomcallbacks.errors import SetupError, near_matches
-from geomcallbacks.model.activations.layers import Layer
+from geomcallbacks.model.names import Layer, label_of, matching, named_modules, within
 
 
 @dataclass(frozen=True)
@@ -24,9 +23,7 @@ class Slot:
 
 def select_slots(model: nn.Module, layers: Sequence[Layer]) -> list[Slot]:
     """The parameters and saved buffers of these layers. Unsaved buffers are caches."""
-    modules = {
-        _uncompiled(path): module for path, module in model.named_modules(remove_duplicate=False)
-    }
+    modules = named_modules(model, aliases=True)
     slots = {
         f"{path}.{name}".lstrip("."): Slot(module, name)
         for path, module in modules.items()
@@ -35,23 +32,13 @@ def select_slots(model: nn.Module, layers: Sequence[Layer]) -> list[Slot]:
     }
     chosen = []
     for layer in layers:
-        if isinstance(layer, type):
-            label, paths = layer.__name__, [p for p, m in modules.items() if isinstance(m, layer)]
-        else:
-            label, known = _uncompiled(layer), [*modules, *slots]
-            paths = [label] if label in known else fnmatch.filter(known, label)
-        if not paths:
+        label = label_of(layer)
+        if not (paths := matching(layer, modules, slots)):
             raise SetupError(f"The model has no layer {label!r}. {near_matches(label, modules)}")
-        prefixes = tuple(f"{path}." if path else "" for path in paths)
-        inside = [slot for name, slot in slots.items() if f"{name}.".startswith(prefixes)]
-        if not inside:
+        if not (inside := [slots[name] for name in within(slots, paths)]):
             raise SetupError(f"Layer {label!r} has no parameters or buffers to freeze.")
         chosen += inside
     return list(dict.fromkeys(chosen))
-
-
-def _uncompiled(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part != "_orig_mod")
 
 
 class FrozenState:

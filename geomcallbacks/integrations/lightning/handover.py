@@ -11,6 +11,8 @@ from geomcallbacks.history import History
 class Handover:
     """A private note that tells the parent's callback where its copy in a worker has written."""
 
+    _history: History | None = None
+
     def __init__(self) -> None:
         self._name = f"geomcallbacks-{uuid.uuid4().hex}"
 
@@ -19,12 +21,14 @@ class Handover:
             self._note.write_text(history.path or "", encoding="utf-8")
 
     def collect(self) -> History | None:
+        """The history of the latest run in workers, if there was one."""
         try:
             path = self._note.read_text(encoding="utf-8")
         except OSError:
-            return None
+            return self._history
         self._note.unlink()
-        return History.load(path) if path else None
+        self._history = History.load(path) if path else None
+        return self._history
 
     @property
     def _note(self) -> Path:

@@ -1,23 +1,24 @@
-"""The base of all callbacks: it joins them in one Run, and passes Lightning's hooks on to it."""
+"""What makes a measure a Lightning callback: hooks that pass a Trainer's calls to one Monitor."""
 
-import os
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch
+import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from geomcallbacks.console import Console
+from geomcallbacks.checks import is_a
+from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History
-from geomcallbacks.monitor.monitor import Run
+from geomcallbacks.measures.base import BaseMeasure, Observer
+from geomcallbacks.monitor import STATE_KEY, Monitor
 
 from .handover import Handover
-from .validation import measure_once
+from .host import TrainerHost
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as EitherCallback
-
-    from geomcallbacks.measures.base import MeasuringCallback
 else:
     import pytorch_lightning
 
@@ -25,116 +26,147 @@ else:
         """The two Lightning packages have separate class trees. This is at home in both."""
 
 
-class RunCallback(EitherCallback):
-    """The first of these in a Trainer drives the run for all, so their order doesn't matter."""
+class Hooks(EitherCallback, Observer):
+    """The first of these in a Trainer drives the Monitor for all, so their order doesn't matter."""
 
-    def __init__(self, dirpath: str | os.PathLike[str] | None = None, strict: bool = False) -> None:
-        self.dirpath, self.strict = dirpath, strict
+    _monitor: "FitMonitor | None" = None
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = cls.__doc__ or cls.__bases__[-1].__doc__
+
+    def __post_init__(self) -> None:
         self.handover = Handover()
-        self._history = History()
-        self._run: Run | None = None
-        self._leads = False
+        super().__post_init__()
 
-    @property
-    def history(self) -> History:
-        """The records of the whole run, shared by all callbacks. Empty until training starts."""
-        if self._run is None:
-            self._history = self.handover.collect() or self._history
-        return self._history
-
-    @history.setter
-    def history(self, history: History) -> None:
-        self._history = history
-
-    def measures(self) -> Iterable["MeasuringCallback"]:
-        return ()
-
-    def gives_way(self, members: Sequence["RunCallback"]) -> bool:
-        """Whether another callback takes this one's place, so that it only shares the history."""
-        return False
-
-    def on_run_start(self, run: Run) -> None:
-        """Called once the history is open, before the first measurement."""
-
-    def on_run_update(self, run: Run) -> None:
-        """Called after each batch, validation and epoch, once any measurement is recorded."""
-
-    def before_checkpoint(self, run: Run) -> None:
-        """The last chance to add to the history that a checkpoint will stand for."""
-
-    def on_run_end(self, run: Run) -> None:
-        """Called after the last measurement."""
+    def history_from_elsewhere(self) -> History:
+        return self.handover.collect() or History()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         members = _members(trainer)
-        self._leads = self is members[0]
-        if self._leads and stage == "fit":
-            continues = self._run and self._run.trainer is trainer and trainer.global_step > 0
-            run = Run(trainer, members, self._run if continues else None)
+        if self is members[0] and stage == "fit":
+            fits = (each._monitor for each in members if each._monitor and trainer.global_step > 0)
+            earlier = next((fit.archive for fit in fits if fit.host.trainer is trainer), None)
             for member in members:
-                member._run = run
+                member._monitor = None
+            self._monitor = FitMonitor(TrainerHost(trainer, is_training=True), members, earlier)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self._leads and self._run and trainer.state.fn == "fit":
-            self._run.load_checkpoint(checkpoint)
+        # In a fit that is running, a tuner has tried something without us, and is undoing it.
+        if self._monitor and trainer.state.fn == "fit" and not self._monitor.is_running:
+            self._monitor.load_state_dict(checkpoint.get(STATE_KEY))
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self._leads and self._run:
-            self._run.save_checkpoint(checkpoint)
+        if fit := self._monitor:
+            if fit.is_running:
+                with fit.console.guarded("Recording logged metrics"):
+                    fit.record_logged()
+            checkpoint[STATE_KEY] = fit.state_dict()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._leads and self._run:
-            self._run.start()
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := self._driven:
-            run.advance()
+        if self._monitor:
+            self._monitor.host.begin()
+            self._monitor.start()
+            self._monitor.update()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if run := self._driven:
-            run.after_batch(batch_idx)
-        elif self._leads and self._run and self._run.waiting:
-            self._run.start()
+        if self._monitor and (self._monitor.is_running or self._monitor.is_waiting):
+            self._monitor.end_batch(batch_idx)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := self._driven:
-            run.before_validation()
-        elif self._leads and trainer.state.fn == "validate":
-            measure_once(trainer, _members(trainer), Console(trainer.is_global_zero))
+        if trainer.state.fn == "validate" and self is (members := _members(trainer))[0]:
+            _measure_once(trainer, members)
+        elif self._monitor:
+            self._monitor.update(self._monitor.monitored())
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := self._driven:
-            run.advance()
+        if self._monitor and self._monitor.is_running:
+            self._monitor.update()
+            self._monitor.host.validations += 1
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._monitor:
+            self._monitor.update()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := self._driven:
-            run.advance()
+        if self._monitor:
+            self._monitor.update()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if run := self._driven:
-            run.finish()
+        if self._monitor:
+            self._monitor.finish()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        if run := self._driven:
-            run.close()
+        if self._monitor and self._monitor.is_running:
+            self._monitor.shut_down()
 
-    @property
-    def _driven(self) -> Run | None:
-        return self._run if self._leads and self._run and self._run.started else None
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """Only Hugging Face's Trainer calls this, or ``on_train_begin`` after ``add_callback``."""
+        raise SetupError(
+            f"{type(self).__name__} can't go straight into a Hugging Face Trainer. Write "
+            f"callbacks=[GeometryCallback([{type(self).__name__}(...), ...])], with "
+            "`from geomcallbacks.integrations.transformers import GeometryCallback`."
+        )
+
+    def on_after_setup(self, *_: Any, **__: Any) -> None:
+        """Only Fabric calls this, or ``on_after_optimizer_step`` after ``setup_module``."""
+        raise SetupError(
+            f"Fabric has no loop for {type(self).__name__} to follow. Leave it out of callbacks=, "
+            f"write `with Monitor(model, [{type(self).__name__}(HeldOut(data)), ...], "
+            "loggers=fabric.loggers) as monitor:`, and call monitor.step() after each step."
+        )
+
+    on_train_begin, on_after_optimizer_step = on_init_end, on_after_setup
 
     def __getstate__(self) -> dict[str, Any]:
-        # Spawned workers and save_hyperparameters copy callbacks. A copy starts a run of its own.
-        return vars(self) | {"_history": History(), "_run": None, "_leads": False}
+        return super().__getstate__() | {"_monitor": None}
 
 
-def _members(trainer: Trainer) -> list[RunCallback]:
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    return list(dict.fromkeys(c for c in callbacks if isinstance(c, RunCallback)))
+class FitMonitor(Monitor):
+    """The Monitor of one ``trainer.fit``."""
+
+    host: TrainerHost
+
+    def monitored(self) -> list[BaseMeasure]:
+        """The measures whose stale value would use up patience, or pick the wrong checkpoint."""
+        owners = self.measures.owners
+        return [owners[key] for key in self.host.monitored_keys() if key in owners]
+
+    def end_batch(self, index: int) -> None:
+        epochs, also = self.host.end_batch(index), []
+        if self.host.is_over(epochs):
+            also = self.measures.active
+        elif epochs and not self.host.trainer.enable_validation:
+            also = self.monitored()
+        self.advance(epochs, also)
+
+    def shut_down(self) -> None:
+        super().shut_down()
+        is_worker = is_a(self.host.trainer.strategy.launcher, "_MultiProcessingLauncher")
+        for member in self.observers if is_worker and self.host.ranks.is_first else ():
+            assert isinstance(member, Hooks)
+            member.handover.leave(self.history)
+
+
+def _measure_once(trainer: Trainer, members: Sequence[Hooks]) -> None:
+    """For ``trainer.validate``. A fit's history stays: these weights may be of another step."""
+    has_fit = members[0].history.path is not None
+    measures = [copy.copy(m) if has_fit else m for m in members if isinstance(m, BaseMeasure)]
+    monitor = Monitor(TrainerHost(trainer, is_training=False), measures)
+    with torch.inference_mode(False):
+        monitor.open()
+        monitor.measure(first=True)
+    monitor.update()
+    for member in () if has_fit else members:
+        member.history = monitor.history
+
+
+def _members(trainer: Any) -> list[Hooks]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, Hooks)]

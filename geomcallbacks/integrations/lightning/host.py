@@ -1,129 +1,207 @@
-"""Making Subjects from what a Trainer has: its module, its validation data and its hooks."""
+"""Lightning's Trainer as a Host. No answer runs a collective, unless it says so."""
 
-import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from functools import partial
+import math
+import os
+import posixpath
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 
-from geomcallbacks.errors import SetupError
-from geomcallbacks.model.bound import Host, Subject
-from geomcallbacks.model.data.held_out import HeldOut
-from geomcallbacks.model.data.sampling import Drawn, draw, draw_batches
-from geomcallbacks.model.isolation import isolated
+from geomcallbacks.checks import is_a
+from geomcallbacks.detection.detector import TOPIC
+from geomcallbacks.detection.phases import describe_phases, events_by_group
+from geomcallbacks.history import History
+from geomcallbacks.model import HeldOut, Ranks
 from geomcallbacks.model.randomness import generators_of, private_randomness
-from geomcallbacks.model.sharding import WAY_OUT
+from geomcallbacks.model.sharding import unsupported
+from geomcallbacks.monitor.host import Examples, Host
+from geomcallbacks.reporting.dashboards.board import Logger
 
-_DEFAULT_GROUP, _TRAINING_DATA = "val", "train"
-_UNSUPPORTED = {
-    "DeepSpeedStrategy",
-    "FSDPStrategy",
-    "SingleDeviceXLAStrategy",
-    "XLAStrategy",
-    "tensor parallelism",
-}
-_REMEDY = "Give the callbacks data of their own, as in geometry_suite(HeldOut(dataset))."
+from .data import draw_from_trainer
+from .loggers import adapt, log_folder
+
+_NOT_SET = (None, -1)
 
 
-def make_subject(trainer: Trainer, module: LightningModule, spec: HeldOut) -> Subject:
-    _require_supported(trainer.strategy)
-    if spec.groups is not None:
-        drawn = {name: draw(source, spec) for name, source in spec.groups.items()}
-    elif isinstance(spec.data, str) and spec.data == _TRAINING_DATA:
-        source = trainer.fit_loop._data_source
-        drawn = _draw_from_source(source, _TRAINING_DATA, module, spec)
-    elif spec.data is not None:
-        drawn = {_DEFAULT_GROUP: draw(spec.data, spec)}
-    else:
-        fitting = trainer.state.fn == "fit"
-        loop = trainer.fit_loop.epoch_loop.val_loop if fitting else trainer.validate_loop
-        drawn = _draw_from_source(loop._data_source, _DEFAULT_GROUP, module, spec)
-    transfer = partial(_transfer, trainer, module)
-    evaluating = partial(_evaluating, trainer, module, spec)
-    try:
-        return Subject(module, spec, drawn, Host(transfer, partial(evaluating, mixed=False)))
-    except SetupError as error:
-        if error.__cause__ is None or not str(trainer.precision).endswith("mixed"):
-            raise
-    # Full precision is better for measuring, but some models run only under autocast.
-    return Subject(module, spec, drawn, Host(transfer, partial(evaluating, mixed=True)))
+class TrainerHost(Host):
+    """For a fit or, if not ``is_training``, for one look at the Trainer's module.
 
+    Attributes:
+        validations: How many have ended.
+    """
 
-def _require_supported(strategy: Any) -> None:
-    kinds = {base.__name__ for base in type(strategy).__mro__}
-    mesh = getattr(strategy, "_device_mesh", None)
-    if "ModelParallelStrategy" in kinds and mesh and mesh["tensor_parallel"].size() > 1:
-        kinds.add("tensor parallelism")
-    for kind in kinds & _UNSUPPORTED:
-        raise SetupError(
-            f"The callbacks can't isolate their passes from training under {kind}. Use DDP, or "
-            f"FSDP2 through ModelParallelStrategy. Or: {WAY_OUT}"
+    def __init__(self, trainer: Any, is_training: bool) -> None:
+        super().__init__(trainer.lightning_module)
+        self.trainer, self.is_training, self.validations = trainer, is_training, 0
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        self._logger_step = self._batches_that_stepped
+        self._seen: dict[str, Tensor] = {}
+        require_supported(trainer.strategy)
+
+    @property
+    def should_stop(self) -> bool:
+        return self.trainer.should_stop
+
+    @should_stop.setter
+    def should_stop(self, value: bool) -> None:
+        self.trainer.should_stop = value
+
+    def begin(self) -> None:
+        """Called as training starts, when any checkpoint has been loaded."""
+        self.checkpoint = self.trainer.ckpt_path and os.fspath(self.trainer.ckpt_path)
+        self.step, self._logger_step = self.current_step(), max(0, self._batches_that_stepped - 1)
+
+    def end_batch(self, index: int) -> int | None:
+        """Called after each batch. If that was an epoch's last, it says how many are over."""
+        trainer = self.trainer
+        if trainer.global_step > self.step:
+            self.step, self._logger_step = trainer.global_step, self._batches_that_stepped
+        is_last = trainer.is_last_batch or index + 1 == trainer.num_training_batches
+        return trainer.current_epoch + 1 if is_last else None
+
+    def is_over(self, finished_epochs: int | None) -> bool:
+        steps, epochs = self.trainer.max_steps, self.trainer.max_epochs
+        out_of_steps = steps not in _NOT_SET and self.trainer.global_step >= steps
+        return out_of_steps or (finished_epochs is not None and finished_epochs == epochs)
+
+    def monitored_keys(self) -> set[str]:
+        """What ``EarlyStopping``, ``ModelCheckpoint`` and plateau schedulers read."""
+        readers = [*self.trainer.callbacks, *self.trainer.lr_scheduler_configs]
+        return {key for each in readers if isinstance(key := getattr(each, "monitor", None), str)}
+
+    def default_data(self, training: bool, spec: HeldOut) -> Examples:
+        return draw_from_trainer(self.trainer, training, spec)
+
+    def transfer(self, batch: Any, group_index: int) -> Any:
+        trainer = self.trainer
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.lightning_module._on_before_batch_transfer(batch, group_index)
+        return trainer.strategy.batch_to_device(batch, dataloader_idx=group_index)
+
+    @contextmanager
+    def evaluating(self, spec: HeldOut) -> Iterator[None]:
+        """Hooks that ask ``trainer.training`` skip their augmentation, and ``self.log`` is mute."""
+        trainer, stage = self.trainer, self.trainer.state.stage
+        for part in self.module.modules():
+            if hasattr(type(part), "log_dict"):  # isolation removes these again
+                vars(part).update(log=_ignore, log_dict=_ignore)
+        with private_randomness(spec.seed, generators_of([getattr(trainer, "datamodule", None)])):
+            trainer.validating = True
+            try:
+                yield
+            finally:
+                trainer.state.stage = stage
+
+    def half_precision(self) -> torch.dtype | None:
+        return autocast_dtype(str(self.trainer.precision))
+
+    def current_step(self) -> int:
+        return self.trainer.global_step
+
+    def horizon(self) -> int | None:
+        trainer = self.trainer
+        limit = math.inf if trainer.max_steps in _NOT_SET else trainer.max_steps
+        if trainer.max_epochs not in _NOT_SET and math.isfinite(trainer.num_training_batches):
+            per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+            # global_step counts the steps of every optimizer.
+            limit = min(limit, per_epoch * trainer.max_epochs * max(1, len(trainer.optimizers)))
+        return int(limit) if math.isfinite(limit) else None
+
+    def take_logged(self, followed: Collection[str]) -> dict[str, float]:
+        """Reading ``callback_metrics`` may run a collective."""
+        metrics, fresh = self.trainer.callback_metrics if followed else {}, {}
+        for key in followed:
+            # A value is repeated until the next, but each new one has new storage. Holding the
+            # tensor keeps its address from being used again.
+            now, seen = metrics.get(key), self._seen.get(key)
+            if isinstance(now, Tensor) and (seen is None or seen.data_ptr() != now.data_ptr()):
+                self._seen[key], fresh[key] = now, float(now)
+        return fresh
+
+    def logged_names(self, final: bool) -> Collection[str] | None:
+        first_validation = self.trainer.check_val_every_n_epoch or 1
+        is_late = final or self.validations > 1 or self.trainer.current_epoch >= first_validation
+        return self.trainer._logger_connector._callback_metrics if is_late else None
+
+    def folder(self, dirpath: str | None) -> str | None:
+        if self.trainer.fast_dev_run:
+            return None
+        return dirpath or log_folder(self.trainer.loggers, self.trainer.default_root_dir)
+
+    def loggers(self) -> list[Logger]:
+        return [adapt(logger) for logger in self.trainer.loggers]
+
+    def logger_step(self) -> int:
+        return self._logger_step
+
+    def show(self, values: Mapping[str, float], history: History) -> None:
+        # Not the public properties, which compute the user's pending metrics and may synchronise.
+        stores = self.trainer._logger_connector
+        stores._callback_metrics.update(zip(values, torch.tensor([*values.values()]), strict=True))
+        bar, settings = stores._progress_bar_metrics, history.info(TOPIC)
+        is_free = isinstance(bar.get("phase", _Label()), _Label)  # the user may log a phase too
+        if settings and is_free and self.trainer.progress_bar_callback:
+            by_group = events_by_group(settings[-1].data["wirings"], history.events)
+            bar["phase"] = _Label(describe_phases(by_group))
+
+    def save(self, reason: str, folder: str | None) -> str | None:
+        """This runs collectives."""
+        trainer = self.trainer
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or self.ranks.from_first(
+            folder and posixpath.join(folder, "checkpoints")
         )
-
-
-def _transfer(trainer: Trainer, module: LightningModule, batch: Any, index: int) -> Any:
-    batch = trainer.precision_plugin.convert_input(batch)
-    batch = module._on_before_batch_transfer(batch, dataloader_idx=index)
-    return trainer.strategy.batch_to_device(batch, dataloader_idx=index)
-
-
-@contextmanager
-def _evaluating(
-    trainer: Trainer, module: LightningModule, spec: HeldOut, mixed: bool
-) -> Iterator[None]:
-    """Hooks that ask ``trainer.training`` skip their augmentation, and ``self.log`` is mute."""
-    for part in module.modules():
-        if hasattr(type(part), "log_dict"):  # isolation removes these again
-            vars(part).update(log=_ignore, log_dict=_ignore)
-    stage = trainer.state.stage
-    owned = generators_of([getattr(trainer, "datamodule", None)])
-    # Cached casts would hide from a forward pass that a sampler has moved the weights.
-    half = torch.bfloat16 if str(trainer.precision).startswith("bf16") else torch.float16
-    autocast = (
-        torch.autocast(module.device.type, half, cache_enabled=False) if mixed else nullcontext()
-    )
-    with private_randomness(spec.seed, owned), autocast:
-        trainer.validating = True
+        if folder is None:  # fast_dev_run
+            return None
+        path = posixpath.join(os.fspath(folder), f"{reason}-step={trainer.global_step}.ckpt")
         try:
-            yield
-        finally:
-            trainer.state.stage = stage
+            trainer.save_checkpoint(path, weights_only=False)
+        except Exception:
+            trainer.strategy.barrier()  # the other ranks are waiting at the end of the save
+            raise
+        return path
+
+    def may_stop(self) -> bool:
+        """Asked to stop before its minimum, Lightning would run on to the end of that epoch."""
+        trainer, progress = self.trainer, self.trainer.fit_loop.epoch_progress.current
+        epochs = progress.started if trainer.is_last_batch else progress.processed
+        has_steps = trainer.global_step >= (trainer.min_steps or 0)
+        return has_steps and epochs >= (trainer.min_epochs or 0)
+
+    @property
+    def _batches_that_stepped(self) -> int:
+        """The x-axis of ``self.log``, which isn't ``global_step``."""
+        return self.trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+class _Label(str):
+    """Text that gets through a user's own progress bar, which may take every item for a number."""
+
+    def __format__(self, spec: str) -> str:
+        return str(self)
+
+    def __round__(self, digits: int | None = None) -> "_Label":
+        return self
+
+    def __float__(self) -> float:
+        return math.nan
+
+
+def require_supported(strategy: Any) -> None:
+    if is_a(
+        strategy, "DeepSpeedStrategy", "FSDPStrategy", "SingleDeviceXLAStrategy", "XLAStrategy"
+    ):
+        raise unsupported(type(strategy).__name__)
+    mesh = getattr(strategy, "_device_mesh", None)
+    if is_a(strategy, "ModelParallelStrategy") and mesh and mesh["tensor_parallel"].size() > 1:
+        raise unsupported("tensor parallelism")
+
+
+def autocast_dtype(precision: str) -> torch.dtype | None:
+    return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(precision)
 
 
 def _ignore(*_: Any, **__: Any) -> None:
     pass
-
-
-def _draw_from_source(
-    source: Any, split: str, module: LightningModule, spec: HeldOut
-) -> dict[str, list[Drawn]]:
-    """Not from the loaders that Lightning holds: those have this rank's sampler."""
-    found = source.instance if source.is_defined() else None
-    if found is not None and source.is_module():
-        # The hook may count its calls or draw numbers, so it runs on state that is thrown away.
-        owner = found if found is module else copy.copy(found)
-        with isolated(module), private_randomness(spec.seed, generators_of([owner])):
-            found = getattr(owner, source.name)()
-    loaders = _by_name(getattr(found, "iterables", found), split)
-    kind = "training" if split == _TRAINING_DATA else "validation"
-    if not loaders:
-        raise SetupError(
-            f"The Trainer has no {kind} data to measure on. Pass {split}_dataloaders to "
-            f"trainer.fit. Or: {_REMEDY}"
-        )
-    if any(isinstance(loader, Iterator) for loader in loaders.values()):
-        raise SetupError(f"The {kind} data is an iterator, which reading uses up. {_REMEDY}")
-    return {name: draw_batches(loader, spec) for name, loader in loaders.items()}
-
-
-def _by_name(found: Any, split: str) -> dict[str, Any]:
-    if isinstance(found, Mapping):
-        return {str(name): loader for name, loader in found.items()}
-    if not isinstance(found, list | tuple):
-        return {} if found is None else {split: found}
-    if len(found) == 1:
-        return {split: found[0]}
-    return {f"{split}{index}": loader for index, loader in enumerate(found)}

@@ -1,10 +1,14 @@
 """A Trainer that never runs, for the parts of a LightningModule that expect one."""
 
 import logging
+from contextlib import ExitStack
 from typing import Any
 
 import lightning.pytorch
 import pytorch_lightning
+import torch
+
+from .host import TrainerHost
 
 TREES: tuple[Any, ...] = (lightning.pytorch, pytorch_lightning)
 
@@ -31,5 +35,17 @@ def idle_trainer(module: object, **options: Any) -> Any:
     return trainer
 
 
-def has_validation_data(trainer: Any) -> bool:
-    return bool(trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined())
+def lend_trainer(
+    module: Any, datamodule: Any, device: torch.device, precision: str, undo: ExitStack
+) -> TrainerHost | None:
+    """A host with a LightningModule's data and batch-transfer hooks, until ``undo`` is closed."""
+    devices = 1 if device.index is None else [device.index]
+    trainer = idle_trainer(module, accelerator=device.type, devices=devices, precision=precision)
+    if trainer is None:
+        return None
+    undo.callback(setattr, module, "trainer", module._trainer)
+    if datamodule is not None:
+        undo.callback(setattr, datamodule, "trainer", datamodule.trainer)
+    trainer.strategy.connect(module)
+    trainer._data_connector.attach_data(module, datamodule=datamodule)
+    return TrainerHost(trainer, is_training=False)

@@ -1,36 +1,32 @@
 """How many directions the examples pull the weights in."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from geomcallbacks.checks import is_within, require
+from geomcallbacks.console import progress
 from geomcallbacks.errors import SetupError
-from geomcallbacks.functional import Estimate
-from geomcallbacks.functional.landscape.gradients import (
-    CountSketch,
-    gradient_covariance_rank,
-    gradient_rank,
-)
-from geomcallbacks.model.activations.layers import Layers
-from geomcallbacks.model.bound import Group, Subject
-from geomcallbacks.model.data.held_out import HeldOut
+from geomcallbacks.functional import Estimate, gradient_covariance_rank, gradient_rank
+from geomcallbacks.functional.landscape.gradients import CountSketch
+from geomcallbacks.model import Group
 from geomcallbacks.model.derivatives.landscape import Landscape, landscape_of
 from geomcallbacks.model.derivatives.products import Part
-from geomcallbacks.monitor.measuring import Reading
+from geomcallbacks.model.losses import LossSource
 
-from ..base import Options
+from ..base import Readings
 from ..shared_pass import SharedPass
-from .base import GIB, LandscapeCallback, checking_settings, progress, with_caveats
+from .base import GIB, LandscapeMeasure, with_caveats
 
 _NARROWEST_SKETCH, _WIDEST_SKETCH = 2**10, 2**18
 _ROWS_COMPARED, _COUPLING = 4, 0.05
 
 
-class GradientRank(LandscapeCallback):
+@dataclass(eq=False, kw_only=True)
+class GradientRank(LandscapeMeasure):
     """The effective rank of the examples' gradients, and of the micro-batches' covariance.
 
     Args:
@@ -39,41 +35,31 @@ class GradientRank(LandscapeCallback):
         parameters: Names, globs or module types. Defaults to the trainable ones.
     """
 
-    def __init__(
-        self,
-        held_out: HeldOut | None = None,
-        *,
-        per_example: bool = True,
-        memory_gb: float = 1.0,
-        parameters: Layers | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(held_out, parameters, **options)
-        with checking_settings(self):
-            require("memory_gb", memory_gb, is_within(memory_gb, 0), "a number of GiB")
-        self.per_example, self.memory_gb = per_example, memory_gb
+    per_example: bool = True
+    memory_gb: float = 1.0
 
-    def prepare(self, subject: Subject) -> str:
-        description = super().prepare(subject)
-        groups = [subject.groups[name] for name in self.groups]
-        for group in groups:
-            if self.per_example and (group.coupled or self._output_couples(subject, group)):
+    def check_settings(self) -> None:
+        require("memory_gb", self.memory_gb, is_within(self.memory_gb, 0), "a number of GiB")
+
+    def prepare(self) -> str:
+        description = super().prepare()
+        for group in self.groups.values():
+            if self.per_example and (group.coupled or self._output_couples(group)):
                 raise SetupError(
                     f"The loss on group {group.name!r} couples the examples of a batch, so one "
                     "example has no gradient of its own. GradientRank(per_example=False) gives "
                     "the covariance rank of whole batches."
                 )
-        rows = max(group.examples for group in groups)
-        sketched = self.per_example and self._width(rows) < self._size
+        rows = max(group.examples for group in self.groups.values())
+        sketched = self.per_example and self._width(rows) < self.size
         return f"{description}; sketched" if sketched else description
 
-    def keys(self, group: str) -> list[str]:
-        covariance = f"gradient_covariance_rank/{group}"
-        return [f"gradient_rank/{group}", covariance] if self.per_example else [covariance]
+    def metric_names(self, group: Group) -> list[str]:
+        return ["gradient_rank"] * self.per_example + ["gradient_covariance_rank"]
 
-    def measure(self, shared: SharedPass) -> Iterator[Reading]:
+    def compute(self, shared: SharedPass) -> Readings:
         group = shared.group
-        with landscape_of(shared.subject, group.name, self._names) as landscape:
+        with landscape_of(self.model, group.name, self.weight_names) as landscape:
             counts = landscape.examples
             parts = [Part(index) for index in range(len(counts))]
             if self.per_example:
@@ -83,17 +69,16 @@ class GradientRank(LandscapeCallback):
             batch_sums = torch.stack([rows.sum(0) for rows in sums.split(counts)])
             batch_weights = torch.stack([rows.sum() for rows in weights.split(counts)])
             rank = gradient_rank(_means(sums, weights))
-            yield f"gradient_rank/{group.name}", with_caveats(rank, group, self._blur(rank, sums))
+            yield "gradient_rank", with_caveats(rank, group, self._blur(rank, sums))
             sums, weights = batch_sums, batch_weights
         rank = gradient_covariance_rank(_means(sums, weights), weights[weights > 0])
-        key = f"gradient_covariance_rank/{group.name}"
-        yield key, with_caveats(rank, group, self._blur(rank, sums))
+        yield "gradient_covariance_rank", with_caveats(rank, group, self._blur(rank, sums))
 
-    def _output_couples(self, subject: Subject, group: Group) -> bool:
+    def _output_couples(self, group: Group) -> bool:
         """A model that reports its own loss, such as CLIP, may compare examples in it."""
-        if group.loss != "the output's loss":
+        if group.loss is not LossSource.OUTPUT:
             return False
-        with landscape_of(subject, group.name, self._names) as landscape, torch.no_grad():
+        with landscape_of(self.model, group.name, self.weight_names) as landscape, torch.no_grad():
             rows = tuple(range(min(landscape.examples[0], _ROWS_COMPARED)))
             together = float(landscape.loss(0, rows).total)
             apart = float(sum(landscape.loss(0, (row,)).total for row in rows))
@@ -104,28 +89,27 @@ class GradientRank(LandscapeCallback):
     ) -> tuple[Tensor, Tensor]:
         """The gradient of each part's summed loss, and what the sum is over."""
         size, device, width = landscape.size, landscape.device, self._width(len(parts))
-        sketch = CountSketch(size, width, self.held_out.seed, device) if width < size else None
+        sketch = CountSketch(size, width, self.model.spec.seed, device) if width < size else None
         sums = torch.empty(len(parts), width, dtype=landscape.dtype, device=device)
         weights = sums.new_empty(len(parts))
         with progress(f"{self.label} of {group}", "gradient", len(parts)) as tick:
             for row, part in enumerate(parts):
-                total, weights[row] = landscape.loss(*part)
-                gradient = landscape.flat(landscape.gradient(total))
+                (_, weights[row]), gradient = landscape.loss_and_grad(*part)
                 sums[row] = gradient if sketch is None else sketch(gradient)
                 del gradient
                 tick(1)
-        return sums, weights.detach()
+        return sums, weights
 
     def _width(self, rows: int) -> int:
         fitting = int(self.memory_gb * GIB / (rows * torch.float32.itemsize))
-        if fitting >= self._size:
-            return self._size
-        return min(max(fitting, _NARROWEST_SKETCH), _WIDEST_SKETCH, self._size)
+        if fitting >= self.size:
+            return self.size
+        return min(max(fitting, _NARROWEST_SKETCH), _WIDEST_SKETCH, self.size)
 
     def _blur(self, rank: Estimate, rows: Tensor) -> str | None:
         # A random projection to m columns lowers a rank r by a factor of about exp(-r / 2m).
         loss = 1 - math.exp(-rank / (2 * rows.shape[1]))
-        if rows.shape[1] < self._size and loss > 0.01:
+        if rows.shape[1] < self.size and loss > 0.01:
             return f"the sketch lowers the rank by about {loss:.0%}; raise memory_gb"
         return None
 

@@ -1,14 +1,15 @@
 """How sharp the loss is: the extreme eigenvalues, trace and density of its Hessian."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from geomcallbacks.checks import require
+from geomcallbacks.console import progress
 from geomcallbacks.errors import SetupError
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.landscape.hessian import (
@@ -16,20 +17,18 @@ from geomcallbacks.functional.landscape.hessian import (
     check_settings,
     hessian_spectrum,
 )
-from geomcallbacks.model.activations.layers import Layers
-from geomcallbacks.model.bound import Group, Subject
-from geomcallbacks.model.data.held_out import HeldOut
+from geomcallbacks.model import Group
 from geomcallbacks.model.derivatives.curvature import CurvatureName, CurvatureOf, Operator
 from geomcallbacks.model.derivatives.landscape import Landscape
 from geomcallbacks.model.derivatives.products import Part
-from geomcallbacks.monitor.measuring import Reading
 
-from ..base import Options
+from ..base import Readings
 from ..shared_pass import SharedPass
-from .base import GIB, LandscapeCallback, checking_settings, progress, with_caveats
+from .base import GIB, LandscapeMeasure, with_caveats
 
 
-class HessianSpectrum(LandscapeCallback):
+@dataclass(eq=False, kw_only=True)
+class HessianSpectrum(LandscapeMeasure):
     """Lanczos iteration on the Hessian of a group's mean loss, on the model's device.
 
     Args:
@@ -46,60 +45,46 @@ class HessianSpectrum(LandscapeCallback):
         parameters: Names, globs or module types. Defaults to the trainable ones.
     """
 
-    def __init__(
-        self,
-        held_out: HeldOut | None = None,
-        *,
-        k: int = 5,
-        curvature: Literal["hessian", "gauss_newton"] = "hessian",
-        smallest: bool = True,
-        trace_probes: int = 16,
-        density_probes: int = 3,
-        halves: bool = False,
-        tolerance: float = 1e-3,
-        max_products: int = 150,
-        memory_gb: float = 2.0,
-        parameters: Layers | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(held_out, parameters, **options)
-        with checking_settings(self):
-            check_settings(k, trace_probes, density_probes, tolerance, max_products, memory_gb)
-            known = curvature in get_args(CurvatureName)
-            require("curvature", curvature, known, "'hessian' or 'gauss_newton'")
-        self.k, self.halves = k, halves
-        self.curvature: CurvatureName = curvature
-        self.smallest = smallest and curvature == "hessian"  # Gauss-Newton's is about zero
-        self.trace_probes, self.density_probes = trace_probes, density_probes
-        self.tolerance, self.max_products, self.memory_gb = tolerance, max_products, memory_gb
+    k: int = 5
+    curvature: CurvatureName = "hessian"
+    smallest: bool = True
+    trace_probes: int = 16
+    density_probes: int = 3
+    halves: bool = False
+    tolerance: float = 1e-3
+    max_products: int = 150
+    memory_gb: float = 2.0
 
-    def prepare(self, subject: Subject) -> str:
-        description = super().prepare(subject)
-        if self.k > self._size:
-            raise SetupError(f"{self.label} has k={self.k} for {self._size} weights. Lower k.")
+    def check_settings(self) -> None:
+        probes = self.trace_probes, self.density_probes
+        check_settings(self.k, *probes, self.tolerance, self.max_products, self.memory_gb)
+        is_known = self.curvature in get_args(CurvatureName)
+        require("curvature", self.curvature, is_known, "'hessian' or 'gauss_newton'")
+        self.smallest = self.smallest and self.curvature == "hessian"  # or it is about zero
+
+    def prepare(self) -> str:
+        description = super().prepare()
+        if self.k > self.size:
+            raise SetupError(f"{self.label} has k={self.k} for {self.size} weights. Lower k.")
         return f"{description}; top {self.k}" + "; Gauss-Newton" * (self.curvature != "hessian")
 
-    def keys(self, group: str) -> list[str]:
+    def metric_names(self, group: Group) -> list[str]:
         names = [f"top_{rank}" for rank in range(2, self.k + 1)]
         names += ["min"] * self.smallest + ["trace", "trace_stderr"] * bool(self.trace_probes)
         names += ["top_spread"] * self.halves
-        return [f"hessian_{name}/{group}" for name in ("top", *names)]
+        return [f"hessian_{name}" for name in ("top", *names)]
 
-    def measure(self, shared: SharedPass) -> Iterator[Reading]:
+    def compute(self, shared: SharedPass) -> Readings:
         group, memory = shared.group, self.memory_gb * GIB / 2
-        curvature = CurvatureOf(shared.subject, group.name, self._names, self.curvature, memory)
+        curvature = CurvatureOf(self.model, group.name, self.weight_names, self.curvature, memory)
         with progress(f"{self.label} of {group.name}", "product") as tick:
             (found, spread), note = curvature.apply(partial(self._decompose, group, tick))
         values = [*found.top, found.smallest, found.trace, found.trace_stderr, spread]
-        asked = [value for value in values if value is not None]
-        for key, value in zip(self.keys(group.name), asked, strict=True):
-            yield key, with_caveats(value, group, note)
-        if density := found.density:
+        asked = [with_caveats(value, group, note) for value in values if value is not None]
+        yield from zip(self.metric_names(group), asked, strict=True)
+        if found.density:
             columns = ("eigenvalue", "density", "stderr")
-            yield (
-                f"hessian_density/{group.name}",
-                {c: getattr(density, c).tolist() for c in columns},
-            )
+            yield "hessian_density", {name: getattr(found.density, name) for name in columns}
 
     def _decompose(
         self,
@@ -125,7 +110,7 @@ class HessianSpectrum(LandscapeCallback):
                 tolerance=self.tolerance,
                 max_products=self.max_products,
                 memory_gb=self.memory_gb / 2,
-                seed=self.held_out.seed,
+                seed=self.model.spec.seed,
             )
 
         spread = None

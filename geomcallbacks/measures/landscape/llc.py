@@ -1,34 +1,38 @@
 """How degenerate the loss is around the weights: the local learning coefficient."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
-from typing_extensions import Unpack
+from torch import Tensor
 
-from geomcallbacks.errors import SetupError, near_matches
-from geomcallbacks.functional import Estimate
-from geomcallbacks.functional.landscape.calibration import default_localization, default_nbeta
-from geomcallbacks.functional.landscape.langevin import SamplerName, Sampling
-from geomcallbacks.functional.landscape.learning_coefficient import check_settings
-from geomcallbacks.model.activations.layers import Layers
-from geomcallbacks.model.bound import Group, Subject
-from geomcallbacks.model.data.held_out import HeldOut
-from geomcallbacks.monitor.measuring import Reading
+from geomcallbacks.console import progress
+from geomcallbacks.functional import Estimate, LearningCoefficient
+from geomcallbacks.functional.landscape import calibration
+from geomcallbacks.functional.landscape.langevin import Langevin, SamplerName, Sampling
+from geomcallbacks.functional.landscape.learning_coefficient import (
+    Chains,
+    check_settings,
+    prepared,
+    run_chains,
+    stabilised,
+    summarise,
+)
+from geomcallbacks.model import Group, Ranks
+from geomcallbacks.model.derivatives.chain_losses import ChainLosses
+from geomcallbacks.model.derivatives.landscape import landscape_of
 
-from ..base import Options
-from ..shared_pass import SharedPass
-from .base import LandscapeCallback, checking_settings, with_caveats
-from .llc_chains import Plan, SampledChains
-from .llc_sweep import Sweep, check_grid, run_sweep, standalone_subject
+from ..base import Readings
+from ..shared_pass import Collector, SharedPass
+from .base import LandscapeMeasure, with_caveats
 
-_METRICS = ("llc", "llc_stderr", "llc_r_hat", "llc_step_size", "llc_localization", "llc_nbeta")
 _CURVE_POINTS = 100
 
 
-class LLC(LandscapeCallback):
+@dataclass(eq=False, kw_only=True)
+class LLC(LandscapeMeasure):
     """``nβ (E[L(w)] - L(w*))``, from SGLD chains that start at the weights ``w*``.
 
     LLCs are comparable only at equal settings, so whatever is ``"auto"`` is chosen at the first
@@ -47,118 +51,83 @@ class LLC(LandscapeCallback):
         seed: Fixes the chains' noise and batch order. Defaults to the ``HeldOut``'s.
     """
 
-    def __init__(
-        self,
-        held_out: HeldOut | None = None,
-        *,
-        nbeta: float | Literal["auto"] = "auto",
-        localization: float | Literal["auto"] = "auto",
-        step_size: float | Literal["auto"] = "auto",
-        chains: int = 4,
-        draws: int = 200,
-        burn_in: int | None = None,
-        sampler: SamplerName = "sgld",
-        momentum: float = 0.0,
-        parameters: Layers | None = None,
-        seed: int | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(held_out, parameters, **options)
-        with checking_settings(self):
-            check_settings(
-                nbeta, localization, step_size, chains, draws, burn_in, sampler, momentum, seed
-            )
-        self.nbeta, self.localization, self.step_size = nbeta, localization, step_size
-        self.chains, self.draws = chains, draws
-        self.burn_in = draws // 2 if burn_in is None else burn_in
-        self.sampler: SamplerName = sampler
-        self.momentum = momentum
-        self.seed = self.held_out.seed if seed is None else seed
+    nbeta: float | Literal["auto"] = "auto"
+    localization: float | Literal["auto"] = "auto"
+    step_size: float | Literal["auto"] = "auto"
+    chains: int = 4
+    draws: int = 200
+    burn_in: int | None = None
+    sampler: SamplerName = "sgld"
+    momentum: float = 0.0
+    seed: int | None = None
 
-    def prepare(self, subject: Subject) -> str:
-        steps = f"{self.chains} chains of {self.burn_in} + {self.draws} steps"
-        return f"{super().prepare(subject)}; {steps}"
+    def check_settings(self) -> None:
+        density = self.nbeta, self.localization, self.step_size
+        lengths = self.chains, self.draws, self.burn_in
+        check_settings(*density, *lengths, self.sampler, self.momentum, self.seed)
+        assert self.held_out
+        self.burn_in = self.draws // 2 if self.burn_in is None else self.burn_in
+        self.seed = self.held_out.seed if self.seed is None else self.seed
 
-    def keys(self, group: str) -> list[str]:
-        return [f"{metric}/{group}" for metric in _METRICS]
+    def prepare(self) -> str:
+        return f"{super().prepare()}; {self.chains} chains of {self.burn_in} + {self.draws} steps"
 
-    def request(self, shared: SharedPass) -> None:
-        self._plan = self._make_plan(shared.subject, shared.group)
-        shared.request(SampledChains, self._plan)
+    def metric_names(self, group: Group) -> list[str]:
+        return ["llc", "llc_stderr", "llc_r_hat", "llc_step_size", "llc_localization", "llc_nbeta"]
 
-    def measure(self, shared: SharedPass) -> Iterator[Reading]:
-        group, sampling = shared.group, self._plan.sampling
-        found = shared.result(SampledChains, self._plan).estimate()
+    def collect(self, shared: SharedPass) -> None:
+        shared.request(SampledChains, self)
+
+    def compute(self, shared: SharedPass) -> Readings:
+        group, chains = shared.group, shared.result(SampledChains, self)
+        found = chains.estimate()
         settings = {
             "step_size": found.step_size,
-            "localization": sampling.localization,
-            "nbeta": sampling.nbeta,
+            "localization": chains.sampling.localization,
+            "nbeta": chains.sampling.nbeta,
         }
         changes = {name: self._change(name, group, now) for name, now in settings.items()}
-        yield f"llc/{group.name}", with_caveats(found.value, group, *changes.values())
-        yield f"llc_stderr/{group.name}", found.stderr
-        yield f"llc_r_hat/{group.name}", found.r_hat
+        yield "llc", with_caveats(found.value, group, *changes.values())
+        yield "llc_stderr", found.stderr
+        yield "llc_r_hat", found.r_hat
         for name, value in settings.items():
-            yield f"llc_{name}/{group.name}", Estimate(value, changes[name])
-        yield f"llc_traces/{group.name}", _thinned(found.traces)
+            yield f"llc_{name}", Estimate(value, changes[name])
+        yield "llc_traces", _thinned(found.traces)
 
-    def sweep(
-        self,
-        step_sizes: Sequence[float] | None = None,
-        localizations: Sequence[float] | None = None,
-        *,
-        model: nn.Module | None = None,
-        group: str | None = None,
-    ) -> Sweep:
-        """Estimate the LLC on a grid of ε × γ, with this callback's other settings.
-
-        Args:
-            step_sizes: Default to a range around the calibrated one.
-            localizations: Default to a tenth of this callback's, its own, and ten times that.
-            model: Any module, such as a checkpoint's. Defaults to the one that was trained.
-            group: Defaults to the first.
-        """
-        with checking_settings(self):
-            check_grid(step_sizes, localizations)
-        if model is None and self._subject is None:
-            raise SetupError("This LLC has seen no model. Call sweep after fit, or pass model=.")
-        bound = self
-        if model is not None:
-            bound = copy.copy(self)  # which has a history of its own
-            bound.bind(standalone_subject(model, self.held_out))
-        name = bound.groups[0] if group is None else group
-        if name not in bound.groups:
-            raise SetupError(f"There is no group {name!r}. {near_matches(name, bound.groups)}")
-        subject, chosen = bound.subject, bound.subject.groups[name]
-        return run_sweep(
-            subject, chosen, bound._make_plan(subject, chosen), step_sizes, localizations
+    def sampling_of(self, group: Group) -> Sampling:
+        """The settings, with those that are ``"auto"`` as they were held, or else chosen now."""
+        nbeta = calibration.default_nbeta(group.examples) if self.nbeta == "auto" else self.nbeta
+        pull = (
+            self._held("localization", group) if self.localization == "auto" else self.localization
         )
+        if pull is None:
+            weights = [self.model.module.get_parameter(name) for name in self.weight_names]
+            pull = calibration.default_localization(weights)
+        lengths = self.chains, self.draws, self.burn_in or 0
+        return Sampling(nbeta, pull, *lengths, self.sampler, self.momentum, self.seed or 0)
 
-    def _make_plan(self, subject: Subject, group: Group) -> Plan:
-        nbeta = default_nbeta(group.examples) if self.nbeta == "auto" else self.nbeta
-        if self.localization != "auto":
-            localization = self.localization
-        elif (held := self._held("localization", group)) is not None:
-            localization = held
-        else:
-            weights = [subject.model.get_parameter(name) for name in self._names]
-            localization = default_localization(weights)
-        sampling = Sampling(
-            nbeta,
-            localization,
-            self.chains,
-            self.draws,
-            self.burn_in,
-            self.sampler,
-            self.momentum,
-            self.seed,
-        )
+    @contextmanager
+    def sampler_of(
+        self, group: Group, sampling: Sampling, chains: int, shown: bool = True
+    ) -> Iterator[tuple[Langevin, int]]:
+        """A sampler inside isolation, and how many chains to run on it at once."""
+        steps = chains * (sampling.burn_in + sampling.draws)
+        with (
+            progress(f"LLC of {group.name}", "step", steps, shown) as tick,
+            landscape_of(self.model, group.name, self.weight_names) as landscape,
+        ):
+            losses, batches = ChainLosses(landscape), len(landscape.examples)
+            with losses.batching():
+                sampler = Langevin(losses, landscape.center, batches, sampling, tick)
+                yield prepared(sampler), losses.width
+
+    def step_size_for(self, sampler: Langevin, group: Group) -> float:
         if self.step_size == "auto":
-            return Plan(self._names, sampling, self._held("step_size", group), adapts=True)
-        return Plan(self._names, sampling, self.step_size, adapts=False)
+            return calibration.settle_step_size(sampler, self._held("step_size", group))
+        return self.step_size
 
     def _held(self, setting: str, group: Group) -> float | None:
-        last = self.history.last(self.prefixed(f"llc_{setting}/{group.name}"))
+        last = self.history.last(self.key(f"llc_{setting}", group.name))
         return last and last[1]
 
     def _change(self, setting: str, group: Group, now: float) -> str | None:
@@ -166,6 +135,39 @@ class LLC(LandscapeCallback):
         if before is None or abs(before - now) <= 1e-5 * now:
             return None
         return f"{setting} changed from {before:g} to {now:g}, so earlier values may not compare"
+
+
+@dataclass(eq=False)
+class SampledChains(Collector):
+    """Each rank runs its share of the chains, with the step size that all ranks arrive at."""
+
+    llc: LLC
+
+    needs_forward = False
+
+    def finish(self, ranks: Ranks) -> None:
+        llc, group = self.llc, self.group
+        self.sampling = llc.sampling_of(group)
+        if numbers := range(ranks.rank, llc.chains, ranks.size):
+            opened = llc.sampler_of(group, self.sampling, len(numbers), ranks.is_first)
+            with opened as (sampler, width):
+                step_size = llc.step_size_for(sampler, group)
+                self.parts[ranks.rank] = run_chains(sampler, numbers, step_size, width)
+
+    def estimate(self) -> LearningCoefficient:
+        """Runs here whatever has to be run again, since the ranks no longer talk."""
+        llc, adapts = self.llc, self.llc.step_size == "auto"
+        chains: Chains = self.parts[0]
+        # Rounding on another device can tip a rank's calibration to a neighbouring step size.
+        for others in self.parts.values():
+            chains.excess.update(others.excess if others.step_size == chains.step_size else {})
+        missing = [number for number in range(llc.chains) if number not in chains.excess]
+        if missing or (adapts and not chains.stable):
+            with llc.sampler_of(self.group, self.sampling, llc.chains) as (sampler, width):
+                added = run_chains(sampler, missing, chains.step_size, width)
+                chains = replace(chains, excess=chains.excess | added.excess)
+                chains = stabilised(sampler, chains, width) if adapts else chains
+        return summarise(chains, self.sampling)
 
 
 def _thinned(traces: Tensor) -> dict[str, list[float]]:

@@ -8,22 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from lightning.fabric.utilities import move_data_to_device
-from torch import nn
-
 from geomcallbacks.checks import is_within, require
-from geomcallbacks.errors import SetupError
-from geomcallbacks.functional.landscape.calibration import settle_step_size
+from geomcallbacks.errors import SetupError, near_matches
 from geomcallbacks.functional.landscape.learning_coefficient import (
     LearningCoefficient,
     run_chains,
     summarise,
 )
-from geomcallbacks.model.bound import Group, Host, Subject
-from geomcallbacks.model.data.held_out import HeldOut
-from geomcallbacks.model.data.sampling import draw
 
-from .llc_chains import Plan, sampler_of
+from .llc import LLC
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -94,46 +87,37 @@ class Sweep:
         axes.set_title("LLC", fontsize=9)
 
 
-def check_grid(step_sizes: object, localizations: object) -> None:
-    for name, values, least in (
-        ("step_sizes", step_sizes, 1e-300),
-        ("localizations", localizations, 0),
-    ):
-        listed = list(values) if hasattr(values, "__iter__") else []
-        holds = values is None or (bool(listed) and all(is_within(v, least) for v in listed))
-        require(name, values, holds, "a list of positive numbers")
-
-
 def run_sweep(
-    subject: Subject,
-    group: Group,
-    plan: Plan,
+    llc: LLC,
+    name: str | None,
     step_sizes: Sequence[float] | None,
     localizations: Sequence[float] | None,
 ) -> Sweep:
+    """Of a bound measure, on the group of this name or else the first."""
+    _check_grid("step_sizes", step_sizes, least=1e-300)
+    _check_grid("localizations", localizations, least=0)
+    if name is not None and name not in llc.groups:
+        raise SetupError(f"There is no group {name!r}. {near_matches(name, llc.groups)}")
+    group = llc.groups[name or next(iter(llc.groups))]
+    own = llc.sampling_of(group)
     if localizations is None:
-        localizations = [plan.sampling.localization * factor for factor in _LOCALIZATION_FACTORS]
+        localizations = [own.localization * factor for factor in _LOCALIZATION_FACTORS]
     if step_sizes is None:
-        with sampler_of(subject, group, plan, 0) as (sampler, _):
-            middle = plan.step_size or settle_step_size(sampler, None)
+        with llc.sampler_of(group, own, 0) as (sampler, _):
+            middle = llc.step_size_for(sampler, group)
         step_sizes = [float(f"{middle * factor:.3g}") for factor in _STEP_FACTORS]
     steps, pulls = (sorted(set(map(float, values))) for values in (step_sizes, localizations))
-    estimates, chains = {}, plan.sampling.chains
+    estimates = {}
     for localization in pulls:
-        sampling = dataclasses.replace(plan.sampling, localization=localization)
-        varied = dataclasses.replace(plan, sampling=sampling)
-        with sampler_of(subject, group, varied, chains * len(steps)) as (sampler, width):
+        sampling = dataclasses.replace(own, localization=localization)
+        with llc.sampler_of(group, sampling, llc.chains * len(steps)) as (sampler, width):
             for step_size in steps:
-                found = run_chains(sampler, range(chains), step_size, width)
+                found = run_chains(sampler, range(llc.chains), step_size, width)
                 estimates[step_size, localization] = summarise(found, sampling)
-    return Sweep(steps, pulls, estimates, plan.sampling.nbeta, plan.sampling.burn_in)
+    return Sweep(steps, pulls, estimates, own.nbeta, own.burn_in)
 
 
-def standalone_subject(model: nn.Module, spec: HeldOut) -> Subject:
-    """A subject without a Trainer, and so without its data or its batch-transfer hooks."""
-    if spec.groups is None and isinstance(spec.data, str | None):
-        raise SetupError("Without a Trainer there is no data to draw on. Use LLC(HeldOut(data)).")
-    sources = spec.groups or {"val": spec.data}
-    device = next((parameter.device for parameter in model.parameters()), "cpu")
-    host = Host(lambda batch, _: move_data_to_device(batch, device))
-    return Subject(model, spec, {name: draw(data, spec) for name, data in sources.items()}, host)
+def _check_grid(name: str, values: object, least: float) -> None:
+    listed = list(values) if hasattr(values, "__iter__") else []
+    holds = values is None or (bool(listed) and all(is_within(each, least) for each in listed))
+    require(name, values, holds, "a list of positive numbers")

@@ -1,18 +1,14 @@
 """Which layers to measure: the defaults, and the user's names, globs and types."""
 
-import fnmatch
 import re
 from collections import Counter
-from collections.abc import Sequence
 
 from torch import nn
 
 from geomcallbacks.errors import SetupError, near_matches
 
-from .tracing import INPUT_SUFFIX, OUTPUT, Site, Trace, is_weighted, named_modules
-
-Layer = str | type[nn.Module]
-Layers = Layer | Sequence[Layer]
+from ..names import Layer, Layers, as_list, label_of, matching, named_modules, relative
+from .tracing import INPUT_SUFFIX, OUTPUT, Site, Trace, is_weighted
 
 
 class LayerIndex:
@@ -24,29 +20,22 @@ class LayerIndex:
         self._path = path
         self._labelled = labelled
 
-    def select(self, layers: Layers | None) -> list[Site]:
+    def select(self, layers: Layers | None = None) -> list[Site]:
         """The sites that ``layers`` names, in the order in which they run."""
         if layers is None:
             return self._repeated_blocks() or self._plain_stack()
-        wanted = [layers] if isinstance(layers, str | type) else list(layers)
-        if not wanted:
+        if not (wanted := as_list(layers)):
             raise SetupError("layers is empty. Name some, or leave it out to get the defaults.")
         names = {name for layer in wanted for name in self._matches(layer)}
         return [site for name, site in self._trace.sites.items() if name in names]
 
-    def headline(self, layer: Layer | None) -> Site:
+    def headline(self, layer: Layer | None = None) -> Site:
         """The last of the selected sites."""
         return self.select(layer)[-1]
 
     def _matches(self, layer: Layer) -> list[str]:
-        sites = self._trace.sites
-        if isinstance(layer, type):
-            found = [name for name, module in self._modules.items() if isinstance(module, layer)]
-        elif isinstance(layer, str):
-            found = self._named(layer) or self._named(self._relative(layer))
-        else:
-            raise SetupError(f"A layer is a name, a glob or a module type, not {layer!r}.")
-        label = layer.__name__ if isinstance(layer, type) else layer
+        sites, label = self._trace.sites, label_of(layer)
+        found = self._named(layer) or self._named(relative(layer, self._path) or OUTPUT)
         if not found:
             names = [name for name, site in sites.items() if not site.is_input]
             raise SetupError(f"The model has no layer {label!r}. {near_matches(label, names)}")
@@ -59,17 +48,13 @@ class LayerIndex:
             )
         return running
 
-    def _relative(self, name: str) -> str:
-        name = name.replace("_orig_mod.", "")
-        if name == self._path:
-            return OUTPUT
-        return name.removeprefix(f"{self._path}.") if self._path else name
-
-    def _named(self, pattern: str) -> list[str]:
-        if pattern in self._trace.sites or (pattern and pattern in self._modules):
+    def _named(self, pattern: Layer) -> list[str]:
+        if isinstance(pattern, type):
+            return matching(pattern, self._modules)
+        if pattern in self._trace.sites:
             return [pattern]
         suffix = INPUT_SUFFIX if pattern.endswith(INPUT_SUFFIX) else ""
-        found = fnmatch.filter(filter(None, self._modules), pattern.removesuffix(suffix))
+        found = [name for name in matching(pattern.removesuffix(suffix), self._modules) if name]
         # "blocks.*" means the blocks, not everything inside them as well.
         running = [name for name in found if name + suffix in self._trace.sites]
         return [name + suffix for name in _outermost(running) or found]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batches import first_tensor
+from ..names import named_modules
 
 OUTPUT = "output"
 INPUT_SUFFIX = ".input"
@@ -81,14 +82,6 @@ def is_weighted(module: nn.Module) -> bool:
     if isinstance(module, nn.Linear | nn.RNNBase) or hasattr(module, "out_channels"):
         return not any(isinstance(child, nn.modules.conv._ConvNd) for child in module.children())
     return not any(module.children()) and any(p.ndim > 1 for p in module.parameters())
-
-
-def named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Submodules by the names that they have without ``torch.compile``."""
-    return {
-        ".".join(part for part in name.split(".") if part != "_orig_mod"): module
-        for name, module in model.named_modules()
-    }
 
 
 @contextmanager

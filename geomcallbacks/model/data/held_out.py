@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, get_args
 
+from geomcallbacks.checks import require, require_count
 from geomcallbacks.errors import SetupError
 
 PoolName = Literal["auto", "last", "mean", "first", "tokens", "answer", "prompt"]
@@ -62,15 +63,14 @@ class HeldOut:
             and all(isinstance(name, str) and name for name in self.groups)
         ):
             raise SetupError("groups must map names to data, as in groups={'add': add_set}.")
-        self._require("size", _is_count(self.size), "a positive integer")
-        self._require(
-            "batch_size",
-            self.batch_size is None or _is_count(self.batch_size),
-            "a positive integer",
-        )
-        self._require("seed", _is_count(self.seed, 0), "an integer of at least 0")
-        self._require("model", isinstance(self.model, str | None), "the path of a submodule")
-        self._require("shift", self.shift in ("auto", True, False), "'auto', True or False")
+        require_count("HeldOut's size", self.size)
+        if self.batch_size is not None:
+            require_count("HeldOut's batch_size", self.batch_size)
+        require_count("HeldOut's seed", self.seed, least=0)
+        is_path = isinstance(self.model, str | None)
+        require("HeldOut's model", self.model, is_path, "the path of a submodule")
+        is_known = self.shift in ("auto", True, False)
+        require("HeldOut's shift", self.shift, is_known, "'auto', True or False")
         self._require_function_or("collate_fn", None)
         self._require_function_or("forward", None)
         self._require_function_or("loss", None, "validation_step")
@@ -81,18 +81,11 @@ class HeldOut:
         """Equal for specifications that say the same, so that they share one set and one pass."""
         return tuple(_identity(getattr(self, field.name)) for field in dataclasses.fields(self))
 
-    def _require(self, field: str, holds: bool, expected: str) -> None:
-        if not holds:
-            raise SetupError(f"HeldOut's {field} must be {expected}, not {getattr(self, field)!r}.")
-
     def _require_function_or(self, field: str, *choices: object) -> None:
         value = getattr(self, field)
         holds = callable(value) or (isinstance(value, str | bool | None) and value in choices)
-        self._require(field, holds, f"a function or one of {', '.join(map(repr, choices))}")
-
-
-def _is_count(value: object, least: int = 1) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+        expected = f"a function or one of {', '.join(map(repr, choices))}"
+        require(f"HeldOut's {field}", value, holds, expected)
 
 
 def _identity(value: object) -> Hashable:

@@ -56,6 +56,11 @@ def standardise(targets: Any, examples: int, shift: bool) -> Tensor:
     return pad(targets[:, 1:], (0, 1), value=IGNORE) if shift else targets
 
 
+def has_target(targets: Tensor) -> Tensor:
+    """Which of the ``(examples, positions)`` are neither padding nor ignored."""
+    return ~targets.isnan().any(-1) if targets.is_floating_point() else targets != IGNORE
+
+
 def count_targets(targets: Tensor) -> Tensor:
     return (
         torch.tensor(targets.numel()) if targets.is_floating_point() else (targets != IGNORE).sum()

@@ -31,7 +31,7 @@ class ChainLosses:
         places = {id(leaf): place for place, leaf in enumerate(landscape.leaves)}
         self._slots = [
             (module._parameters, name, places[id(parameter)])
-            for module in landscape.subject.root.modules()
+            for module in landscape.model.root.modules()
             for name, parameter in module._parameters.items()
             if id(parameter) in places
         ]
@@ -60,14 +60,10 @@ class ChainLosses:
         return self._in_turn(weights, index)
 
     def _in_turn(self, weights: Tensor, index: int) -> tuple[Tensor, Tensor]:
-        landscape, losses, gradients = self._landscape, [], []
-        for row in weights:
-            landscape.move_to(row)
-            losses.append(landscape.loss(index).total * self._scale)
-            gradients.append(landscape.flat(landscape.gradient(losses[-1])))
-        landscape.move_to(None)
-        stacked = gradients[0][None] if len(gradients) == 1 else torch.stack(gradients)
-        return torch.stack(losses).detach(), stacked
+        found = [self._landscape.loss_and_grad(index, at=row) for row in weights]
+        losses = torch.stack([loss.total for loss, _ in found])
+        gradients = found[0][1][None] if len(found) == 1 else torch.stack([g for _, g in found])
+        return losses * self._scale, gradients.mul_(self._scale)
 
     def _together(self, weights: Tensor, index: int) -> tuple[Tensor, Tensor]:
         landscape = self._landscape
@@ -75,7 +71,7 @@ class ChainLosses:
 
         def total(parts: list[Tensor]) -> Tensor:
             self._fill_slots(parts)
-            return landscape.subject.objective.loss(batch).total
+            return landscape.model.objective.loss(batch).total
 
         parts = landscape.parts(weights)
         try:
@@ -96,7 +92,7 @@ class ChainLosses:
         landscape = self._landscape
         indices = range(len(landscape.examples))
         with torch.no_grad():
-            if landscape.subject.objective.has_own_loss:
+            if landscape.model.objective.has_own_loss:
                 total = float(sum(landscape.loss(index).weight for index in indices))
             else:
                 total = float(sum(landscape.batch(index).weight for index in indices))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from geomcallbacks.errors import SetupError
 
-from ..bound import Subject
+from ..bound import BoundModel
 from .landscape import Landscape, landscape_of
 from .products import (
     Curvature,
@@ -40,7 +40,7 @@ class _UncheckedError(Exception):
 class CurvatureOf:
     """Exact products where second derivatives exist, and finite differences where they don't."""
 
-    subject: Subject
+    model: BoundModel
     group: str
     parameters: Sequence[str]
     kind: CurvatureName
@@ -77,18 +77,18 @@ class CurvatureOf:
 
             return multiply
 
-        with landscape_of(self.subject, self.group, self.parameters) as landscape:
+        with landscape_of(self.model, self.group, self.parameters) as landscape:
             return use(landscape, operator)
 
     def _cross_check(self, names: str) -> None:
-        with landscape_of(self.subject, self.group, self.parameters, self._finest()) as landscape:
+        with landscape_of(self.model, self.group, self.parameters, self._finest()) as landscape:
             _, error, expected = _best_radius(landscape, names)
             found = HessianProduct(landscape, [Part(0)], 0)(_direction(landscape))
         if _disagreement(found, expected) > max(3 * error, 10 * _GOOD_ENOUGH):
             raise NoSecondDerivativeError(names)
 
     def _by_differences(self, use: Use[T], culprit: str) -> tuple[T, str]:
-        with landscape_of(self.subject, self.group, self.parameters, self._finest()) as landscape:
+        with landscape_of(self.model, self.group, self.parameters, self._finest()) as landscape:
             radius, error, _ = _best_radius(landscape, culprit)
 
             def operator(parts: Sequence[Part]) -> Curvature:
@@ -101,8 +101,8 @@ class CurvatureOf:
     def _finest(self) -> torch.dtype:
         """float64, unless the model or the device insists on less."""
         try:
-            with landscape_of(self.subject, self.group, self.parameters, torch.float64) as found:
-                found.gradient(found.loss(0).total)
+            with landscape_of(self.model, self.group, self.parameters, torch.float64) as found:
+                found.loss_and_grad(0)
         except (RuntimeError, TypeError):
             return torch.float32
         return torch.float64
@@ -135,7 +135,7 @@ def _best_radius(landscape: Landscape, culprit: str) -> tuple[float, float, Tens
 
 
 def _direction(landscape: Landscape) -> Tensor:
-    generator = torch.Generator(landscape.device).manual_seed(landscape.subject.spec.seed)
+    generator = torch.Generator(landscape.device).manual_seed(landscape.model.spec.seed)
     return torch.empty_like(landscape.center).normal_(generator=generator)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -41,9 +41,14 @@ def widen_and_freeze(model: nn.Module, originals: set[int], least: torch.dtype) 
         for name, value in attributes.items():
             if type(value) is Tensor:
                 attributes[name] = widened(value, least)
-        dtype = attributes.get("_dtype")  # what a LightningModule gives as self.dtype
-        if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
-            attributes["_dtype"] = torch.promote_types(dtype, least)
+            elif _is_own_dtype(value, module):
+                attributes[name] = torch.promote_types(value, least)
+
+
+def _is_own_dtype(value: Any, module: nn.Module) -> bool:
+    """A LightningModule keeps what it gives as ``self.dtype`` in an attribute."""
+    is_real = isinstance(value, torch.dtype) and value.is_floating_point
+    return is_real and value == getattr(module, "dtype", None)
 
 
 @contextmanager
@@ -60,11 +65,9 @@ def differentiable(model: nn.Module) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def unfused_attention() -> Iterator[None]:
+def unfused_attention() -> AbstractContextManager[Any]:
     """Fused kernels have no second derivative. A checkpointed model needs this in backward too."""
-    with sdpa_kernel(SDPBackend.MATH):
-        yield
+    return sdpa_kernel(SDPBackend.MATH)
 
 
 class SavedBytes(torch.autograd.graph.saved_tensors_hooks):

@@ -59,7 +59,7 @@ def _feed_each_other(outputs: list[Tensor]) -> bool:
 
 def _is_custom(node: Any) -> bool:
     if isinstance(node, BackwardCFunction):
-        return not type(node)._forward_cls.__module__.startswith("geomcallbacks.")  # type: ignore[attr-defined]
+        return True
     # PyTorch's fused weight norm treats the norm as a constant in its second derivative.
     return "CppNode" in node.name() or node.name().startswith("WeightNormInterface")
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from geomcallbacks.errors import SetupError
 
-from ..bound import Subject
+from ..bound import BoundModel
 from ..data.batches import tensors_in
 from ..losses import Loss
 from ..objective import MicroBatch
@@ -21,13 +21,13 @@ _CACHED_BATCH_BYTES = 2**26
 
 @contextmanager
 def landscape_of(
-    subject: Subject, group: str, names: Sequence[str], least: torch.dtype = torch.float32
+    model: BoundModel, group: str, names: Sequence[str], least: torch.dtype = torch.float32
 ) -> Iterator["Landscape"]:
     """The landscape over the named parameters, in at least this precision, inside isolation."""
-    root = subject.root
+    root = model.root
     originals = set(map(id, (*root.parameters(), *root.buffers())))
-    with subject.isolated():
-        leaves = [subject.model.get_parameter(name) for name in names]
+    with model.isolated():
+        leaves = [model.module.get_parameter(name) for name in names]
         for name, leaf in zip(names, leaves, strict=True):
             if id(leaf) in originals:
                 raise SetupError(
@@ -36,7 +36,7 @@ def landscape_of(
                 )
         widen_and_freeze(root, originals, least)
         with differentiable(root):
-            yield Landscape(subject, group, leaves, least)
+            yield Landscape(model, group, leaves, least)
 
 
 class Landscape:
@@ -48,20 +48,20 @@ class Landscape:
     """
 
     def __init__(
-        self, subject: Subject, group: str, leaves: list[nn.Parameter], least: torch.dtype
+        self, model: BoundModel, group: str, leaves: list[nn.Parameter], least: torch.dtype
     ) -> None:
-        self.subject, self.leaves = subject, leaves
+        self.model, self.leaves = model, leaves
         self._sizes = [leaf.numel() for leaf in leaves]
         self.size, self.device = sum(self._sizes), leaves[0].device
         self.dtype = max((leaf.dtype for leaf in leaves), key=lambda dtype: dtype.itemsize)
         self._least = least
         self._start = [leaf.requires_grad_().data for leaf in leaves]
-        self._generators = generators_of(subject.model.modules())
+        self._generators = generators_of(model.module.modules())
         self._handles: list[MicroBatch] = []
         self._cached: dict[int, tuple[MicroBatch, list[tuple[int, int]]]] = {}
         self._empty: dict[tuple[int, tuple[int, ...] | None], bool] = {}
         room = _CACHED_BATCH_BYTES
-        for batch in subject.micro_batches(group):
+        for batch in model.micro_batches(group):
             place = (batch.first, batch.group_index, batch.index)
             self._handles.append(MicroBatch(None, batch.examples, None, *place))
             room -= sum(tensor.nbytes for tensor in tensors_in(batch.data))
@@ -93,28 +93,22 @@ class Landscape:
             piece.view(part.shape).add_(part.to(self.device))
         return total
 
-    def move_to(self, weights: Tensor | None) -> None:
-        """``None`` goes back to the centre."""
-        parts = self._start if weights is None else self.parts(weights)
-        for leaf, part in zip(self.leaves, parts, strict=True):
-            leaf.data = part
-
     def batch(self, index: int, rows: tuple[int, ...] | None = None) -> MicroBatch:
         if rows is None and index in self._cached:
             batch, fingerprint = self._cached[index]
             if _fingerprint(batch) == fingerprint:
                 return batch
             del self._cached[index]  # the model modifies its input
-        batch = self.subject.fresh_copy(self._handles[index], rows)
+        batch = self.model.fresh_copy(self._handles[index], rows)
         return widen_batch(batch, self._least, self.device)
 
     def loss(self, index: int, rows: tuple[int, ...] | None = None) -> Loss:
         """A loss that draws random numbers draws the same ones each time."""
         batch = self.batch(index, rows)
         torch.clear_autocast_cache()  # a model's own autocast block would reuse earlier weights
-        seed = self.subject.spec.seed + batch.first + (rows[0] if rows else 0)
+        seed = self.model.spec.seed + batch.first + (rows[0] if rows else 0)
         with private_randomness(seed, self._generators, [self.device]):
-            loss = self.subject.objective.loss(batch)
+            loss = self.model.objective.loss(batch)
         if (index, rows) not in self._empty:
             self._empty[index, rows] = bool(loss.weight == 0)
         if self._empty[index, rows]:  # a mean over nothing can have NaN for a gradient
@@ -125,6 +119,20 @@ class Landscape:
                 "parameters=[...], or give HeldOut a loss that isn't detached or under no_grad."
             )
         return loss
+
+    def loss_and_grad(
+        self, index: int, rows: tuple[int, ...] | None = None, at: Tensor | None = None
+    ) -> tuple[Loss, Tensor]:
+        """The summed loss and its flat gradient, ``at`` these weights or else at the centre."""
+        self._move_to(self._start if at is None else self.parts(at))
+        total, weight = self.loss(index, rows)
+        gradient = self.flat(self.gradient(total))
+        self._move_to(self._start)
+        return Loss(total.detach(), weight.detach()), gradient
+
+    def _move_to(self, parts: Sequence[Tensor]) -> None:
+        for leaf, part in zip(self.leaves, parts, strict=True):
+            leaf.data = part
 
     def was_empty(self, index: int) -> bool:
         """Whether the micro-batch's loss turned out to be over no targets."""

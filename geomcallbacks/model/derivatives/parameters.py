@@ -1,12 +1,20 @@
 """Which parameters span a loss landscape."""
 
-import fnmatch
-
 from torch import nn
 
 from geomcallbacks.errors import SetupError, near_matches
 
-from ..activations.layers import Layer, Layers
+from ..names import (
+    Layer,
+    Layers,
+    as_list,
+    label_of,
+    matching,
+    named_modules,
+    relative,
+    uncompiled,
+    within,
+)
 from ..sharding import WAY_OUT
 
 _SHARDED_CLASSES = ("DTensor", "FlatParameter", "ShardedTensor")
@@ -25,8 +33,7 @@ def select_parameters(model: nn.Module, wanted: Layers | None, path: str | None)
     if wanted is None:
         chosen = {id(p) for p in model.parameters() if p.requires_grad}
     else:
-        patterns = [wanted] if isinstance(wanted, str | type) else wanted
-        chosen = {id(p) for pattern in patterns for p in _matches(model, pattern, path)}
+        chosen = {id(p) for pattern in as_list(wanted) for p in _matches(model, pattern, path)}
     found = {name: p for name, p in model.named_parameters() if id(p) in chosen and p.numel()}
     if not found:
         raise SetupError("No parameter is chosen or trainable. Name some with parameters=[...].")
@@ -40,34 +47,15 @@ def select_parameters(model: nn.Module, wanted: Layers | None, path: str | None)
 
 
 def _matches(model: nn.Module, pattern: Layer, path: str | None) -> list[nn.Parameter]:
-    named = {_plain(name): p for name, p in model.named_parameters(remove_duplicate=False)}
-    if isinstance(pattern, type):
-        label = pattern.__name__
-        found = [p for m in model.modules() if isinstance(m, pattern) for p in m.parameters()]
-    elif isinstance(pattern, str):
-        label = _plain(pattern)
-        relative = label.removeprefix(f"{path}.") if label != path else "*"
-        found = _named(named, label) or _named(named, relative)
-    else:
-        raise SetupError(f"parameters takes names, globs or module types, not {pattern!r}.")
-    if not found:
-        owners = dict.fromkeys(name.rpartition(".")[0] for name in named)
-        raise SetupError(
-            f"The model has no parameters in {label!r}. {near_matches(label, [*owners, *named])}"
-        )
-    return found
-
-
-def _named(parameters: dict[str, nn.Parameter], glob: str) -> list[nn.Parameter]:
-    return [
-        parameter
-        for name, parameter in parameters.items()
-        if fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(name, f"{glob}.*")
-    ]
-
-
-def _plain(name: str) -> str:
-    return name.replace("_orig_mod.", "")
+    named = {uncompiled(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+    modules, label = named_modules(model, aliases=True), label_of(pattern)
+    for spelling in (pattern, relative(pattern, path)):
+        if found := within(named, matching(spelling, modules, named)):
+            return [named[name] for name in found]
+    owners = dict.fromkeys(name.rpartition(".")[0] for name in named)
+    raise SetupError(
+        f"The model has no parameters in {label!r}. {near_matches(label, [*owners, *named])}"
+    )
 
 
 def _refuse_sharded(model: nn.Module) -> None:

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..losses import Loss
 from .differentiable import SavedBytes, unfused_attention
 from .graphs import custom_functions, no_single_output, outermost_outputs
 from .landscape import Landscape
-from .second_derivatives import QuickSecondDerivatives
 
 Multiply = Callable[[list[Tensor]], list[Tensor]]
 
@@ -46,11 +44,6 @@ class Curvature(ABC):
     @abstractmethod
     def _summed(self, vector: Tensor) -> Tensor: ...
 
-    def _loss(self, part: Part) -> Loss:
-        loss = self._landscape.loss(*part)
-        self._weights[part] = loss.weight.detach()
-        return loss
-
 
 class HessianProduct(Curvature):
     """Differentiates the gradient. Its graphs are kept between products while ``memory`` lasts.
@@ -66,7 +59,6 @@ class HessianProduct(Curvature):
         self._room = memory
         self._kept: dict[Part, Multiply] = {}
         self._seen: set[Part] = set()
-        self._quick = True
 
     def _summed(self, vector: Tensor) -> Tensor:
         landscape = self._landscape
@@ -82,16 +74,7 @@ class HessianProduct(Curvature):
     def _build(self, part: Part) -> Multiply:
         if part in self._seen:
             return self._linearised(part)
-        try:
-            return self._build_first(part)
-        except RuntimeError:
-            if not self._quick:
-                raise
-        self._quick = False  # PyTorch's own kernels cover more cases
-        return self._build_first(part)
-
-    def _build_first(self, part: Part) -> Multiply:
-        saved = SavedBytes(*self._landscape.subject.model.parameters())
+        saved = SavedBytes(*self._landscape.model.module.parameters())
         with saved if len(self._parts) > 1 else nullcontext():  # one graph is needed anyway
             multiply = self._linearised(part)
         self._seen.add(part)
@@ -110,11 +93,11 @@ class HessianProduct(Curvature):
         return lambda direction: _pulled_back(edges, leaves, direction)
 
     def _total(self, part: Part) -> Tensor:
-        with QuickSecondDerivatives() if self._quick else nullcontext():
-            total = self._loss(part).total
+        loss = self._landscape.loss(*part)
+        self._weights[part] = loss.weight.detach()
         if part not in self._seen:
-            self.custom |= custom_functions(total)
-        return total
+            self.custom |= custom_functions(loss.total)
+        return loss.total
 
 
 class GaussNewtonProduct(HessianProduct):
@@ -122,7 +105,7 @@ class GaussNewtonProduct(HessianProduct):
 
     def _linearised(self, part: Part) -> Multiply:
         leaves = self._landscape.leaves
-        with outermost_outputs(self._landscape.subject.root) as outputs:
+        with outermost_outputs(self._landscape.model.root) as outputs:
             total = self._total(part)
         slopes = torch.autograd.grad(total, outputs, create_graph=True, allow_unused=True)
         if all(slope is None for slope in slopes):
@@ -152,12 +135,11 @@ class DifferenceProduct(Curvature):
         return ahead.div_(2 * step)
 
     def _gradient(self, weights: Tensor) -> Tensor:
-        landscape, total = self._landscape, None
-        landscape.move_to(weights)
+        total = torch.zeros_like(weights)
         for part in self._parts:
-            total = landscape.accumulate(total, landscape.gradient(self._loss(part).total))
-        landscape.move_to(None)
-        assert total is not None
+            loss, gradient = self._landscape.loss_and_grad(*part, at=weights)
+            self._weights[part] = loss.weight
+            total += gradient
         return total
 
 

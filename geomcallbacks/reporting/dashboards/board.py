@@ -1,12 +1,8 @@
-"""What a logger's dashboard is asked to show."""
+"""A logger of any training loop, and what its dashboard is asked to show."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Literal, NamedTuple, Protocol
 
 from geomcallbacks.history import History
 
@@ -14,35 +10,36 @@ from ..view import RunView
 
 
 @dataclass(frozen=True)
-class Drawing:
+class Logger:
+    """Somewhere to send values.
+
+    Attributes:
+        log: Takes values by key, and a step.
+        experiment: Gives the ``SummaryWriter`` or W&B run, for a logger of that ``kind``.
+        prefix: What ``log`` puts before each key, and ``experiment`` doesn't.
+        step_axis: The key under which a W&B run has the step.
+    """
+
+    name: str
+    log: Callable[[Mapping[str, Any], int], Any]
+    kind: Literal["tensorboard", "wandb"] | None = None
+    experiment: Callable[[], Any] = object
+    prefix: str = ""
+    step_axis: str = "trainer/global_step"
+
+
+class Drawing(NamedTuple):
     kind: str
     group: str
-    pixels: NDArray[np.uint8]
+    pixels: Any
 
 
-class Board(ABC):
-    """Every ``step`` is the logger's own, as for the scalars."""
+class Board(Protocol):
+    """It is laid out once. Events come whenever there are new ones, so they have to be cheap."""
 
-    name: ClassVar[str]
+    logger: Logger
 
-    def __init__(self, logger: Any) -> None:
-        self.logger = logger
-
-    def tag(self, key: str) -> str:
-        """With the logger's prefix, which it adds only to what goes through ``log_metrics``."""
-        prefix = self.logger._prefix
-        return f"{prefix}{self.logger.LOGGER_JOIN_CHAR}{key}" if prefix else key
-
-    @abstractmethod
-    def lay_out(self, view: RunView) -> None:
-        """Called once, after the first measurement."""
-
-    @abstractmethod
-    def show_events(self, history: History, step: int) -> None:
-        """Called whenever there are new ones, so it has to be cheap."""
-
-    @abstractmethod
+    def lay_out(self, view: RunView) -> None: ...
+    def show_events(self, history: History, step: int) -> None: ...
     def show_tables(self, view: RunView, step: int) -> None: ...
-
-    @abstractmethod
     def show_figures(self, drawings: Sequence[Drawing], step: int) -> None: ...

@@ -1,4 +1,4 @@
-"""The dashboard of a ``TensorBoardLogger``."""
+"""The dashboard in TensorBoard."""
 
 from collections.abc import Sequence
 
@@ -7,21 +7,22 @@ from geomcallbacks.history import History
 from .. import story, tables
 from ..notes import concerns
 from ..view import RunView
-from .board import Board, Drawing
+from .board import Drawing, Logger
 from .tensorboard_layout import write_layout
 
 # TensorBoard sorts an underscore first, and opens the first two sections.
 _OVERVIEW, _TIMELINE = "_overview", "_timeline"
 _TAGS = {"now": f"{_OVERVIEW}/now", "overview": f"{_OVERVIEW}/phases", "timeline": _TIMELINE}
-_MORE = "Figures are drawn as time allows. For the others, run `geomcallbacks report` on the run."
+_MORE = "Figures are drawn as the run ages. For the others, run `geomcallbacks report` on the run."
 _MOST_EVENTS, _MOST_NOTES = 200, 30
 
 
-class TensorBoard(Board):
-    name = "TensorBoard"
+class TensorBoard:
+    def __init__(self, logger: Logger) -> None:
+        self.logger, self._writer = logger, logger.experiment()
 
     def lay_out(self, view: RunView) -> None:
-        write_layout(self.logger.experiment, view, self.tag)
+        write_layout(self._writer, view, self.logger.prefix)
 
     def show_events(self, history: History, step: int) -> None:
         # The earlier ones too, since TensorBoard serves only ten samples of a text.
@@ -44,7 +45,10 @@ class TensorBoard(Board):
         for drawing in drawings:
             tag = _TAGS.get(drawing.kind, f"figures/{drawing.kind}")
             tag += f"/{drawing.group}" if drawing.group else ""
-            self.logger.experiment.add_image(self.tag(tag), drawing.pixels, step, dataformats="HWC")
+            self._writer.add_image(
+                self.logger.prefix + tag, drawing.pixels, step, dataformats="HWC"
+            )
+        self._writer.flush()
 
     def _write(self, tag: str, markdown: str, step: int) -> None:
-        self.logger.experiment.add_text(self.tag(tag), markdown, step)
+        self._writer.add_text(self.logger.prefix + tag, markdown, step)

@@ -1,16 +1,17 @@
 """TensorBoard's Custom Scalars tab, which puts related curves in one chart."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.custom_scalar import layout_pb2, metadata
-from torch.utils.tensorboard.summary import custom_scalars
+from tensorboard.util.tensor_util import make_tensor_proto
 
 from geomcallbacks.detection.forecast import FIELDS, forecast_key
-from geomcallbacks.history.catalog import bare, is_stage, is_supporting, title_of
+from geomcallbacks.history.metrics import bare, is_stage, is_supporting
 
 from ..view import RunView
 from ..wording import capital
@@ -38,12 +39,11 @@ _TOGETHER = {
         "probe_control",
     ),
 }
-_HEADLINES = ("rankme", "heldout_accuracy", "heldout_r2", "heldout_loss", "forecast_probability")
 _MOST_OPEN = 6  # charts of a category that starts unfolded
 _LARGEST_SEARCHED = 2**20  # bytes
 
 
-def write_layout(writer: Any, view: RunView, tag: Callable[[str], str]) -> None:
+def write_layout(writer: Any, view: RunView, prefix: str) -> None:
     """TensorBoard serves only a run's last layout, so one that the user wrote is taken over."""
     categories = {title: charts for title, charts in _categories(view) if charts}
     if not categories:
@@ -52,11 +52,14 @@ def write_layout(writer: Any, view: RunView, tag: Callable[[str], str]) -> None:
     for title, charts in categories.items():
         category = layout.category.add(title=title, closed=len(charts) > _MOST_OPEN)
         for name, keys in charts.items():
-            patterns = [f"^{re.escape(tag(key))}$" for key in keys]
+            patterns = [f"^{re.escape(prefix + key)}$" for key in keys]
             category.chart.add(title=name).multiline.tag.extend(patterns)
-    summary = custom_scalars({})
-    summary.value[0].tensor.string_val[0] = layout.SerializeToString()
-    writer.file_writer.add_summary(summary)
+    value = Summary.Value(
+        tag=metadata.CONFIG_SUMMARY_TAG,
+        metadata=metadata.create_summary_metadata(),
+        tensor=make_tensor_proto(layout.SerializeToString()),
+    )
+    writer.file_writer.add_summary(Summary(value=[value]))
 
 
 def _categories(view: RunView) -> Iterator[tuple[str, Charts]]:
@@ -64,8 +67,8 @@ def _categories(view: RunView) -> Iterator[tuple[str, Charts]]:
     scalars = dict(catalog.scalars)
     for name in FIELDS if view.horizon else ():  # still to come
         scalars[f"forecast_{name}"] = {group: forecast_key(name, group) for group in catalog.groups}
-    leading = (m for m in scalars if bare(m) in (*_HEADLINES, "llc", "hessian_top"))
-    yield "All groups", {title_of(metric): list(scalars[metric].values()) for metric in leading}
+    leading = filter(catalog.is_headline, scalars)
+    yield "All groups", {catalog.title(metric): [*scalars[metric].values()] for metric in leading}
     for title, names in _TOGETHER.items():
         yield title, _by_group([keys for m, keys in scalars.items() if bare(m) in names])
     stages = [keys for metric, keys in scalars.items() if is_stage(metric)]

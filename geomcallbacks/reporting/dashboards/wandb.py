@@ -1,4 +1,4 @@
-"""The dashboard of a ``WandbLogger``. Its alerts are ``PhaseDetector``'s."""
+"""The dashboard in W&B. Its alerts are ``PhaseDetector``'s."""
 
 import re
 from collections import defaultdict
@@ -9,38 +9,34 @@ import numpy as np
 import wandb
 from PIL import Image
 
-from geomcallbacks.detection.phases import phase_changes
+from geomcallbacks.detection.phases import events_by_group, phase_changes
 from geomcallbacks.history import History
-from geomcallbacks.integrations.lightning.progress_bar import events_by_group
 
 from .. import story, tables
 from ..notes import concerns
 from ..view import RunView
 from ..wording import printable
-from .board import Board, Drawing
+from .board import Drawing, Logger
 
 _SECTION = "geometry"
-_STEP = "trainer/global_step"
 _MOST_ROWS = 2000
 _MOST_IMAGES = 108  # W&B's limit for one key
 
 
-class WeightsAndBiases(Board):
-    name = "W&B"
-
-    def __init__(self, logger: Any) -> None:
-        super().__init__(logger)
+class WeightsAndBiases:
+    def __init__(self, logger: Logger) -> None:
+        self.logger, self._run = logger, logger.experiment()
         self._events_shown = 0
 
     def lay_out(self, view: RunView) -> None:
         """Lightning sets the step axis only for a run that it started itself."""
-        if self.logger._wandb_init.get("sync_tensorboard"):  # then the axis is TensorBoard's
+        if self._run.settings.sync_tensorboard:  # then the axis is TensorBoard's
             return
         grouped = (m for m, keys in view.catalog.scalars.items() if "" not in keys)
         metrics = [*grouped, *view.catalog.layers, "measuring_seconds", _SECTION]
-        self.logger.experiment.define_metric(_STEP)
+        self._run.define_metric(axis := self.logger.step_axis)
         for start in ("forecast_", *(f"{metric}/" for metric in metrics if "*" not in metric)):
-            self.logger.experiment.define_metric(f"{self.tag(start)}*", step_metric=_STEP)
+            self._run.define_metric(f"{self.logger.prefix}{start}*", step_metric=axis)
 
     def show_events(self, history: History, step: int) -> None:
         changed = dict.fromkeys(event.group for event in history.events[self._events_shown :])
@@ -72,11 +68,11 @@ class WeightsAndBiases(Board):
 
     def _log(self, media: dict[str, Any], step: int) -> None:
         if media:
-            self.logger.log_metrics({f"{_SECTION}/{k}": v for k, v in media.items()}, step=step)
+            self.logger.log({f"{_SECTION}/{k}": v for k, v in media.items()}, step)
 
     def _summarize(self, facts: dict[str, str | float | None]) -> None:
-        known = {self.tag(f"{_SECTION}/{k}"): v for k, v in facts.items() if v is not None}
-        self.logger.experiment.summary.update(known)
+        section = self.logger.prefix + _SECTION
+        self._run.summary.update({f"{section}/{k}": v for k, v in facts.items() if v is not None})
 
 
 def _table(table: tables.Table) -> wandb.Table:

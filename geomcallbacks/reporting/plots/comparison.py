@@ -4,8 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from geomcallbacks.history.catalog import title_of
-
 from ..runs import Runs, views_of
 from ..series import Series
 from ..view import RunView, choose
@@ -31,7 +29,7 @@ def plot_comparison(
     views = views_of(runs)
     _, groups = choose(groups_by_metric(views), metric, "metric")
     group, _ = choose(dict.fromkeys(groups), group, f"{metric} for")
-    title = title_of(metric)
+    title = view_with(views, metric).catalog.title(metric)
     if any(metric in view.catalog.layers for view in views.values()):
         sheet = _by_depth(views, metric, group, legend)
     else:
@@ -51,6 +49,10 @@ def groups_by_metric(views: Mapping[str, RunView]) -> dict[str, list[str]]:
         for metric, group in view.catalog.places.values():
             found.setdefault(metric, {})[group] = None
     return {metric: list(groups) for metric, groups in found.items()}
+
+
+def view_with(views: Mapping[str, RunView], metric: str) -> RunView:
+    return next(v for v in views.values() if metric in v.catalog.scalars | v.catalog.layers)
 
 
 def runs_legend(names: list[str]) -> Sheet:
@@ -80,6 +82,6 @@ def _by_depth(views: Mapping[str, RunView], metric: str, group: str, legend: boo
     axes.set_xlim(0, 1.03)
     set_ticks(axes.xaxis)
     axes.set_xlabel("relative depth")
-    value_axis(axes, title_of(metric))
+    value_axis(axes, view_with(views, metric).catalog.title(metric))
     key.draw(sheet)
     return sheet

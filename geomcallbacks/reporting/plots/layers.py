@@ -1,6 +1,6 @@
 """One metric in every layer."""
 
-from geomcallbacks.history.catalog import bare
+from geomcallbacks.history.metrics import bare
 
 from ..tables import DOUBT
 from ..view import Run, choose, view_of

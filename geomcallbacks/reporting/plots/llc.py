@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from geomcallbacks.history import Curve
-from geomcallbacks.history.catalog import sibling
+from geomcallbacks.history.metrics import sibling
 
 from ..view import Run, RunView, choose, view_of
 from ..wording import step

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from geomcallbacks.history.catalog import title_of
-
 from ..series import Series
 from ..tables import DOUBT
 from ..view import Run, RunView, choose, view_of
@@ -31,7 +29,7 @@ def plot_metric(run: Run, metric: str) -> Sheet:
     _, keys = choose(view.catalog.scalars, metric, "metric")
     found = {group or metric: view.series(key) for group, key in keys.items()}
     rows = {name: series for name, series in found.items() if len(series)}
-    title, is_forecast = title_of(metric), metric == "forecast_probability"
+    title, is_forecast = view.catalog.title(metric), metric == "forecast_probability"
     if not rows:
         raise ValueError(f"{metric} has no values.")
     if all(len(series) == 1 for series in rows.values()):

@@ -14,7 +14,7 @@ from ..view import Run, RunView, view_of
 from . import lettering, marks
 from .parts import Legend, RowLabels, step_axis
 from .sheet import WIDTH, Sheet
-from .style import FONT_SIZE, INK, MUTED, PHASES
+from .style import FONT_SIZE, PHASES
 
 MOST_ROWS = 150
 
@@ -54,9 +54,8 @@ def plot_overview(run: Run, groups: Sequence[str] | None = None) -> Sheet:
     for (header, cells), column_width in zip(columns.items(), widths, strict=True):
         sheet.write(left, top - 0.14, header, weight="bold")
         for row, cell in enumerate(cells):
-            color = MUTED if cell == wording.NOTHING else INK
             middle = top + (row + 0.5) * height / len(names)
-            sheet.write(left, middle, cell, color=color, size=FONT_SIZE - 0.5)
+            sheet.write(left, middle, cell, size=FONT_SIZE - 0.5)
         left += column_width
     key.draw(sheet, on_top=True)
     return sheet

@@ -9,7 +9,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, SymLogNorm
 
 from geomcallbacks.history import Curve
-from geomcallbacks.history.catalog import sibling
+from geomcallbacks.history.metrics import sibling
 
 from ..series import Floats
 from ..tables import DOUBT

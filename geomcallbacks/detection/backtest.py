@@ -3,25 +3,25 @@
 import bisect
 from collections.abc import Container
 
-from ..group import GroupDetector
-from ..settings import Wiring
-from .finished import FinishedTask
-from .model import Forecaster
-from .scoring import Said, scored_steps
+from .forecast.finished import FinishedTask
+from .forecast.model import Forecaster
+from .forecast.scoring import TaskForecasts, scored_steps
+from .group import GroupDetector
+from .settings import Wiring
 
 
-def replayed(task: FinishedTask, forecaster: Forecaster) -> Said:
+def replayed(task: FinishedTask, forecaster: Forecaster) -> TaskForecasts:
     return _said(task, forecaster, set(task.behavior[0]))
 
 
-def spot_checked(task: FinishedTask, forecaster: Forecaster) -> Said:
+def spot_checked(task: FinishedTask, forecaster: Forecaster) -> TaskForecasts:
     """Only the forecasts whose probabilities are scored, which is far quicker, and no alarms."""
     steps = task.behavior[0]
     latest = {steps[max(bisect.bisect_right(steps, step) - 1, 0)] for step in scored_steps(task)}
-    return Said(task, _said(task, forecaster, latest).forecasts)
+    return TaskForecasts(task, _said(task, forecaster, latest).forecasts)
 
 
-def _said(task: FinishedTask, forecaster: Forecaster, steps: Container[int]) -> Said:
+def _said(task: FinishedTask, forecaster: Forecaster, steps: Container[int]) -> TaskForecasts:
     detector = GroupDetector(task.group, Wiring({}, task.chance), task.criterion, forecaster)
     forecasts = []
     first: dict[str, int] = {}
@@ -31,4 +31,4 @@ def _said(task: FinishedTask, forecaster: Forecaster, steps: Container[int]) -> 
         first = {event.kind: event.detected_at for event in events} | first
         if "acquired" in first:
             break
-    return Said(task, forecasts, first.get("precursor"), first.get("stalled"))
+    return TaskForecasts(task, forecasts, first.get("precursor"), first.get("stalled"))

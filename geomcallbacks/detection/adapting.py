@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from .backtest import replayed, spot_checked
-from .examples import examples_of
-from .finished import FinishedTask
-from .fit import Effort, Table, fit
-from .model import Forecaster
-from .scoring import Said, is_scored, outcomes, score
+from .forecast.examples import examples_of
+from .forecast.finished import FinishedTask
+from .forecast.fit import Effort, ExampleTable, fit
+from .forecast.model import Forecaster
+from .forecast.scoring import TaskForecasts, is_scored, outcomes, score
 
 FEWEST_RUNS = 8
 
@@ -28,7 +28,7 @@ class Adaptation:
 
     forecaster: Forecaster
     is_changed: bool
-    left_out: list[Said]
+    left_out: list[TaskForecasts]
 
 
 def adapt(start: Forecaster, tasks: Sequence[FinishedTask]) -> Adaptation:
@@ -56,7 +56,7 @@ class _Fitter:
                 f"Fitting takes {FEWEST_RUNS} runs that reached their last step with three "
                 f"readings or more, and there are {count}. Add runs, or leave out --fit."
             )
-        self._table = Table.of([example for _, example in found])
+        self._table = ExampleTable.of([example for _, example in found])
         self._start, self._tasks = start, [task for task in tasks if is_scored(task)]
         self._errors_before = {task: _squared_error(task, start) for task in self._tasks}
 

@@ -1,0 +1,43 @@
+"""Drawing examples from a Trainer's validation or training data."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from geomcallbacks.errors import SetupError
+from geomcallbacks.history.metrics import DEFAULT_GROUP
+from geomcallbacks.model import HeldOut
+from geomcallbacks.model.data.sampling import draw_batches
+from geomcallbacks.model.isolation import isolated
+from geomcallbacks.model.randomness import generators_of, private_randomness
+from geomcallbacks.monitor.host import OWN_DATA, Examples, no_data
+
+
+def draw_from_trainer(trainer: Any, training: bool, spec: HeldOut) -> Examples:
+    """Not from the loaders that Lightning holds: those have this rank's sampler."""
+    validation = trainer.fit_loop.epoch_loop.val_loop
+    validation = validation if trainer.state.fn == "fit" else trainer.validate_loop
+    source = (trainer.fit_loop if training else validation)._data_source
+    module, found = trainer.lightning_module, source.instance if source.is_defined() else None
+    if found is not None and source.is_module():
+        # The hook may count its calls or draw numbers, so it runs on state that is thrown away.
+        owner = found if found is module else copy.copy(found)
+        with isolated(module), private_randomness(spec.seed, generators_of([owner])):
+            found = getattr(owner, source.name)()
+    split = "train" if training else DEFAULT_GROUP
+    if not (loaders := _by_name(getattr(found, "iterables", found), split)):
+        raise no_data(training, f"Or give Lightning {split}_dataloaders or a datamodule.")
+    if any(isinstance(loader, Iterator) for loader in loaders.values()):
+        kind = "training" if training else "validation"
+        raise SetupError(f"The {kind} data is an iterator, which reading uses up. {OWN_DATA}")
+    return {name: draw_batches(loader, spec) for name, loader in loaders.items()}
+
+
+def _by_name(found: Any, split: str) -> dict[str, Any]:
+    if isinstance(found, Mapping):
+        return {str(name): loader for name, loader in found.items()}
+    if not isinstance(found, list | tuple):
+        return {} if found is None else {split: found}
+    if len(found) == 1:
+        return {split: found[0]}
+    return {f"{split}{index}": loader for index, loader in enumerate(found)}

@@ -1,0 +1,91 @@
+"""Binding the measures to a model, and telling the user what was inferred."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from geomcallbacks.errors import NotApplicableError, SetupError
+from geomcallbacks.history import History
+from geomcallbacks.history.metrics import DEFAULT_GROUP
+from geomcallbacks.measures.base import BaseMeasure
+from geomcallbacks.model import BoundModel, HeldOut
+from geomcallbacks.model.data.sampling import draw
+
+from .host import Examples, Host
+
+
+class BoundMeasures:
+    """The measures that have something to measure on the host's model.
+
+    Attributes:
+        active: Their bound copies.
+        owners: The one behind each key.
+        inferred: For each held-out set, what was found out about it and its measures.
+    """
+
+    def __init__(self, measures: Sequence[BaseMeasure]) -> None:
+        self._measures = measures
+        self._examples: dict[Hashable, Examples | None] = {}
+        self._memories: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+        self.active: list[BaseMeasure] = []
+        self.owners: dict[str, BaseMeasure] = {}
+        self.inferred: list[dict[str, str]] = []
+
+    def bind(self, host: Host, history: History) -> None:
+        """Measures with equal ``HeldOut``s share one ``BoundModel``, and so one pass."""
+        self.release()
+        models: dict[Hashable, BoundModel] = {}
+        facts: dict[Hashable, dict[str, str]] = {}
+        for measure in self._measures:
+            spec = measure.held_out or HeldOut()
+            if (identity := spec.identity()) not in self._examples:
+                self._examples[identity] = _own_examples(spec)
+            if identity not in models:
+                models[identity] = host.bind(spec, self._examples[identity])
+                facts[identity] = models[identity].describe()
+            facts[identity][measure.label] = self._enrol(measure, models[identity], history)
+        self.inferred = list(facts.values())
+
+    def release(self) -> None:
+        """Let go of the model. The examples are kept for the next one."""
+        self.active.clear()
+        self.owners.clear()
+        for measure in self._measures:
+            measure.bound = None
+
+    def describe(self) -> str:
+        width = max((len(name) for facts in self.inferred for name in facts), default=0)
+        lines = [f"  {k:<{width}}  {v}" for facts in self.inferred for k, v in facts.items()]
+        return "\n".join(["geomcallbacks measures:", *lines])
+
+    def declared(self) -> dict[str, Any] | None:
+        """What a report needs to know of metrics that aren't in the registry."""
+        own = [measure for measure in self.active if measure.titles]
+        titles = {m.prefixed(name): title for m in own for name, title in m.titles.items()}
+        groups = dict.fromkeys(group for measure in own for group in measure.groups)
+        return {"titles": titles, "groups": list(groups)} if own else None
+
+    def _enrol(self, measure: BaseMeasure, model: BoundModel, history: History) -> str:
+        try:
+            bound = measure.bound = measure.bind(model, history, self._memories[id(measure)])
+        except NotApplicableError as error:
+            if measure.required:
+                raise
+            return f"idle. {error}"
+        for key in (key for group in bound.groups for key in bound.keys(group)):
+            if (owner := self.owners.setdefault(key, bound)) is not bound:
+                raise SetupError(
+                    f"{owner.label} and {bound.label} would both record {key!r}. Give one "
+                    f"a prefix, as in {type(bound).__name__}(..., name='second')."
+                )
+        self.active.append(bound)
+        return bound.description
+
+
+def _own_examples(spec: HeldOut) -> Examples | None:
+    """``None`` if the host is to give them."""
+    if spec.groups is not None:
+        return {name: draw(source, spec) for name, source in spec.groups.items()}
+    if spec.data is None or (isinstance(spec.data, str) and spec.data == "train"):
+        return None
+    return {DEFAULT_GROUP: draw(spec.data, spec)}
