@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from geomcallbacks.detection.detector import TOPIC, Plan
+from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.settings import Criterion, wire
-from geomcallbacks.history import Curve, Event, History, Info, Measurement
+from geomcallbacks.history import Curve, Event, History, Info, Measurement, topics
 from geomcallbacks.history.journal import Journal
 
 RECORDS = 1_000_000
@@ -44,7 +44,7 @@ def made_up_history(groups: int, layers: int) -> History:
     )
     plan = Plan(wire(keys, "rankme", "heldout_accuracy", "auto"), Criterion(), int(steps[-1]))
     followed = {"signal": "rankme", "behavior": "heldout_accuracy"}
-    history = History([Info(0, TOPIC, plan.as_data() | {"names": followed})])
+    history = History([Info(0, topics.DETECTOR, plan.as_data() | {"names": followed})])
     for step, row in zip(steps.tolist(), values.tolist(), strict=True):
         noted = np.flatnonzero(rng.random(len(keys)) < 0.05)
         notes = {keys[index]: f"poor fit (R² = {row[index]:.2f})" for index in noted}

@@ -27,6 +27,16 @@ def table_of(series: Series) -> ExampleTable:
     )
 
 
+def _joined(tables: Sequence[ExampleTable]) -> ExampleTable:
+    def rows(table: ExampleTable, source: str, size: int) -> Floats:
+        return table.features.get(source, np.full((len(table), size), np.nan, np.float32))
+
+    sizes = {source: each.shape[1] for table in tables for source, each in table.features.items()}
+    features = {s: np.vstack([rows(each, s, size) for each in tables]) for s, size in sizes.items()}
+    columns = {n: np.concatenate([t.columns[n] for t in tables]) for n in tables[0].columns}
+    return ExampleTable(features, columns)
+
+
 @dataclass(frozen=True)
 class Lessons:
     table: ExampleTable
@@ -38,7 +48,7 @@ class Lessons:
     def of(cls, series: Sequence[Series], tables: Sequence[ExampleTable]) -> "Lessons":
         kept = [(each, table) for each, table in zip(series, tables, strict=True) if len(table)]
         series, tables = zip(*kept, strict=True)
-        return cls(ExampleTable.joined(tables), series, list(map(len, tables)))
+        return cls(_joined(tables), series, list(map(len, tables)))
 
     def weights(self, without: Collection[str], synthetic_share: float) -> Floats:
         """Within a family, a run of many tasks counts as the root of their number."""

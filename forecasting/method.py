@@ -3,9 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from geomcallbacks.detection.forecast.fit import Effort, fit, untrained
-from geomcallbacks.detection.forecast.model import Forecaster
-from geomcallbacks.detection.settings import LOSS, PROBES, TRAINING_SCORES
+import numpy as np
+
+from geomcallbacks.detection.forecast import network
+from geomcallbacks.detection.forecast.fit import DECIMALS, Effort, ExampleTable, fit
+from geomcallbacks.detection.forecast.model import Forecaster, Spread
+from geomcallbacks.detection.gaussian_process import Floats
+from geomcallbacks.detection.settings import BEHAVIOR, LOSS, PROBES, TRAINING_SCORES
 
 from .corpus import Series, series_in
 from .folds import FOLDS
@@ -24,6 +28,27 @@ def lessons_of(corpus: Sequence[Series]) -> Lessons:
     made_up = [each for seed in range(SYNTHETIC_RUNS) for each in series_in(synthetic_run(seed))]
     series = [*corpus, *made_up]
     return Lessons.of(series, in_parallel(table_of, series))
+
+
+def untrained(
+    table: ExampleTable, weights: Floats, sources: Sequence[str], members: int, width: int
+) -> Forecaster:
+    """Random weights, for the features of the rows that have a weight."""
+    spreads = {}
+    for source in (BEHAVIOR, *sources):
+        rows = table.features[source]
+        rows = rows[np.isfinite(rows).all(1) & (weights > 0)].astype(float)
+        lowest, highest = np.quantile(rows, [0.001, 0.999], axis=0)
+        rows = rows.clip(lowest, highest)
+        numbers = rows.mean(0), rows.std(0) + 0.01, lowest, highest
+        spreads[source] = Spread(*(each.round(DECIMALS) for each in numbers))
+    inputs = 1 + sum(len(spread.mean) + 1 for spread in spreads.values())
+    rng = np.random.default_rng(0)
+    layers = {
+        name: rng.normal(0, 0.5 / size**0.5, (members, size + 1, outputs))
+        for name, (size, outputs) in network.shapes(inputs, width).items()
+    }
+    return Forecaster(spreads, layers)
 
 
 def fitted(

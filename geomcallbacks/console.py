@@ -10,11 +10,19 @@ from tqdm.auto import tqdm
 from .errors import MeasurementWarning, describe_error, is_meant_to_end_the_run
 
 _SECONDS_BEFORE_PROGRESS, _SECONDS_BETWEEN_LOG_LINES = 3, 10
+_HARMLESS = "\u00a0\u3000\u200c\u200d"  # wide spaces, and the joiners of Persian and of emoji
+
+
+def spelled_out(text: str) -> str:
+    """With control characters and lone surrogates escaped, since no format can hold them."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in _HARMLESS else ascii(c)[1:-1] for c in text)
 
 
 def printable(text: str) -> str:
-    """Names are the user's text: escapes in them must not steer the terminal."""
-    visible = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    """Lines for the terminal. Names are the user's text, and escapes in them must not steer it."""
+    visible = "\n".join(map(spelled_out, text.split("\n")))
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return visible.encode(encoding, "backslashreplace").decode(encoding)
 

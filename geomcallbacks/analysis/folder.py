@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 import geomcallbacks.reporting as reporting
 from geomcallbacks.console import Console
-from geomcallbacks.detection.detector import TOPIC, Plan
+from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.errors import SetupError
-from geomcallbacks.history import History, Info
+from geomcallbacks.history import History, Info, topics
 from geomcallbacks.history.files import FILE_NAME, PathLike, filesystem
 from geomcallbacks.history.journal import Journal
 from geomcallbacks.measures.base import BaseMeasure
@@ -24,9 +24,6 @@ from geomcallbacks.model.data.batches import tensors_in
 
 from .pretrained import Pretrained
 from .series import Snapshot
-
-MODEL, SETTINGS = "model", "analysis"
-"""The topics of the Info that closes each model's records, and of the one that opens them all."""
 
 _ELSEWHERE = "Choose another folder with --out (in Python, out=...)."
 _NOT_SETTINGS = ("dirpath", "strict", "every", "groups", "data", "bound", "handover", "schedule")
@@ -42,7 +39,7 @@ class AnalysisFolder:
         self._journal = None if folder is None else Journal(self.history, folder)
 
     def pending(self, series: Sequence[Snapshot]) -> list[Snapshot]:
-        done = {info.step: info.data for info in self.history.info(MODEL)}
+        done = {info.step: info.data for info in self.history.info(topics.MODEL)}
         for snapshot in series:
             known = done.get(snapshot.step)
             if known and known["identity"] != _identity(snapshot):
@@ -65,9 +62,9 @@ class AnalysisFolder:
             own = _plain(measure.held_out) | _plain(measure.settings)
             own["data"] = digests[measure.model]
             settings |= {f"{measure.label}'s {name}": value for name, value in own.items()}
-        if not self.history.info(SETTINGS):
-            self.history.add(Info(step, SETTINGS, settings))
-        known = self.history.info(SETTINGS)[0].data
+        if not self.history.info(topics.ANALYSIS):
+            self.history.add(Info(step, topics.ANALYSIS, settings))
+        known = self.history.info(topics.ANALYSIS)[0].data
         # A setting that the folder lacks is newer than the release that wrote it.
         compared = [*known, *(f"{measure.label}'s data" for measure in measures)]
         if changed := [name for name in compared if known.get(name) != settings.get(name)]:
@@ -75,7 +72,9 @@ class AnalysisFolder:
                 f"{self.path} holds an analysis with other settings, such as {changed[0]}. "
                 f"{_ELSEWHERE}"
             )
-        plans = [_followed(Plan.from_data(info.data)) for info in self.history.info(TOPIC)]
+        plans = [
+            _followed(Plan.from_data(info.data)) for info in self.history.info(topics.DETECTOR)
+        ]
         if plans[1:] != plans[:-1]:
             raise SetupError(
                 "The folder holds an analysis with another PhaseDetector. Choose another folder, "
@@ -85,7 +84,7 @@ class AnalysisFolder:
     def close_model(self, snapshot: Snapshot) -> None:
         data: dict[str, object] = {"name": snapshot.name, "identity": _identity(snapshot)}
         data["in_training"] = snapshot.in_training
-        self.history.add(Info(snapshot.step, MODEL, data))
+        self.history.add(Info(snapshot.step, topics.MODEL, data))
         if self._journal is not None:
             self._journal.write(final=True)
 
@@ -106,9 +105,11 @@ def _finished_part(folder: str) -> History:
         fs.rm_file(path)
         return History()
     found = History.load(f"{folder}/{FILE_NAME}")
-    if found.entries and not found.info(SETTINGS):
+    if found.entries and not found.info(topics.ANALYSIS):
         raise SetupError(f"{folder} holds the history of a training run. {_ELSEWHERE}")
-    ends = [n for n, e in enumerate(found.entries, 1) if isinstance(e, Info) and e.topic == MODEL]
+    ends = [
+        n for n, e in enumerate(found.entries, 1) if isinstance(e, Info) and e.topic == topics.MODEL
+    ]
     return History(found.entries[: max(ends, default=0)], found.run)
 
 

@@ -114,8 +114,8 @@ def _table(verdicts: Mapping[str, Verdict]) -> str:
         [name, *(_number(getattr(verdict.scores, field)) for field in _COLUMNS.values())]
         for name, verdict in verdicts.items()
     ]
-    blank = [""] * (len(_COLUMNS) - 1)
-    rows += [[each.name, _number(each.brier), *blank] for each in verdicts["forecast"].rivals]
+    blank, rivals = [""] * (len(_COLUMNS) - 1), next(iter(verdicts.values())).rivals
+    rows += [[each.name, _number(each.brier), *blank] for each in rivals]
     key = "A Brier score and a calibration error are best at 0. The intervals should hold 0.8."
     return f"{format_table([['', *_COLUMNS], *rows])}\n{key}"
 

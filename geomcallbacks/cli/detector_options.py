@@ -3,9 +3,8 @@
 import argparse
 from typing import Any
 
-from geomcallbacks.detection.detector import TOPIC
 from geomcallbacks.detection.settings import BEHAVIOR, LLC, LOSS, SIGNAL
-from geomcallbacks.history import History
+from geomcallbacks.history import History, topics
 from geomcallbacks.history.metrics import groups_of
 
 # A role's own metric, and a part of the name of any other column that could play it.
@@ -42,7 +41,7 @@ def criterion_changes(options: argparse.Namespace) -> dict[str, Any]:
 def chosen_columns(options: argparse.Namespace, history: History) -> dict[str, str | None]:
     """By role. What is ``None`` is as it was in the live run."""
     chosen = {role: getattr(options, role) for role in _ROLES}
-    if history.info(TOPIC):
+    if history.info(topics.DETECTOR):
         return chosen
     chosen = {role: name or _guess(role, history) for role, name in chosen.items()}
     if not (chosen[SIGNAL] or chosen[BEHAVIOR] or groups_of(LLC, history.keys())):

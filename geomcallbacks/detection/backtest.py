@@ -11,17 +11,19 @@ from .settings import Wiring
 
 
 def replayed(task: FinishedTask, forecaster: Forecaster) -> TaskForecasts:
-    return _said(task, forecaster, set(task.behavior[0]))
+    return _forecast_at(task, forecaster, set(task.behavior[0]))
 
 
 def spot_checked(task: FinishedTask, forecaster: Forecaster) -> TaskForecasts:
     """Only the forecasts whose probabilities are scored, which is far quicker, and no alarms."""
     steps = task.behavior[0]
     latest = {steps[max(bisect.bisect_right(steps, step) - 1, 0)] for step in scored_steps(task)}
-    return TaskForecasts(task, _said(task, forecaster, latest).forecasts)
+    return TaskForecasts(task, _forecast_at(task, forecaster, latest).forecasts)
 
 
-def _said(task: FinishedTask, forecaster: Forecaster, steps: Container[int]) -> TaskForecasts:
+def _forecast_at(
+    task: FinishedTask, forecaster: Forecaster, steps: Container[int]
+) -> TaskForecasts:
     detector = GroupDetector(task.group, Wiring({}, task.chance), task.criterion, forecaster)
     forecasts = []
     first: dict[str, int] = {}

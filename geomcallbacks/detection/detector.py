@@ -4,14 +4,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from geomcallbacks.history import Entry, Event, History, Info, Measurement
+from geomcallbacks.history import Entry, Event, History, Info, Measurement, topics
 
 from .forecast import Forecast, Forecaster
 from .forecast.alarms import ALARM_KINDS
 from .group import GroupDetector
 from .settings import Criterion, Router, Wiring
-
-TOPIC = "detector"
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class Detector:
 
     def feed(self, entry: Entry) -> list[Event]:
         """The events that this entry makes known."""
-        if isinstance(entry, Info) and entry.topic == TOPIC:
+        if isinstance(entry, Info) and entry.topic == topics.DETECTOR:
             stored = Plan.from_data(entry.data)
             self.horizon = stored.horizon  # a resumed run may have been extended
             self._forecasts_anew = (stored.forecaster, stored.criterion) == self._method

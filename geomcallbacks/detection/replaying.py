@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from geomcallbacks.history import History, Measurement
+from geomcallbacks.history import History, Measurement, topics
 from geomcallbacks.history.metrics import STAND_INS, groups_of
 
-from .detector import TOPIC, Detector, Plan
+from .detector import Detector, Plan
 from .forecast.model import Forecaster, ForecasterLike, as_forecaster
 from .settings import BEHAVIOR, LLC, LOSS, SIGNAL, Criterion, Mode, Target, Wiring, wire
 
@@ -87,7 +87,7 @@ def plan_of(
     loss: Any = None,
 ) -> Plan:
     """The latest plan of the run's live detector, or the default one, with any of these changed."""
-    stored = history.info(TOPIC)
+    stored = history.info(topics.DETECTOR)
     plan = Plan.from_data(stored[-1].data) if stored else Plan({}, Criterion(), None)
     if stored and (signal, behavior, chance, loss) == (None, None, "auto", None):
         return plan

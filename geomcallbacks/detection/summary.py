@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from geomcallbacks.history import Event, History
+from geomcallbacks.history import Event, History, topics
 
-from .detector import TOPIC
 from .forecast import Forecast, forecast_key
 from .phases import has_gap, is_stalled, phase_changes
 from .replaying import plan_of, replay
@@ -53,7 +52,7 @@ class GroupSummary:
 
 def summarize(history: History) -> list[GroupSummary]:
     """From the events that were found live or, if the run had no detector, from a replay."""
-    events = history.events if history.info(TOPIC) else replay(history).events
+    events = history.events if history.info(topics.DETECTOR) else replay(history).events
     by_group = defaultdict(list)
     for event in events:
         by_group[event.group].append(event)

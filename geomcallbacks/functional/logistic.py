@@ -9,9 +9,7 @@ from torch.nn.functional import one_hot
 _NEWTON_STEPS = 60
 _CG_STEPS = 100
 _HALVINGS = 30
-_NEGLIGIBLE = (
-    -28.0
-)  # a log-probability; smaller ones would lead to denormal numbers, which are slow
+_NEGLIGIBLE = -28.0  # a log-probability; smaller ones lead to denormal numbers, which are slow
 # Newton's decrement per row at which to stop. It bounds the distance from the one optimum, so
 # the starting point doesn't show in the predictions.
 _TOLERANCE = 1e-7

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from . import topics
 from .history import History
-from .metrics import CURVES, METRICS, TITLES_TOPIC, bare, sibling
+from .metrics import CURVES, METRICS, bare, sibling
 
 _BY_LAYER = ("_layers", "_heads")
 _ORDER = {name: index for index, name in enumerate(METRICS)}
@@ -36,7 +37,7 @@ class Catalog:
         known = list(filter(None, split.values()))
         self._groups = dict.fromkeys(groups)
         self._groups |= {rest: None for metric, rest in known if not metric.endswith(_BY_LAYER)}
-        for info in history.info(TITLES_TOPIC):
+        for info in history.info(topics.TITLES):
             self.declared |= info.data["titles"]
             self._groups |= dict.fromkeys(info.data["groups"])
         for metric, rest in known:

@@ -1,14 +1,14 @@
 """The registry of metrics: their keys, titles and roles.
 
 A key is ``[<prefix>/]<metric>/<group>[/<layer>]``. A measure that isn't listed here records its
-titles in the history, under ``TITLES_TOPIC``.
+titles in the history, under the topic ``TITLES``.
 """
 
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-DEFAULT_GROUP, GROUP_PLACEHOLDER, TITLES_TOPIC = "val", "{group}", "titles"
+DEFAULT_GROUP, GROUP_PLACEHOLDER, FORECAST_PREFIX = "val", "{group}", "forecast_"
 
 
 class Metric(NamedTuple):
@@ -96,6 +96,11 @@ def bare(metric: str) -> str:
 def is_supporting(metric: str) -> bool:
     """Whether a metric only qualifies another one, and gets no figure of its own."""
     return _SUPPORTING.fullmatch(bare(metric)) is not None
+
+
+def is_forecast(key: str) -> bool:
+    """Its gaps are abstentions, and no faults."""
+    return key.startswith(FORECAST_PREFIX)
 
 
 def is_stage(metric: str) -> bool:

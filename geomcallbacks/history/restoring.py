@@ -5,14 +5,12 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from . import topics
 from .encoding import decode
 from .entries import Info
 from .files import SIBLING_PREFIX, filesystem, full_path, read_file, read_header
 from .history import History
 from .journal import Bookmark
-
-LASTING_TOPIC = "alert"
-"""Info on this topic outlives a return to an earlier checkpoint: an alert can't be unsent."""
 
 
 def restore(bookmark: Bookmark, folders: Iterable[str]) -> History | None:
@@ -24,17 +22,18 @@ def restore(bookmark: Bookmark, folders: Iterable[str]) -> History | None:
         before = lines[: bookmark.records]
         if zlib.crc32("".join(before).encode()) == bookmark.checksum:
             history = History(map(decode, before + bookmark.unwritten), bookmark.run)
-            for info in _lasting(files):
-                if info.data not in [known.data for known in history.info(LASTING_TOPIC)]:
+            for info in _alerts(files):
+                if info.data not in [known.data for known in history.info(topics.ALERT)]:
                     history.add(info)
             return history
     return None
 
 
-def _lasting(files: list[list[str]]) -> Iterator[Info]:
-    for line in (line for lines in files for line in lines if LASTING_TOPIC in line):
+def _alerts(files: list[list[str]]) -> Iterator[Info]:
+    """They outlive a return to an earlier checkpoint: an alert can't be unsent."""
+    for line in (line for lines in files for line in lines if topics.ALERT in line):
         with suppress(ValueError):  # torn
-            if isinstance(entry := decode(line), Info) and entry.topic == LASTING_TOPIC:
+            if isinstance(entry := decode(line), Info) and entry.topic == topics.ALERT:
                 yield entry
 
 

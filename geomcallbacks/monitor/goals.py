@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from geomcallbacks.detection.detector import TOPIC, Plan
+from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.forecast.alarms import ALARM_KINDS
 from geomcallbacks.detection.settings import BEHAVIOR, LLC, SIGNAL, Criterion
 from geomcallbacks.errors import SetupError, near_matches
-from geomcallbacks.history import History
+from geomcallbacks.history import History, topics
 from geomcallbacks.history.metrics import METRICS, SCORES, groups_of
 
 from .responses import StopRule
@@ -63,7 +63,7 @@ def check_goals(plan: Plan, stop: StopRule, history: History) -> Iterator[str]:
     for group in tasks:
         yield from _doubts_about_target(plan.wirings[group].keys[BEHAVIOR], plan, group)
     yield from _events_that_cannot_come(plan, stop)
-    earlier = history.info(TOPIC)
+    earlier = history.info(topics.DETECTOR)
     if earlier and Plan.from_data(earlier[-1].data).criterion != plan.criterion:
         yield (
             "This run had another target, threshold or patience before it was resumed. Its events "

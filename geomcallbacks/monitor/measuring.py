@@ -52,12 +52,8 @@ class Measurer:
         ranks: Ranks,
         on_activity: Callable[[str], Any],
     ) -> None:
-        self._measures, self._step, self._ranks, self._on_activity = (
-            measures,
-            step,
-            ranks,
-            on_activity,
-        )
+        self._measures, self._step = measures, step
+        self._ranks, self._on_activity = ranks, on_activity
         self._errors: list[Exception] = []
         self._outcome = Outcome(Measurement(step, {}))
 

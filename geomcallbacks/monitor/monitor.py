@@ -11,8 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from geomcallbacks.console import Console
 from geomcallbacks.errors import SetupError
-from geomcallbacks.history import History, Measurement
-from geomcallbacks.history.metrics import TITLES_TOPIC
+from geomcallbacks.history import History, Measurement, topics
 from geomcallbacks.measures.base import BaseMeasure, Observer
 from geomcallbacks.measures.schedules import Tick
 
@@ -92,9 +91,9 @@ class Monitor:
         self._publisher = Publisher(host, self.history, self.console)
         if self.measures.inferred:
             self.console.say(self.measures.describe(), once=True)
-            self.archive.note(step, "inferred", {"held_out": self.measures.inferred})
+            self.archive.note(step, topics.INFERRED, {"held_out": self.measures.inferred})
         if declared := self.measures.declared():
-            self.archive.note(step, TITLES_TOPIC, declared)
+            self.archive.note(step, topics.TITLES, declared)
         if settings:
             produced = dict.fromkeys(self.measures.owners)
             self._detector = settings.bound = settings.bind(

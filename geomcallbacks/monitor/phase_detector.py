@@ -12,12 +12,12 @@ from geomcallbacks.checks import is_within, require
 from geomcallbacks.console import Console
 from geomcallbacks.detection import Forecast, replay, summarize
 from geomcallbacks.detection.comparison import Roadmap
-from geomcallbacks.detection.detector import TOPIC, Plan
+from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.forecast.model import as_forecaster
 from geomcallbacks.detection.recorder import Recorder
 from geomcallbacks.detection.settings import BEHAVIOR, CHANCE, SIGNAL, Criterion, Mode, Target, wire
 from geomcallbacks.errors import SetupError, near_matches
-from geomcallbacks.history import Event, History
+from geomcallbacks.history import Event, History, topics
 from geomcallbacks.history.metrics import SCORES, groups_of
 from geomcallbacks.measures.base import Observer
 from geomcallbacks.reporting.terminal import closing_table
@@ -137,7 +137,7 @@ class PhaseDetector(Observer):
                 console.warn_once(doubt, doubt)
             self._announce_roadmap(plan, console)
         data = plan.as_data() | {"names": {SIGNAL: self.signal, BEHAVIOR: behavior}}
-        archive.note(host.current_step(), TOPIC, data)
+        archive.note(host.current_step(), topics.DETECTOR, data)
         url = self._webhook and self._webhook.get_secret_value()
         responder = Responder(self.responses, url or None, plan.wirings, host, archive, console)
         recorder = Recorder(archive.history, plan, as_forecaster(self._forecaster), self._roadmap)

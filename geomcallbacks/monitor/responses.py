@@ -9,16 +9,13 @@ from geomcallbacks.console import Console
 from geomcallbacks.detection.phases import is_stalled
 from geomcallbacks.detection.settings import EVENT_KINDS
 from geomcallbacks.errors import SetupError, is_meant_to_end_the_run, near_matches
-from geomcallbacks.history import Event, Info
-from geomcallbacks.history.restoring import LASTING_TOPIC
+from geomcallbacks.history import Event, Info, topics
 
 from .alerts import Webhook, alert_wandb, summarize_events
 from .archive import Archive
 from .host import Host
 
 Kinds = str | Sequence[str] | None
-
-_STOPPED = "stopped"
 
 
 def event_kinds(argument: str, given: Kinds) -> frozenset[str]:
@@ -129,15 +126,15 @@ class Responder:
     def _should_stop(self) -> bool:
         # Whoever resumes a stopped run wants it to go on.
         met = self._responses.stop.is_met(self._history.events, self._groups)
-        return met and not self._history.info(_STOPPED)
+        return met and not self._history.info(topics.STOPPED)
 
     def _stop(self, measure_all: Callable[[], None]) -> None:
         self._stop_is_due, step = False, self._host.current_step()
         reason = " or ".join(sorted(self._responses.stop.kinds))
-        self._archive.note(step, _STOPPED, {"on": reason})
+        self._archive.note(step, topics.STOPPED, {"on": reason})
         self._console.say(f"Stopping at step {step} on {reason}.")
         measure_all()
-        self._save(_STOPPED)
+        self._save(topics.STOPPED)
         self._host.should_stop = True
 
     def _save(self, reason: str) -> None:
@@ -146,10 +143,10 @@ class Responder:
                 self._console.say(f"Saved {path}")
 
     def _alert(self, events: Sequence[Event]) -> None:
-        sent = [info.data for info in self._history.info(LASTING_TOPIC)]
+        sent = [info.data for info in self._history.info(topics.ALERT)]
         unsent = [event for event in events if self._identity(event) not in sent]
         for event in unsent:
-            self._history.add(Info(event.detected_at, LASTING_TOPIC, self._identity(event)))
+            self._history.add(Info(event.detected_at, topics.ALERT, self._identity(event)))
         if not unsent or not self._host.ranks.is_first:
             return
         self._archive.write()  # first, so that a kill can't lead to a second alert

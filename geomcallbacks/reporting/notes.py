@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from geomcallbacks.history import History, Measurement
+from geomcallbacks.history.metrics import is_forecast
 
 _NUMBER = re.compile(r"[-+]?\d[\d,]*\.?\d*(?:e[-+]?\d+)?")
 
@@ -42,7 +43,7 @@ def concerns(history: History) -> list[Concern]:
         if not isinstance(entry, Measurement):
             continue
         for key, text in (_unexplained(entry) | entry.notes).items():
-            if key.startswith("forecast_") or key not in entry.values:
+            if is_forecast(key) or key not in entry.values:
                 continue
             is_gap = _is_gap(entry.values[key])
             if (kind := (_reason(text), is_gap)) not in found:
@@ -64,7 +65,7 @@ def _is_gap(value: float | None) -> bool:
 
 def record_count(history: History) -> int:
     measured = (entry.values for entry in history.entries if isinstance(entry, Measurement))
-    return sum(not key.startswith("forecast_") for values in measured for key in values)
+    return sum(not is_forecast(key) for values in measured for key in values)
 
 
 @lru_cache(maxsize=4096)

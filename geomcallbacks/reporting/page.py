@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 from fsspec.implementations.local import LocalFileSystem
 
+from geomcallbacks.console import spelled_out
 from geomcallbacks.history.files import PathLike, filesystem, full_path
 
 from .comparison_page import comparison_contents
@@ -18,7 +19,6 @@ from .plots.style import PHASES
 from .run_page import run_contents
 from .runs import Runs, views_of
 from .view import choose
-from .wording import printable
 
 FILE_NAME = "report.html"
 
@@ -64,7 +64,7 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: spelled_out(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
+from geomcallbacks.history import topics
 
 from . import story, tables
 from .gallery import Section, sections
@@ -82,6 +83,6 @@ def _setup(view: RunView) -> Iterator[tuple[str, str]]:
     yield "run", history.run
     if history.path:
         yield "history", history.path
-    for info in history.info("inferred")[-1:]:
+    for info in history.info(topics.INFERRED)[-1:]:
         for facts in info.data.get("held_out", ()):
             yield from ((str(topic), str(fact)) for topic, fact in facts.items())

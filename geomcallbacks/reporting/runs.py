@@ -3,13 +3,11 @@
 import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 
-from geomcallbacks.history import Curve, History, Measurement
+from geomcallbacks.history import Curve, History, Measurement, topics
 
 from .view import Run, RunView, view_of
 
 Runs = Run | Iterable[Run] | Mapping[str, Run]
-
-_MODEL = "model"  # the topic under which ``analyze`` names each model
 
 
 def views_of(runs: Runs) -> dict[str, RunView]:
@@ -34,7 +32,7 @@ def _folder(history: History) -> list[str]:
 
 def _models(path: list[str], view: RunView) -> list[tuple[list[str], RunView]]:
     """Models that were analysed with no steps are only numbered. They are no course of training."""
-    models = view.history.info(_MODEL)
+    models = view.history.info(topics.MODEL)
     is_numbered = [model.step for model in models] == list(range(len(models)))
     if len(models) < 2 or models[0].data.get("in_training", not is_numbered):
         return []

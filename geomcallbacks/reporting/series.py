@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from geomcallbacks.history import History
+from geomcallbacks.history.metrics import is_forecast
 
 Floats = NDArray[np.float64]
 
@@ -31,8 +32,7 @@ class Series:
         steps = np.array(known + gaps, float)
         numbers = np.array(values + [np.nan] * len(gaps), float)
         numbers[~np.isfinite(numbers)] = np.nan
-        is_abstention = key.startswith("forecast_")
-        doubted = np.isin(steps, [] if is_abstention else list(noted)) & ~np.isnan(numbers)
+        doubted = np.isin(steps, [] if is_forecast(key) else list(noted)) & ~np.isnan(numbers)
         return cls(steps, numbers, doubted).take(np.argsort(steps, kind="stable"))
 
     def __len__(self) -> int:

@@ -6,6 +6,7 @@ from statistics import median
 
 from geomcallbacks.detection import GroupSummary
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
+from geomcallbacks.history import topics
 
 from .notes import Concern, record_count
 from .view import RunView
@@ -28,14 +29,14 @@ def headline(view: RunView) -> str:
         return f"“{summaries[0].group}” is in the {summaries[0].phase} phase at step {last}"
     if phases := Counter(each.phase for each in summaries).most_common():
         return f"At step {last}: {listing(f'{n} {phase}' for phase, n in phases)}"
-    if not view.has_course and (models := view.history.info("model")):
+    if not view.has_course and (models := view.history.info(topics.MODEL)):
         return f"The geometry of {models[0].data.get('name')}"
     return f"Measured at {span(view.steps)}"
 
 
 def sentences(view: RunView, concerns: Sequence[Concern]) -> list[tuple[str, str]]:
     """Topics, each with what there is to say about it."""
-    topics = {
+    said = {
         "Progress": _progress(view),
         "Geometry": _geometry(view),
         "Acquired": _acquired(view),
@@ -43,13 +44,13 @@ def sentences(view: RunView, concerns: Sequence[Concern]) -> list[tuple[str, str
         "Forecast": _forecasts(view),
         "Trust": _trust(view, concerns),
     }
-    return [(topic, text) for topic, parts in topics.items() if (text := " ".join(parts))]
+    return [(topic, text) for topic, parts in said.items() if (text := " ".join(parts))]
 
 
 def _progress(view: RunView) -> Iterator[str]:
     if not view.steps:
         yield "The run has begun its history, but recorded no measurement."
-    elif (stops := view.history.info("stopped")) and stops[-1].step >= view.steps[-1]:
+    elif (stops := view.history.info(topics.STOPPED)) and stops[-1].step >= view.steps[-1]:
         yield f"It was stopped at step {step(stops[-1].step)}, on {stops[-1].data.get('on')}."
     elif view.is_short_of_horizon:
         yield (

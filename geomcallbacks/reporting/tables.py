@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from geomcallbacks.console import spelled_out
 from geomcallbacks.detection.settings import SIGNAL
 from geomcallbacks.history import Event
 from geomcallbacks.history.metrics import is_supporting
@@ -46,7 +47,7 @@ def _text(cell: Cell) -> str:
 
 def as_markdown(text: str) -> str:
     """Any character that could be markup is written as an entity."""
-    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", wording.printable(text))
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", spelled_out(text))
 
 
 def status_table(view: RunView) -> Table:

@@ -1,4 +1,4 @@
-"""Plain text for the terminal: aligned tables, and names made safe to print."""
+"""Aligned tables for the terminal."""
 
 from collections.abc import Sequence
 

@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import TypeVar
 
 from geomcallbacks.detection import Forecast, GroupSummary, summarize
-from geomcallbacks.detection.detector import TOPIC
 from geomcallbacks.detection.forecast import forecast_key
 from geomcallbacks.detection.replaying import plan_of
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
-from geomcallbacks.history import Curve, Event, History, Measurement
+from geomcallbacks.history import Curve, Event, History, Measurement, topics
 from geomcallbacks.history.catalog import Catalog
 
 from .series import Series
@@ -44,7 +43,7 @@ class RunView:
 
     @property
     def horizon(self) -> int | None:
-        settings = self.history.info(TOPIC)
+        settings = self.history.info(topics.DETECTOR)
         return settings[-1].data.get("horizon") if settings else None
 
     @property

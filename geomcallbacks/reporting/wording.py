@@ -77,15 +77,3 @@ def expected_step(forecast: Forecast | None) -> str:
 
 def phase(summary: GroupSummary) -> str:
     return f"{summary.phase}, stalled" if summary.stalled else summary.phase
-
-
-def printable(text: str) -> str:
-    """Control characters and lone surrogates are spelled out, since no format can hold them."""
-    if text.isprintable():
-        return text
-    return "".join(c if _shows(c) else ascii(c)[1:-1] for c in text)
-
-
-def _shows(character: str) -> bool:
-    """Python counts wide spaces and the joiners of Persian and of emoji as unprintable."""
-    return character.isprintable() or character in "\u00a0\u3000\u200c\u200d"

@@ -18,7 +18,7 @@ from geomcallbacks.detection.forecast import network
 from geomcallbacks.detection.forecast.baselines import extrapolation
 from geomcallbacks.detection.forecast.examples import examples_of
 from geomcallbacks.detection.forecast.finished import FinishedTask
-from geomcallbacks.detection.forecast.fit import Table, inputs_of
+from geomcallbacks.detection.forecast.fit import ExampleTable, inputs_of
 from geomcallbacks.detection.forecast.model import bundled_forecaster
 from geomcallbacks.detection.forecast.scoring import TaskForecasts, score
 from geomcallbacks.detection.settings import Criterion
@@ -88,7 +88,7 @@ def test_the_fit_sees_what_the_live_forecast_sees():
     values, forecaster = ordinary(3)[1], bundled_forecaster()
     task = task_of(values, target=0.69)
     examples = list(examples_of(task, forecaster.sources, 99, np.random.default_rng(0)))[::2]
-    table = Table.of(examples)
+    table = ExampleTable.of(examples)
     heights = [[example.situation.scale.height(0.69)] for example in examples]
     given = (
         inputs_of(forecaster, table)[0],

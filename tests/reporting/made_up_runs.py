@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from geomcallbacks.detection.detector import TOPIC, Plan
+from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.settings import Criterion, wire
-from geomcallbacks.history import Curve, Event, History, Info, Measurement
+from geomcallbacks.history import Curve, Event, History, Info, Measurement, topics
 from geomcallbacks.history.journal import Journal
 
 STEPS = [0, 10, 20, 50, 100, 200, 400, 700, 1000, 1500, 2000]
@@ -36,7 +36,7 @@ def made_up_run(
         later += [Event(kind, group, at, at, f"{kind} of {group}") for kind, at in kinds.items()]
     plan = Plan(wire(rows[0].values, "rankme", "heldout_accuracy", "auto"), Criterion(), horizon)
     names = {"signal": "rankme", "behavior": "heldout_accuracy"}
-    return History([Info(0, TOPIC, plan.as_data() | {"names": names}), *rows, *later])
+    return History([Info(0, topics.DETECTOR, plan.as_data() | {"names": names}), *rows, *later])
 
 
 def _scalars(group, number, index, layers, rich):

@@ -1,4 +1,4 @@
-"""Fitting a forecaster to examples, from nothing or from another one. Only this needs torch."""
+"""Fitting a forecaster to examples. Only this needs torch."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from ..gaussian_process import Floats
-from ..settings import BEHAVIOR, LOSS
+from ..settings import LOSS
 from . import network
 from .examples import Example
-from .model import Forecaster, Spread, patience_input
+from .model import Forecaster, patience_input
 
-_DECIMALS = 3
+DECIMALS = 3
 _INTERVAL_WEIGHT = 0.25
 
 
@@ -56,42 +56,8 @@ class ExampleTable:
         columns["patience"] = [patience_input(example.patience) for example in examples]
         return cls(features, {name: np.array(rows, np.float32) for name, rows in columns.items()})
 
-    @classmethod
-    def joined(cls, tables: Sequence["ExampleTable"]) -> "ExampleTable":
-        sizes = {source: rows.shape[1] for each in tables for source, rows in each.features.items()}
-        features = {
-            source: np.vstack([each._rows(source, size) for each in tables])
-            for source, size in sizes.items()
-        }
-        columns = {n: np.concatenate([t.columns[n] for t in tables]) for n in tables[0].columns}
-        return cls(features, columns)
-
     def __len__(self) -> int:
         return len(self.columns["left"])
-
-    def _rows(self, source: str, size: int) -> NDArray[Any]:
-        return self.features.get(source, np.full((len(self), size), np.nan, np.float32))
-
-
-def untrained(
-    table: ExampleTable, weights: Floats, sources: Sequence[str], members: int, width: int
-) -> Forecaster:
-    """Random weights, for the features of the rows that have a weight."""
-    spreads = {}
-    for source in (BEHAVIOR, *sources):
-        rows = table.features[source]
-        rows = rows[np.isfinite(rows).all(1) & (weights > 0)].astype(float)
-        lowest, highest = np.quantile(rows, [0.001, 0.999], axis=0)
-        rows = rows.clip(lowest, highest)
-        numbers = rows.mean(0), rows.std(0) + 0.01, lowest, highest
-        spreads[source] = Spread(*(each.round(_DECIMALS) for each in numbers))
-    inputs = 1 + sum(len(spread.mean) + 1 for spread in spreads.values())
-    rng = np.random.default_rng(0)
-    layers = {
-        name: rng.normal(0, 0.5 / size**0.5, (members, size + 1, outputs))
-        for name, (size, outputs) in network.shapes(inputs, width).items()
-    }
-    return Forecaster(spreads, layers)
 
 
 def fit(
@@ -127,9 +93,7 @@ def fit(
             for layer, home in zip(trained, homes, strict=True):
                 layer.lerp_(home, effort.pull * schedule.get_last_lr()[0])
         schedule.step()
-    fitted = {
-        name: each.detach().double().numpy().round(_DECIMALS) for name, each in layers.items()
-    }
+    fitted = {name: each.detach().double().numpy().round(DECIMALS) for name, each in layers.items()}
     return dataclasses.replace(start, weights=fitted)
 
 

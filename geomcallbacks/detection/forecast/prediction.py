@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from geomcallbacks.history import Measurement
+from geomcallbacks.history.metrics import FORECAST_PREFIX, key_of
 
 FIELDS = ("probability", "low", "median", "high", "final_low", "final_median", "final_high")
 
@@ -40,4 +41,4 @@ class Forecast:
 
 
 def forecast_key(name: str, group: str) -> str:
-    return f"forecast_{name}/{group}"
+    return key_of(FORECAST_PREFIX + name, group)

@@ -9,9 +9,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from geomcallbacks.console import Console
-from geomcallbacks.detection.detector import TOPIC, Plan
+from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.settings import EVENT_KINDS
 from geomcallbacks.errors import SetupError, near_matches
+from geomcallbacks.history import topics
 from geomcallbacks.measures.schedules import Epochs
 from geomcallbacks.model.names import Layer, Layers, label_of
 from geomcallbacks.monitor.phase_detector import PhaseDetector
@@ -161,7 +162,7 @@ class FreezeLayers(EitherCallback):
 
     def _check_group(self) -> None:
         assert self._detector and self.group is not None
-        groups = Plan.from_data(self._detector.history.info(TOPIC)[-1].data).wirings
+        groups = Plan.from_data(self._detector.history.info(topics.DETECTOR)[-1].data).wirings
         if self.group not in groups:
             raise SetupError(
                 f"PhaseDetector follows no group {self.group!r}. {near_matches(self.group, groups)}"

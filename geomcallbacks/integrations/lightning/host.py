@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from geomcallbacks.checks import is_a
-from geomcallbacks.detection.detector import TOPIC
 from geomcallbacks.detection.phases import describe_phases, events_by_group
-from geomcallbacks.history import History
+from geomcallbacks.history import History, topics
 from geomcallbacks.model import HeldOut, Ranks
 from geomcallbacks.model.randomness import generators_of, private_randomness
 from geomcallbacks.model.sharding import unsupported
@@ -37,7 +36,7 @@ class TrainerHost(Host):
         super().__init__(trainer.lightning_module)
         self.trainer, self.is_training, self.validations = trainer, is_training, 0
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
-        self._logger_step = self._batches_that_stepped
+        self._logger_step = self._log_step
         self._seen: dict[str, Tensor] = {}
         require_supported(trainer.strategy)
 
@@ -52,13 +51,13 @@ class TrainerHost(Host):
     def begin(self) -> None:
         """Called as training starts, when any checkpoint has been loaded."""
         self.checkpoint = self.trainer.ckpt_path and os.fspath(self.trainer.ckpt_path)
-        self.step, self._logger_step = self.current_step(), max(0, self._batches_that_stepped - 1)
+        self.step, self._logger_step = self.current_step(), max(0, self._log_step - 1)
 
     def end_batch(self, index: int) -> int | None:
         """Called after each batch. If that was an epoch's last, it says how many are over."""
         trainer = self.trainer
         if trainer.global_step > self.step:
-            self.step, self._logger_step = trainer.global_step, self._batches_that_stepped
+            self.step, self._logger_step = trainer.global_step, self._log_step
         is_last = trainer.is_last_batch or index + 1 == trainer.num_training_batches
         return trainer.current_epoch + 1 if is_last else None
 
@@ -141,7 +140,7 @@ class TrainerHost(Host):
         # Not the public properties, which compute the user's pending metrics and may synchronise.
         stores = self.trainer._logger_connector
         stores._callback_metrics.update(zip(values, torch.tensor([*values.values()]), strict=True))
-        bar, settings = stores._progress_bar_metrics, history.info(TOPIC)
+        bar, settings = stores._progress_bar_metrics, history.info(topics.DETECTOR)
         is_free = isinstance(bar.get("phase", _Label()), _Label)  # the user may log a phase too
         if settings and is_free and self.trainer.progress_bar_callback:
             by_group = events_by_group(settings[-1].data["wirings"], history.events)
@@ -171,7 +170,7 @@ class TrainerHost(Host):
         return has_steps and epochs >= (trainer.min_epochs or 0)
 
     @property
-    def _batches_that_stepped(self) -> int:
+    def _log_step(self) -> int:
         """The x-axis of ``self.log``, which isn't ``global_step``."""
         return self.trainer.fit_loop.epoch_loop._batches_that_stepped
 

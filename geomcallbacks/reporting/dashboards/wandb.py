@@ -9,13 +9,14 @@ import numpy as np
 import wandb
 from PIL import Image
 
+from geomcallbacks.console import spelled_out
 from geomcallbacks.detection.phases import events_by_group, phase_changes
 from geomcallbacks.history import History
+from geomcallbacks.history.metrics import FORECAST_PREFIX
 
 from .. import story, tables
 from ..notes import concerns
 from ..view import RunView
-from ..wording import printable
 from .board import Drawing, Logger
 
 _SECTION = "geometry"
@@ -35,7 +36,7 @@ class WeightsAndBiases:
         grouped = (m for m, keys in view.catalog.scalars.items() if "" not in keys)
         metrics = [*grouped, *view.catalog.layers, "measuring_seconds", _SECTION]
         self._run.define_metric(axis := self.logger.step_axis)
-        for start in ("forecast_", *(f"{metric}/" for metric in metrics if "*" not in metric)):
+        for start in (FORECAST_PREFIX, *(f"{metric}/" for metric in metrics if "*" not in metric)):
             self._run.define_metric(f"{self.logger.prefix}{start}*", step_metric=axis)
 
     def show_events(self, history: History, step: int) -> None:
@@ -86,5 +87,5 @@ def _images(drawings: Sequence[Drawing]) -> list[wandb.Image]:
     for drawing in drawings:
         margins = ((0, height - len(drawing.pixels)), (0, 0), (0, 0))
         padded = Image.fromarray(np.pad(drawing.pixels, margins, constant_values=255))
-        images.append(wandb.Image(padded, caption=printable(drawing.group) or None))
+        images.append(wandb.Image(padded, caption=spelled_out(drawing.group) or None))
     return images

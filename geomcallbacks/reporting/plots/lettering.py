@@ -10,7 +10,8 @@ from matplotlib.font_manager import fontManager
 from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 
-from ..wording import printable
+from geomcallbacks.console import spelled_out
+
 from .style import FONT_SIZE
 
 _BUNDLED = "DejaVu Sans"
@@ -24,7 +25,7 @@ def fitted(text: str, cells: int) -> str:
     >>> fitted("encoder.layers.11.mlp", 12)
     'encod…11.mlp'
     """
-    text = printable(text)
+    text = spelled_out(text)
     if _cells(text) <= cells:
         return text
     kept = max(2, (cells - 1) * len(text) // _cells(text))

@@ -7,7 +7,7 @@ import torch
 import yaml
 from jsonargparse import ArgumentParser
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lm_recipes.lm_kit import fit, same_weights
+from measures.lm_kit import fit, same_weights
 
 from geomrecipes.algorithmic import Algorithmic
 from geomrecipes.icl_regression import InContextRegression, Tasks

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from landscape.landscape_kit import Dense, measure, mlp, top, transformer
+from measures.landscape.landscape_kit import Dense, measure, mlp, top, transformer
 from torch import nn
 from torch.nn.functional import cross_entropy, one_hot
 

@@ -109,8 +109,11 @@ def test_every_callback_from_yaml(monkeypatch):
         "GradientRank": {},
         "SubspacePGA": {},
         "AttentionPatterns": {},
-        "EventFactorization": {"events": {"right": "jobs.named.is_right"}},
-        "Measure": {"function": "jobs.named.count_batches", "metrics": ["batches"]},
+        "EventFactorization": {"events": {"right": "integrations.lightning.named.is_right"}},
+        "Measure": {
+            "function": "integrations.lightning.named.count_batches",
+            "metrics": ["batches"],
+        },
     }
     arguments = {name: shared | extra for name, extra in own.items()} | {
         "PhaseDetector": {

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
-from lm_recipes.lm_kit import Wrapped, fit, same_weights
+from measures.lm_kit import Wrapped, fit, same_weights
 from torch import nn
 
 from geomcallbacks import HeldOut, History, Measure, MeasurementWarning, SetupError

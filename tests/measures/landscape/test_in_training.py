@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 from kit import Classifier, blobs, fit, make_trainer
-from landscape.landscape_kit import measure, mlp
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.strategies import DDPStrategy
+from measures.landscape.landscape_kit import measure, mlp
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint

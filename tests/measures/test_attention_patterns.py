@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from lm_recipes.lm_kit import Wrapped, fit, same_weights
+from measures.lm_kit import Wrapped, fit, same_weights
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 

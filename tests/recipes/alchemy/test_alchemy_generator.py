@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from alchemy import alchemy_solver as solver
 from torch.nn.functional import one_hot
 
 from geomrecipes.alchemy import Alchemy, chemistry, events
 from geomrecipes.alchemy.encodings import COMPACT_VOCABULARY, PAPER_VOCABULARY, encode
 from geomrecipes.alchemy.episodes import HOPS, Task
+from tests.recipes.alchemy import alchemy_solver as solver
 
 TASKS = [Task("withheld"), *(Task(n, h) for n in ("composition", "decomposition") for h in HOPS)]
 every_task = pytest.mark.parametrize("task", TASKS, ids=lambda task: f"{task.name}-{task.hops}")

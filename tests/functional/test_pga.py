@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from analysis.scipy_pga import prepared, rank_correlation, readout_basis, reference
+from functional.scipy_pga import prepared, rank_correlation, readout_basis, reference
 from scipy.stats import rankdata
 
 from geomcallbacks.functional import distances

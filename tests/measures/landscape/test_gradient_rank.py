@@ -1,6 +1,6 @@
 import pytest
 import torch
-from landscape.landscape_kit import Dense, cnn, measure, mlp, transformer
+from measures.landscape.landscape_kit import Dense, cnn, measure, mlp, transformer
 from torch import nn
 from torch.nn.functional import cross_entropy
 

@@ -2,7 +2,15 @@ import math
 
 import pytest
 import torch
-from landscape.landscape_kit import Dense, cnn, mean_cross_entropy, measure, mlp, top, transformer
+from measures.landscape.landscape_kit import (
+    Dense,
+    cnn,
+    mean_cross_entropy,
+    measure,
+    mlp,
+    top,
+    transformer,
+)
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional

@@ -4,7 +4,7 @@ import os
 from unittest import mock
 
 import torch
-from alchemy.freezing_models import make_batches, make_model, make_trainer
+from integrations.lightning.freezing_models import make_batches, make_model, make_trainer
 from lightning.pytorch.strategies import DDPStrategy
 
 from geomcallbacks import EventFactorization, FreezeLayers, HeldOut, PhaseDetector

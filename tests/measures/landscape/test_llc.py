@@ -4,8 +4,8 @@ import statistics
 import pytest
 import torch
 from kit import Classifier, blobs, fit
-from landscape.landscape_kit import measure, mlp, transformer
 from lightning.pytorch import Callback
+from measures.landscape.landscape_kit import measure, mlp, transformer
 from torch import nn
 
 from geomcallbacks import LLC, HeldOut, SetupError

@@ -1,6 +1,6 @@
 """Would a warm start or a block method find nano's top five eigenvalues with fewer products?
 
-python benchmarks/lanczos_starts.py
+python benchmarks/landscape/lanczos_starts.py
 """
 
 import torch

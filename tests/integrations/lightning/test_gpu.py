@@ -37,9 +37,12 @@ def test_training_is_bit_identical(make_net, precision):
         fit(callbacks, model, accelerator="cuda", devices=1, precision=precision)
         return model.state_dict(), torch.cuda.get_rng_state()
 
-    landscape = [HessianSpectrum(every=4, k=1), LLC(every=4, chains=2, draws=20)]
+    rare = {"every": 4, "strict": True}
+    landscape = [HessianSpectrum(k=1, **rare), LLC(chains=2, draws=20, **rare)]
     suite = geometry_suite(every=1, strict=True)
     torch.testing.assert_close(outcome(suite + landscape), outcome([]), rtol=0, atol=0)
+    for key in ("rankme/val", "hessian_top/val", "llc/val"):
+        assert suite[0].history.last(key)[0] == 8
 
 
 def test_tf32_does_not_reach_the_spectra():

@@ -1,6 +1,6 @@
 """Time and peak memory of one landscape measurement of distilgpt2, each in its own process.
 
-    python benchmarks/landscape_distilgpt2.py [hessian] [llc] [gradients] [--lora]
+    python benchmarks/landscape/distilgpt2.py [hessian] [llc] [gradients] [--lora]
 
 It downloads the model. The text is Python's own documentation, which comes with the interpreter.
 """

@@ -3,8 +3,8 @@ import pickle
 
 import pytest
 import torch
-from analysis.scipy_pga import reference
 from analysis.tiny_lms import WIDTH, TinyLM, gpt2, pairs, quiet_trainer
+from functional.scipy_pga import reference
 from torch import nn
 from torch.utils.data import DataLoader
 

@@ -1,6 +1,6 @@
 """The LLC of reduced-rank regressions against the closed form, and its error against reruns.
 
-python benchmarks/llc_closed_form.py [--momentum 0 --draws 2000] [--reruns 8]
+python benchmarks/landscape/llc_closed_form.py [--momentum 0 --draws 2000] [--reruns 8]
 """
 
 import argparse

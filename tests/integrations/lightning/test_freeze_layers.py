@@ -6,7 +6,7 @@ import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
-from alchemy.freezing_models import make_batches, make_model, make_trainer
+from integrations.lightning.freezing_models import make_batches, make_model, make_trainer
 from torch import nn
 
 from geomcallbacks import Epochs, Event, FreezeLayers, PhaseDetector, SetupError

@@ -7,7 +7,7 @@ import sys
 import pandas as pd
 import pytest
 import torch
-from jobs import two_ranks
+from integrations.lightning import two_ranks
 from kit import Classifier, fit, loopback_environment
 
 from geomcallbacks import History

@@ -1,6 +1,6 @@
 """Install the peers in a virtualenv of their own, and time them beside geomcallbacks.
 
-    python benchmarks/peers.py [hessian] [llc] [nano_llc]
+    python benchmarks/landscape/peers.py [hessian] [llc] [nano_llc]
 
 The virtualenv sees this one's packages, so both sides run on the same PyTorch, on one thread.
 """
@@ -13,7 +13,7 @@ import venv
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-FOLDER = HERE.parent / ".venv-peers"
+FOLDER = HERE.parents[1] / ".venv-peers"
 COMPARISONS = ("hessian", "llc", "nano_llc")
 # Without their dependencies: some ask for torchvision, which would replace PyTorch.
 PEERS = [

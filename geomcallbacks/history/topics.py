@@ -1,0 +1,4 @@
+"""The topics of a history's ``Info`` entries. docs/file-format.md says what each holds."""
+
+INFERRED, TITLES, DETECTOR, ALERT, STOPPED = "inferred", "titles", "detector", "alert", "stopped"
+ANALYSIS, MODEL = "analysis", "model"

@@ -1,0 +1,42 @@
+"""docs/architecture.md lists every private name of another module that the package reads."""
+
+import ast
+import re
+from pathlib import Path
+
+import geomcallbacks
+
+PACKAGE = Path(geomcallbacks.__file__).parent
+PAGE = Path(__file__).parents[1] / "docs" / "architecture.md"
+PRIVATE = re.compile(r"_[a-zA-Z]\w+")
+# Parts of metric keys, a column of W&B's exports and TensorBoard's tags; and namedtuple's method.
+NOT_NAMES = {"_layers", "_heads", "_step", "_overview", "_timeline", "_make"}
+NOT_NAMES |= {"_chance", "_count", "_completed", "_joint", "_r2", "_loss", "_accuracy"}
+
+
+def foreign_names(path):
+    own, used = set(), set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            own.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            own.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            (own if getattr(node.value, "id", None) == "self" else used).add(node.attr)
+        elif isinstance(node, ast.ImportFrom):
+            used |= {*(node.module or "").split("."), *(each.name for each in node.names)}
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            used.add(node.value)
+    return set(filter(PRIVATE.fullmatch, used - own - NOT_NAMES))
+
+
+def test_the_list_is_true_and_lightnings_are_read_in_one_folder():
+    found = {
+        (path.relative_to(PACKAGE).as_posix(), name)
+        for path in PACKAGE.rglob("*.py")
+        for name in foreign_names(path)
+    }
+    rows = re.findall(r"(?m)^\| (\w[\w ]*) \| `(\S+\.py)` \| (.*?) \|", PAGE.read_text("utf-8"))
+    assert found == {(file, name) for _, file, names in rows for name in PRIVATE.findall(names)}
+    lightnings = {Path(file).parent.as_posix() for owner, file, _ in rows if owner == "Lightning"}
+    assert lightnings == {"integrations/lightning"}
