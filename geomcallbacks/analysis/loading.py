@@ -16,7 +16,8 @@ from geomcallbacks.integrations.lightning.host import TrainerHost
 from geomcallbacks.integrations.lightning.idle import lend_trainer
 from geomcallbacks.integrations.lightning.loggers import adapt
 from geomcallbacks.model import BoundModel, HeldOut
-from geomcallbacks.monitor.host import Examples, Host, device_of
+from geomcallbacks.model.names import device_of
+from geomcallbacks.monitor.host import Examples, Host
 from geomcallbacks.reporting.dashboards.board import Logger
 
 from .checkpoints import build_module, load_weights, read_checkpoint

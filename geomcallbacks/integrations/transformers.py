@@ -16,7 +16,7 @@ from geomcallbacks.history import History
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.model import HeldOut, Ranks
 from geomcallbacks.model.data.sampling import draw_batches
-from geomcallbacks.model.randomness import private_randomness
+from geomcallbacks.model.isolation.randomness import private_randomness
 from geomcallbacks.model.sharding import unsupported
 from geomcallbacks.monitor import STATE_KEY, Monitor
 from geomcallbacks.monitor.host import Examples, no_data

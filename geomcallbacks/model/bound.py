@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from geomcallbacks.errors import SetupError, near_matches
+from geomcallbacks.interrupts import signals_deferred
 
 from .activations.layers import LayerIndex
 from .activations.padding import PaddingWatch
@@ -23,9 +23,11 @@ from .data.sampling import Drawn
 from .data.target_checks import doubt_about_loss, stacked, why_misfit
 from .data.targets import IGNORE, main_output
 from .huggingface import count_positions_from_mask
-from .isolation import WriteWatch, isolated
+from .isolation.modules import isolated
+from .isolation.randomness import reseed
+from .isolation.writes import WriteWatch
 from .losses import LossSource
-from .names import named_modules, uncompiled
+from .names import device_of, named_modules, uncompiled
 from .objective import MicroBatch, Objective
 from .sharding import require_supported, require_whole_unit, resharded, sharded_modules
 
@@ -42,6 +44,9 @@ class Setting:
     """Entered inside the isolation, to tell the user's code that this is not training."""
     doubt: str | None
     """Why the loop's loss may not be the one that is inferred."""
+    helpers: Sequence[Any]
+    """Objects whose state is restored along with the model's."""
+    sets_default_dtype: bool
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class BoundModel:
     ) -> None:
         self.spec = spec
         self.module = _submodule(root, spec.model)
-        self.objective = Objective(root, self.module, spec)
+        self.objective = Objective(root, self.module, spec, setting.sets_default_dtype)
         self.groups: dict[str, Group] = {}
         require_supported(root)
         require_whole_unit(root, self.module)
@@ -86,13 +91,16 @@ class BoundModel:
         self.root, self._drawn, self._setting = root, drawn, setting
         self._padding = PaddingWatch(self.module)
         self._written: set[int] = set()
+        self._reads_cudnn_flag = False
+        self.generators: list[Any] = []
+        """The model's own, as of the latest isolation."""
         self._pools: dict[str, Pool] = {}
         self._first_run: dict[str, str] = {}
         self._buffers: Mapping[str, Tensor] = {}
         self._lined_up: set[str] = set()
         trace = Trace(0)
         for name in drawn:
-            found = self._rehearse(name)
+            found = self._rehearse_until_settled(name)
             trace.sites = trace.sites | found.sites | trace.sites
             trace.last_leaf = trace.last_leaf or found.last_leaf
         labelled = any(group.targets is not None for group in self.groups.values())
@@ -102,9 +110,17 @@ class BoundModel:
     def isolated(self, copied: Iterable[nn.Parameter] = ()) -> Iterator[None]:
         """The block in which the model may be run. ``copied`` parameters may be modified in it."""
         private = self._written | set(map(id, copied))
+        isolation = isolated(
+            self.root,
+            *self._setting.helpers,
+            seed=self.spec.seed,
+            copies=lambda parameter: id(parameter) in private,
+            older_cudnn_flag=self._reads_cudnn_flag,
+        )
         with (
+            signals_deferred(() if self.lockstep else None),  # one rank can't drop a common pass
             resharded(self._sharded),
-            isolated(self.root, seed=self.spec.seed, copies=lambda p: id(p) in private),
+            isolation as self.generators,
             resharded(self._sharded),  # again, while FSDP still sees the stand-ins
             self._setting.evaluating(),
         ):
@@ -156,7 +172,7 @@ class BoundModel:
 
     def _on_device(self, drawn: Drawn, first: int, group_index: int, index: int) -> MicroBatch:
         # Random batch-transfer hooks give the same result, whatever else was measured.
-        torch.default_generator.manual_seed(self.spec.seed + first)
+        reseed(self.spec.seed + first, device_of(self.root))
         data = self._setting.transfer(copy.deepcopy(drawn.data), group_index)
         return self.objective.micro_batch(data, drawn.examples, first, group_index, index)
 
@@ -192,6 +208,19 @@ class BoundModel:
         sizes = [f"{group.name} ({group.examples})" for group in self.groups.values()]
         more = f" and {len(sizes) - 6} more groups" if len(sizes) > 6 else ""
         return {"examples": ", ".join(sizes[:6]) + more, **self._first_run}
+
+    def _rehearse_until_settled(self, name: str) -> Trace:
+        """Again, if the first try shows that the model needs more of its isolation."""
+        needs = len(self._written), self._reads_cudnn_flag
+        try:
+            trace = self._rehearse(name)
+        except SetupError as error:
+            if self._reads_cudnn_flag or "allow_tf32" not in str(error.__cause__):
+                raise
+            self._reads_cudnn_flag = True
+        if needs != (len(self._written), self._reads_cudnn_flag):
+            return self._rehearse_until_settled(name)
+        return trace
 
     def _rehearse(self, name: str) -> Trace:
         if not sum(drawn.examples for drawn in self._drawn[name]):

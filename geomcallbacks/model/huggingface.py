@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from geomcallbacks.checks import is_a
 
@@ -41,6 +43,15 @@ def without_padded_labels(batch: Mapping[str, Any]) -> Tensor:
     padding = mask == 0
     padding[:, 1:] |= mask[:, :-1] == 0
     return labels.masked_fill(padding, IGNORE)
+
+
+def keep_checkpointing(model: nn.Module) -> None:
+    """For an isolated model. Its layers checkpoint themselves only in training mode."""
+    layers = [module for module in model.modules() if is_a(module, "GradientCheckpointingLayer")]
+    for layer in (layers := [each for each in layers if each.gradient_checkpointing]):
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    for found in pretrained_models(model) if layers else ():
+        found.config.use_cache = False  # a layer that runs again would add its keys twice
 
 
 def count_positions_from_mask(model: nn.Module) -> None:

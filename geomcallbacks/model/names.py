@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
+import torch
 from torch import nn
 
 from geomcallbacks.errors import SetupError
@@ -20,6 +21,10 @@ def named_modules(model: nn.Module, aliases: bool = False) -> dict[str, nn.Modul
     """With ``aliases``, a module that is registered twice has both its names."""
     found = model.named_modules(remove_duplicate=not aliases)
     return {uncompiled(name): module for name, module in found}
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
 
 
 def as_list(layers: Layers) -> list[Layer]:

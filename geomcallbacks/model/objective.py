@@ -1,7 +1,7 @@
 """A HeldOut's forward, targets and loss, with the gaps filled in for one model."""
 
 import inspect
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from geomcallbacks.errors import NotApplicableError
+from geomcallbacks.interrupts import give_way
 
 from .calling import DefaultForward
 from .data.batches import fields_of, first_tensor
@@ -42,8 +43,11 @@ class MicroBatch:
 class Objective:
     """Runs ``model``, a part of the user's ``root`` module, on micro-batches."""
 
-    def __init__(self, root: nn.Module, model: nn.Module, spec: HeldOut) -> None:
+    def __init__(
+        self, root: nn.Module, model: nn.Module, spec: HeldOut, sets_default_dtype: bool
+    ) -> None:
         self._root, self._model, self._spec = root, model, spec
+        self._sets_default_dtype = sets_default_dtype
         self._forward = spec.forward or DefaultForward(model)
         self._causal_lm = is_causal_lm(model)
 
@@ -58,7 +62,7 @@ class Objective:
         return MicroBatch(data, examples, targets, first, group_index, index)
 
     def forward(self, batch: MicroBatch) -> Any:
-        return self._forward(self._model, batch.data)
+        return self._call(self._forward, self._model, batch.data)
 
     @property
     def has_own_loss(self) -> bool:
@@ -68,9 +72,9 @@ class Objective:
     def loss(self, batch: MicroBatch, output: Any = None) -> Loss:
         """The loss of a micro-batch. The default one reuses ``output`` if it is given."""
         if self._spec.loss == "validation_step":
-            return from_user(self._validation_step(batch), batch.weight)
+            return from_user(self._call(self._validation_step, batch), batch.weight)
         if callable(self._spec.loss):
-            return from_user(self._spec.loss(self._model, batch.data), batch.weight)
+            return from_user(self._call(self._spec.loss, self._model, batch.data), batch.weight)
         output = self.forward(batch) if output is None else output
         if (mean := reported_loss(output)) is not None:
             return from_mean(mean, batch.weight)
@@ -114,6 +118,19 @@ class Objective:
             return None
         is_real = batch.targets.is_floating_point()
         return LossSource.SQUARED_ERROR if is_real else LossSource.CROSS_ENTROPY
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        give_way()
+        if not self._sets_default_dtype:
+            return function(*arguments)
+        # That of the weights as they are now: a pass with derivatives has widened them.
+        dtypes = (each.dtype for each in self._model.parameters() if each.is_floating_point())
+        default = torch.get_default_dtype()
+        try:
+            torch.set_default_dtype(next(dtypes, default))
+            return function(*arguments)
+        finally:
+            torch.set_default_dtype(default)
 
     def _find_targets(self, data: Any) -> tuple[str, Any] | None:
         if callable(self._spec.targets):

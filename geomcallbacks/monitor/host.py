@@ -15,6 +15,7 @@ from geomcallbacks.history import History
 from geomcallbacks.model import BoundModel, HeldOut, Ranks
 from geomcallbacks.model.bound import Setting
 from geomcallbacks.model.data.sampling import Drawn
+from geomcallbacks.model.names import device_of
 from geomcallbacks.reporting.dashboards.board import Logger
 
 Examples = Mapping[str, list[Drawn]]
@@ -62,6 +63,14 @@ class Host:
         """Entered inside the isolation, to tell the user's code that this is not training."""
         return nullcontext()
 
+    def helpers(self) -> Sequence[Any]:
+        """Objects besides the module whose state a pass may change, such as a datamodule."""
+        return ()
+
+    def sets_default_dtype(self) -> bool:
+        """Whether the loop makes the weights' dtype the default one, as ``bf16-true`` does."""
+        return False
+
     def half_precision(self) -> torch.dtype | None:
         """The dtype of the loop's autocast, or of the weights if they have 16 bits."""
         dtypes = (parameter.dtype for parameter in self.module.parameters())
@@ -108,7 +117,8 @@ class Host:
         return True
 
     def _setting(self, spec: HeldOut, half: torch.dtype | None) -> Setting:
-        return Setting(self.transfer, partial(self._within, spec, half), self.doubt_about_loss())
+        evaluating, doubt = partial(self._within, spec, half), self.doubt_about_loss()
+        return Setting(self.transfer, evaluating, doubt, self.helpers(), self.sets_default_dtype())
 
     @contextmanager
     def _within(self, spec: HeldOut, half: torch.dtype | None) -> Iterator[None]:
@@ -124,10 +134,6 @@ class _Movable(ABC):  # noqa: B024
     @classmethod
     def __subclasshook__(cls, kind: type) -> bool:
         return callable(getattr(kind, "to", None))
-
-
-def device_of(module: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
 
 
 def no_data(training: bool, remedy: str = "") -> SetupError:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from geomcallbacks.console import Console
 from geomcallbacks.history import History, Measurement
-from geomcallbacks.model.randomness import private_randomness
+from geomcallbacks.model.isolation.randomness import private_randomness
 from geomcallbacks.reporting.dashboards.board import Board
 
 from .host import Host

@@ -1,6 +1,5 @@
 """Drawing examples from a Trainer's validation or training data."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,8 +7,7 @@ from geomcallbacks.errors import SetupError
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.model import HeldOut
 from geomcallbacks.model.data.sampling import draw_batches
-from geomcallbacks.model.isolation import isolated
-from geomcallbacks.model.randomness import generators_of, private_randomness
+from geomcallbacks.model.isolation.modules import isolated
 from geomcallbacks.monitor.host import OWN_DATA, Examples, no_data
 
 
@@ -21,9 +19,8 @@ def draw_from_trainer(trainer: Any, training: bool, spec: HeldOut) -> Examples:
     module, found = trainer.lightning_module, source.instance if source.is_defined() else None
     if found is not None and source.is_module():
         # The hook may count its calls or draw numbers, so it runs on state that is thrown away.
-        owner = found if found is module else copy.copy(found)
-        with isolated(module), private_randomness(spec.seed, generators_of([owner])):
-            found = getattr(owner, source.name)()
+        with isolated(module, found, seed=spec.seed):
+            found = getattr(found, source.name)()
     split = "train" if training else DEFAULT_GROUP
     if not (loaders := _by_name(getattr(found, "iterables", found), split)):
         raise no_data(training, f"Or give Lightning {split}_dataloaders or a datamodule.")

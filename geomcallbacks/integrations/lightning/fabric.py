@@ -7,7 +7,7 @@ import torch
 from geomcallbacks.checks import is_a
 from geomcallbacks.monitor.loop_host import LoopHost
 
-from .host import autocast_dtype, require_supported
+from .host import TRUE_PRECISIONS, autocast_dtype, require_supported
 
 
 def is_set_up_by_fabric(module: object) -> bool:
@@ -27,6 +27,9 @@ class FabricHost(LoopHost):
 
     def half_precision(self) -> torch.dtype | None:
         return autocast_dtype(self._precision.precision) or super().half_precision()
+
+    def sets_default_dtype(self) -> bool:
+        return self._precision.precision in TRUE_PRECISIONS
 
     @property
     def _casts(self) -> bool:

@@ -14,7 +14,6 @@ from geomcallbacks.checks import is_a
 from geomcallbacks.detection.phases import describe_phases, events_by_group
 from geomcallbacks.history import History, topics
 from geomcallbacks.model import HeldOut, Ranks
-from geomcallbacks.model.randomness import generators_of, private_randomness
 from geomcallbacks.model.sharding import unsupported
 from geomcallbacks.monitor.host import Examples, Host
 from geomcallbacks.reporting.dashboards.board import Logger
@@ -23,6 +22,7 @@ from .data import draw_from_trainer
 from .loggers import adapt, log_folder
 
 _NOT_SET = (None, -1)
+TRUE_PRECISIONS = ("bf16-true", "16-true", "64-true")
 
 
 class TrainerHost(Host):
@@ -87,12 +87,17 @@ class TrainerHost(Host):
         for part in self.module.modules():
             if hasattr(type(part), "log_dict"):  # isolation removes these again
                 vars(part).update(log=_ignore, log_dict=_ignore)
-        with private_randomness(spec.seed, generators_of([getattr(trainer, "datamodule", None)])):
+        try:
             trainer.validating = True
-            try:
-                yield
-            finally:
-                trainer.state.stage = stage
+            yield
+        finally:
+            trainer.state.stage = stage
+
+    def helpers(self) -> list[Any]:
+        return [] if (datamodule := self.trainer.datamodule) is None else [datamodule]
+
+    def sets_default_dtype(self) -> bool:
+        return self.trainer.precision in TRUE_PRECISIONS
 
     def half_precision(self) -> torch.dtype | None:
         return autocast_dtype(str(self.trainer.precision))

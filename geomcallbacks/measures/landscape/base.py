@@ -1,10 +1,12 @@
 """The base of the measures that take derivatives of the loss."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from geomcallbacks.functional import Estimate
 from geomcallbacks.model import Group, Layers
-from geomcallbacks.model.derivatives.parameters import select_parameters
+from geomcallbacks.model.derivatives.parameters import follow_parameters, select_parameters
 
 from ..base import BaseMeasure
 from ..schedules import LogSpaced
@@ -28,6 +30,7 @@ class LandscapeMeasure(BaseMeasure):
 
     default_schedule = LogSpaced(per_decade=3, max_gap=None, start=100)
     works_alone = True
+    defining: ClassVar[Sequence[str]] = ("parameters",)
 
     def why_not(self, group: Group) -> str | None:
         if group.loss is None:
@@ -36,10 +39,18 @@ class LandscapeMeasure(BaseMeasure):
 
     def prepare(self) -> str:
         module = self.model.module
-        self.weight_names = tuple(select_parameters(module, self.parameters, self.model.spec.model))
-        size = self.size = sum(module.get_parameter(name).numel() for name in self.weight_names)
-        total = sum(parameter.numel() for parameter in module.parameters())
+        self._chosen = select_parameters(module, self.parameters, self.model.spec.model)
+        size, total = self.size, sum(parameter.numel() for parameter in module.parameters())
         return f"{'all' if size == total else f'{size:,} of'} {total:,} weights"
+
+    @property
+    def weight_names(self) -> list[str]:
+        """Those chosen at the start. Pruning, for one, renames them in the midst of training."""
+        return follow_parameters(self.model.module, self._chosen)
+
+    @property
+    def size(self) -> int:
+        return sum(self.model.module.get_parameter(name).numel() for name in self.weight_names)
 
 
 def with_caveats(value: float, group: Group, *notes: str | None) -> Estimate:

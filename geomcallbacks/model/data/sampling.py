@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,12 @@ from torch.utils.data import (
 )
 
 from geomcallbacks.errors import SetupError
+from geomcallbacks.interrupts import give_way
 
-from ..randomness import generators_in, private_randomness
+from ..isolation.datasets import undisturbed
 from .batches import count_examples, fields_of, first_tensor, from_numpy, take
 from .held_out import HeldOut
+from .workers import in_a_worker
 
 _DEFAULT_BATCH_SIZE = 32
 _LONGEST_SAMPLER = 1_000_000  # samplers can be endless
@@ -38,11 +41,11 @@ class Drawn:
 
 def draw(source: Any, spec: HeldOut) -> list[Drawn]:
     """Up to ``spec.size`` examples of a batch, dataset or loader, the same on every call."""
-    with private_randomness(spec.seed, generators_in(source, spec.collate_fn)):
+    if _is_batch(source, spec):
+        return list(_from_batch(from_numpy(source), spec))
+    with undisturbed(*_parts_of(source), spec.collate_fn, seed=spec.seed):
         if isinstance(source, DataLoader):
             return list(_from_loader(source, spec))
-        if _is_batch(source, spec):
-            return list(_from_batch(from_numpy(source), spec))
         if isinstance(source, IterableDataset) or _is_indexed(source):
             return list(_from_loader(DataLoader(source, _DEFAULT_BATCH_SIZE), spec))
         if isinstance(source, Iterable) and not isinstance(source, str | bytes):
@@ -57,11 +60,21 @@ def draw_batches(loader: Any, spec: HeldOut) -> list[Drawn]:
     """Like :func:`draw`, for what is known to yield batches, such as validation data."""
     if isinstance(loader, DataLoader):
         return draw(loader, spec)
-    with private_randomness(spec.seed, generators_in(loader)):
-        return list(_from_batches(copy.copy(loader), spec))
+    with undisturbed(loader, seed=spec.seed):
+        return list(_from_batches(loader, spec))
+
+
+def _parts_of(source: Any) -> list[Any]:
+    if isinstance(source, DataLoader):
+        return [source.dataset, source.collate_fn]
+    # An iterator that is handed to HeldOut is ours to use up.
+    is_ours = isinstance(source, Iterator) and not isinstance(source, IterableDataset)
+    return [] if is_ours else [source]
 
 
 def _is_batch(source: Any, spec: HeldOut) -> bool:
+    if isinstance(source, DataLoader):
+        return False
     if isinstance(source, list):  # [inputs, targets], or a list of examples
         return spec.collate_fn is None and any(isinstance(x, Tensor | np.ndarray) for x in source)
     return isinstance(source, Tensor | np.ndarray | tuple) or (
@@ -114,25 +127,38 @@ def _from_batches(batches: Iterable[Any], spec: HeldOut) -> Iterator[Drawn]:
 
 def _from_loader(loader: DataLoader[Any], spec: HeldOut) -> Iterator[Drawn]:
     # Iterating the loader itself would advance its generator and rewind persistent workers.
-    dataset = loader.dataset
-    collate: Callable[..., Any] = spec.collate_fn or loader.collate_fn or default_collate
-    if not _is_indexed(dataset):
-        # The copy keeps a stream's position, if it stores one, where it was.
-        stream: Any = copy.copy(dataset)
-        if loader.batch_size is None:
-            yield from _from_batches(map(collate, stream), spec)
-            return
-        examples = itertools.islice(stream, spec.size)
-        for chunk in _chunks(examples, spec.batch_size or loader.batch_size):
-            yield Drawn(collate(chunk), len(chunk))
-    elif loader.batch_sampler is None:  # each item is already a batch
-        order = _sample(_visited(loader.sampler, dataset), spec.size, spec.seed)
-        yield from _from_batches((collate(dataset[index]) for index in order), spec)
+    dataset, plan = loader.dataset, None
+    if _is_indexed(dataset) and loader.batch_sampler is None:
+        plan = _sample(_visited(loader.sampler, dataset), spec.size, spec.seed)
+    elif _is_indexed(dataset):
+        plan = list(_index_batches(loader, spec))
+    collate = spec.collate_fn or loader.collate_fn or default_collate
+    sizes = HeldOut(size=spec.size, batch_size=spec.batch_size)
+    is_batched = loader.batch_sampler is not None
+    read = partial(_read, plan, collate, sizes, is_batched and (loader.batch_size or 1))
+    return in_a_worker(loader, read, spec.seed) if loader.num_workers else read(dataset)
+
+
+def _read(
+    plan: Sequence[Any] | None,
+    collate: Callable[..., Any],
+    spec: HeldOut,
+    batch_size: int,
+    dataset: Any,
+) -> Iterator[Drawn]:
+    """By the indices in ``plan``, or from the start. With no ``batch_size``, items are batches."""
+    if not batch_size:
+        items = dataset if plan is None else (dataset[index] for index in plan)
+        yield from _from_batches(map(collate, items), spec)
+        return
+    if plan is None:
+        chunks = _chunks(itertools.islice(dataset, spec.size), spec.batch_size or batch_size)
     else:
-        for indices in _index_batches(loader, spec):
-            fetch = getattr(dataset, "__getitems__", None)
-            items = fetch(indices) if fetch else [dataset[index] for index in indices]
-            yield Drawn(collate(items), len(indices))
+        fetch = getattr(dataset, "__getitems__", None)
+        chunks = (fetch(each) if fetch else [dataset[index] for index in each] for each in plan)
+    for number, chunk in enumerate(chunks):
+        give_way()
+        yield Drawn(collate(chunk), len(chunk if plan is None else plan[number]))
 
 
 def _index_batches(loader: DataLoader[Any], spec: HeldOut) -> Iterator[list[Any]]:

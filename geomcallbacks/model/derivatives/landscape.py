@@ -11,9 +11,10 @@ from geomcallbacks.errors import SetupError
 
 from ..bound import BoundModel
 from ..data.batches import tensors_in
+from ..huggingface import keep_checkpointing
+from ..isolation.randomness import private_randomness
 from ..losses import Loss
 from ..objective import MicroBatch
-from ..randomness import generators_of, private_randomness
 from .differentiable import differentiable, widen_and_freeze, widen_batch
 
 _CACHED_BATCH_BYTES = 2**26
@@ -35,6 +36,7 @@ def landscape_of(
                     "by a copy. Use the eager module, or leave it out with parameters=[...]."
                 )
         widen_and_freeze(root, originals, least)
+        keep_checkpointing(root)
         with differentiable(root):
             yield Landscape(model, group, leaves, least)
 
@@ -56,7 +58,6 @@ class Landscape:
         self.dtype = max((leaf.dtype for leaf in leaves), key=lambda dtype: dtype.itemsize)
         self._least = least
         self._start = [leaf.requires_grad_().data for leaf in leaves]
-        self._generators = generators_of(model.module.modules())
         self._handles: list[MicroBatch] = []
         self._cached: dict[int, tuple[MicroBatch, list[tuple[int, int]]]] = {}
         self._empty: dict[tuple[int, tuple[int, ...] | None], bool] = {}
@@ -107,7 +108,7 @@ class Landscape:
         batch = self.batch(index, rows)
         torch.clear_autocast_cache()  # a model's own autocast block would reuse earlier weights
         seed = self.model.spec.seed + batch.first + (rows[0] if rows else 0)
-        with private_randomness(seed, self._generators, [self.device]):
+        with private_randomness(seed, self.model.generators, [self.device]):
             loss = self.model.objective.loss(batch)
         if (index, rows) not in self._empty:
             self._empty[index, rows] = bool(loss.weight == 0)

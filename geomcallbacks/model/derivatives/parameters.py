@@ -1,5 +1,8 @@
 """Which parameters span a loss landscape."""
 
+import re
+from collections.abc import Sequence
+
 from torch import nn
 
 from geomcallbacks.errors import SetupError, near_matches
@@ -46,12 +49,34 @@ def select_parameters(model: nn.Module, wanted: Layers | None, path: str | None)
     return list(found)
 
 
+def unparametrised(name: str) -> str:
+    """The weight that a parameter stands behind, after pruning or another reparametrisation.
+
+    >>> [unparametrised(n) for n in ("fc.weight_orig", "fc.parametrizations.weight.original1")]
+    ['fc.weight', 'fc.weight']
+    """
+    return re.sub(r"parametrizations\.(\w+)\.original\d*$|(?<=\w)_(orig|g|v)$", r"\1", name)
+
+
+def follow_parameters(model: nn.Module, names: Sequence[str]) -> list[str]:
+    """What the parameters of these names are called now."""
+    now = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    if not (gone := {unparametrised(name) for name in set(names).difference(now)}):
+        return list(names)
+    kept = [name for name, _ in model.named_parameters()]
+    if found := [name for name in kept if name in names or unparametrised(name) in gone]:
+        return found
+    raise SetupError(f"The model no longer has the parameters {', '.join(sorted(gone))}.")
+
+
 def _matches(model: nn.Module, pattern: Layer, path: str | None) -> list[nn.Parameter]:
     named = {uncompiled(name): p for name, p in model.named_parameters(remove_duplicate=False)}
     modules, label = named_modules(model, aliases=True), label_of(pattern)
     for spelling in (pattern, relative(pattern, path)):
         if found := within(named, matching(spelling, modules, named)):
             return [named[name] for name in found]
+        if behind := [p for name, p in named.items() if unparametrised(name) == spelling]:
+            return behind
     owners = dict.fromkeys(name.rpartition(".")[0] for name in named)
     raise SetupError(
         f"The model has no parameters in {label!r}. {near_matches(label, [*owners, *named])}"

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from geomcallbacks.interrupts import give_way
+
 from .differentiable import SavedBytes, unfused_attention
 from .graphs import custom_functions, no_single_output, outermost_outputs
 from .landscape import Landscape
@@ -65,6 +67,7 @@ class HessianProduct(Curvature):
         direction, total = landscape.parts(vector), None
         with unfused_attention():
             for part in self._parts:
+                give_way()
                 image = (self._kept.get(part) or self._build(part))(direction)
                 total = landscape.accumulate(total, image)
                 del image

@@ -1,0 +1,80 @@
+"""Running a model so that nothing about it, or about the process, is different afterwards."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from geomcallbacks.interrupts import signals_deferred
+
+from .caches import caches_kept
+from .float_precision import without_tf32
+from .randomness import devices_kept, private_randomness
+from .snapshot import Snapshot
+
+_BACKED_UP_BYTES = 2**27
+
+
+@contextmanager
+def isolated(
+    model: nn.Module,
+    *others: Any,
+    seed: int = 0,
+    copies: Callable[[nn.Parameter], bool] = lambda _: False,
+    older_cudnn_flag: bool = False,
+) -> Iterator[list[Any]]:
+    """Put ``model`` in eval mode on stand-ins for its state, and undo everything on exit.
+
+    Parameters become fresh leaves, so the user's tensor hooks and ``.grad`` are out of reach.
+    They share storage with the originals, except those that ``copies`` selects. The state of the
+    ``others`` is restored too. Gradients, autocast, TF32 and compilation are off inside, and
+    signal handlers wait. It yields the model's own random generators.
+    """
+    devices = {parameter.device for parameter in model.parameters()}
+    with ExitStack() as stack:
+        stack.enter_context(signals_deferred())
+        stack.enter_context(torch.inference_mode(False))  # its tensors would poison caches
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(without_tf32(older_cudnn_flag))
+        for kind in {device.type for device in devices}:
+            if torch.amp.is_autocast_available(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        # The fast path skips the hooks of a TransformerEncoder's parts, or nests their tensors.
+        mha = torch.backends.mha
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+
+        modes = {module: module.training for module in model.modules()}
+        stack.callback(_restore_modes, modes)
+        stack.enter_context(_backed_up([p for p in model.parameters() if not copies(p)]))
+        snapshot = Snapshot(copies)
+        stack.enter_context(snapshot.of(model, *others))
+        stack.enter_context(caches_kept(snapshot.kinds))
+        stack.enter_context(devices_kept())
+        stack.enter_context(private_randomness(seed, snapshot.generators, devices))
+        for module in modes:
+            module.training = False  # not eval(): overrides of it may merge weights in place
+        yield snapshot.generators
+
+
+def _restore_modes(modes: dict[nn.Module, bool]) -> None:
+    for module, training in modes.items():
+        if module.training != training:  # scripted and compiled modules keep the flag elsewhere
+            module.training = training
+
+
+@contextmanager
+def _backed_up(shared: list[nn.Parameter]) -> Iterator[None]:
+    """Against a write that no rehearsal has shown. A large model can't spare the memory."""
+    weights = [p.data for p in shared if type(p) is nn.Parameter and p.layout == torch.strided]
+    is_small = sum(each.nbytes for each in weights) <= _BACKED_UP_BYTES
+    saved = [(each, each.clone()) for each in weights if is_small and not each.is_meta]
+    try:
+        yield
+    finally:
+        for weight, before in saved:
+            if not torch.equal(weight, before):
+                weight.copy_(before)
