@@ -56,8 +56,8 @@ _current: _Deferral | None = None
 @contextmanager
 def signals_deferred(
     yields_to: Collection[int] | None = None, *, at_once: bool = False, hurried: bool = False
-) -> Iterator[None]:
-    """Handlers run when the outermost such block ends.
+) -> Iterator[Collection[int]]:
+    """Handlers run when the outermost such block ends. It yields the signals that have come.
 
     Args:
         yields_to: The signals for which ``give_way`` raises. Defaults to the outer block's.
@@ -65,7 +65,7 @@ def signals_deferred(
         hurried: Act as if one had just arrived, since its handler ran before this block.
     """
     if threading.current_thread() is not threading.main_thread():
-        yield
+        yield ()
         return
     with ExitStack() as stack:
         state = _current or _take_over(stack)
@@ -76,7 +76,7 @@ def signals_deferred(
         state.at_once = at_once
         if at_once:
             give_way(grace=0)
-        yield
+        yield state.arrivals
 
 
 def give_way(grace: float | None = None) -> None:

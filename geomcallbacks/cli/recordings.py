@@ -60,7 +60,8 @@ def _as_history(records: Iterable[Record]) -> History:
     rows: defaultdict[int, dict[str, float | None]] = defaultdict(dict)
     for step, key, value in records:
         rows[step][key] = value if math.isfinite(value) else None
-    return History(Measurement(step, rows[step]) for step in sorted(rows))
+    shift = 1 if -1 in rows else 0  # our step 0, on an axis of Lightning's that has step 1 at 0
+    return History(Measurement(step + shift, rows[step]) for step in sorted(rows))
 
 
 def _from_events(path: Path) -> Iterator[Record]:
@@ -94,7 +95,7 @@ def _from_csv(path: Path, step_column: str | None, run: str | None) -> list[Reco
                 f"Line {line} of {path} has {len(row)} cells for {len(header)} columns."
             )
         step = _number(row[at]) if at < len(row) else None
-        if step is None or not math.isfinite(step) or step < 0:
+        if step is None or not math.isfinite(step) or step < -1:
             raise ValueError(f"Line {line} of {path} has no step in the column {header[at]!r}.")
         for index, key in keys.items():
             if index < len(row) and row[index].strip():

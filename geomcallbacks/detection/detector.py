@@ -64,6 +64,9 @@ class Detector:
             stored = Plan.from_data(entry.data)
             self.horizon = stored.horizon  # a resumed run may have been extended
             self._forecasts_anew = (stored.forecaster, stored.criterion) == self._method
+        if isinstance(entry, Info) and entry.topic == topics.BASELINE:
+            for group, roles in self._router.readings(dict.fromkeys(entry.data["reasons"])).items():
+                self.groups[group].forget(roles)
         if isinstance(entry, Event) and not self._forecasts_anew:
             return self._adopt(entry)
         return self._measured(entry) if isinstance(entry, Measurement) else []

@@ -1,6 +1,6 @@
 """One group's readings in, its events and forecasts out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from geomcallbacks.history import Event
 
@@ -51,6 +51,16 @@ class GroupDetector:
                 forecast = self.outlook.forecast(step, horizon, self._chance, met_at)
                 found += self._alarms(forecast, horizon, met_at is not None)
         return [Event(kind, self.group, at, step, text) for kind, at, text in found], forecast
+
+    def forget(self, roles: Collection[str]) -> None:
+        """Their next readings aren't on the scale of the earlier ones."""
+        if SIGNAL in roles:
+            self._dips = DipTracker()
+        if LLC in roles:
+            self._stages = StageTracker()
+        if BEHAVIOR in roles and self._acquisition.step is None:
+            self._acquisition = AcquisitionTracker(self._criterion)
+        self.outlook.evidence.forget(roles)
 
     def _find(self, step: int, known: Mapping[str, float], forecasts: bool) -> Iterator[Finding]:
         acquisition = self._acquisition

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from geomcallbacks.history import History, Measurement, topics
+from geomcallbacks.history import Entry, History, Info, Measurement, topics
 from geomcallbacks.history.metrics import STAND_INS, groups_of
 
 from .detector import Detector, Plan
@@ -66,7 +66,7 @@ def replay(
         if as_it_ran and horizon is None:
             return _run(plan, model, steps.entries)
         plan = plan if horizon is None else dataclasses.replace(plan, horizon=last)
-        return _run(plan, model, (each for each in steps.entries if isinstance(each, Measurement)))
+        return _run(plan, model, filter(_is_evidence, steps.entries))
     if isinstance(signal, str) or isinstance(behavior, str | Mapping) or isinstance(loss, str):
         raise TypeError("Names of metrics need a History. With steps, pass the values themselves.")
     roles = {STAND_INS.get(name, name): values for name, values in (extra or {}).items()}
@@ -103,6 +103,11 @@ def plan_of(
     names = stored[-1].data["names"] if stored else {r: n for r, n in _DEFAULTS.items() if has(n)}
     signal, behavior = signal or names.get(SIGNAL), behavior or names.get(BEHAVIOR)
     return dataclasses.replace(plan, wirings=wire(keys, signal, behavior, chance, loss))
+
+
+def _is_evidence(entry: Entry) -> bool:
+    is_baseline = isinstance(entry, Info) and entry.topic == topics.BASELINE
+    return is_baseline or isinstance(entry, Measurement)
 
 
 def _run(plan: Plan, forecaster: Forecaster, entries: Iterable[Any]) -> Detector:

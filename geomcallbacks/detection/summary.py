@@ -1,5 +1,6 @@
 """Where each group of a run stands."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -82,7 +83,9 @@ def summarize_group(
     inside = [
         (value, step) for step, value in points if (collapse or 0) <= step <= (recovery or end)
     ]
-    floor, floor_step = min(inside, default=(None, None))
+    changes = [info.step for info in history.info(topics.BASELINE) if key in info.data["reasons"]]
+    until = min((step for step in changes if step >= (collapse or 0)), default=math.inf)
+    floor, floor_step = min((point for point in inside if point[1] <= until), default=(None, None))
     return GroupSummary(
         group=group,
         phase=phase_changes(events)[-1][1],

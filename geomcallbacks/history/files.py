@@ -1,9 +1,13 @@
 """Finding and reading history files, on any fsspec filesystem."""
 
+import errno
+import io
 import os
 import posixpath
+import uuid
 import warnings
 from contextlib import suppress
+from pathlib import Path
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
@@ -17,6 +21,9 @@ SIBLING_PREFIX = "geometry-"
 
 PathLike = str | os.PathLike[str]
 
+_REFUSALS = {errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_REFUSALS |= {errno.EPERM, errno.ESPIPE, errno.EXDEV}
+
 
 def filesystem(path: PathLike) -> tuple[AbstractFileSystem, str]:
     # Not for local paths: url_to_fs would read "::" in a folder's name as a chain of protocols.
@@ -27,8 +34,35 @@ def filesystem(path: PathLike) -> tuple[AbstractFileSystem, str]:
     return local, local._strip_protocol(path)
 
 
-def full_path(fs: AbstractFileSystem, path: str) -> str:
-    return path if isinstance(fs, LocalFileSystem) else fs.unstrip_protocol(path)
+def full_path(url: PathLike, path: str) -> str:
+    """Of a ``path`` inside the filesystem of ``url``. It keeps the host, which fsspec drops."""
+    fs, inside = filesystem(url)
+    if isinstance(fs, LocalFileSystem):
+        return path
+    url, inside = os.fspath(url).rstrip("/"), inside.rstrip("/")
+    found = url.removesuffix(inside) + path
+    return found if url.endswith(inside) and "://" in found else fs.unstrip_protocol(path)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """In one move where the folder allows it, so that no reader or kill finds half of it."""
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        draft.write_bytes(content)
+        try:
+            draft.replace(path)
+        except OSError as error:
+            if not is_unsupported(error):
+                raise
+            path.write_bytes(content)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def is_unsupported(error: OSError) -> bool:
+    """How a mounted bucket refuses to seek, append or rename. A full disk says something else."""
+    return isinstance(error, io.UnsupportedOperation) or error.errno in _REFUSALS
 
 
 def read_file(path: str) -> tuple[Header, list[str]]:
@@ -47,7 +81,7 @@ def read_header(path: str) -> Header:
 def find_runs(folder: PathLike) -> list[str]:
     """The history of every run under a folder. A resumed run counts once, by its newest file."""
     fs, inside = filesystem(folder)
-    paths = [full_path(fs, p) for p in fs.find(inside) if posixpath.basename(p) == FILE_NAME]
+    paths = [full_path(folder, p) for p in fs.find(inside) if posixpath.basename(p) == FILE_NAME]
     headers = {}
     for path in paths:
         with suppress(HistoryError):  # a run killed before its header was written
@@ -60,7 +94,7 @@ def locate(path: PathLike) -> str:
     """The one history that a file or folder stands for."""
     fs, inside = filesystem(path)
     if fs.isfile(inside):
-        return full_path(fs, inside)
+        return full_path(path, inside)
     if not fs.isdir(inside):
         raise HistoryError(f"There is no file or folder {os.fspath(path)}.")
     if fs.isfile(direct := f"{inside}/{FILE_NAME}"):
@@ -71,7 +105,7 @@ def locate(path: PathLike) -> str:
                 f"{', '.join(sorted(others))}.",
                 stacklevel=3,
             )
-        return full_path(fs, direct)
+        return full_path(path, direct)
     runs = find_runs(path)
     if len(runs) == 1:
         return runs[0]

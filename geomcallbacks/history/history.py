@@ -1,12 +1,14 @@
 """Everything that was recorded about one run."""
 
 import difflib
+import itertools
 import math
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from . import topics
 from .encoding import decode_entries
 from .entries import Curve, Entry, Event, Info, Measurement
 from .files import PathLike, locate, read_file
@@ -38,6 +40,7 @@ class History:
         self._by_key: defaultdict[str, list[Measurement]] = defaultdict(list)
         self._curves: defaultdict[str, list[Curve]] = defaultdict(list)
         self._info: defaultdict[str, list[Info]] = defaultdict(list)
+        self._baseline_at: dict[str, int] = {}
         for entry in entries:
             self.add(entry)
 
@@ -59,6 +62,8 @@ class History:
             self._curves[entry.key].append(entry)
         elif isinstance(entry, Info):
             self._info[entry.topic].append(entry)
+            for key in entry.data["reasons"] if entry.topic == topics.BASELINE else ():
+                self._baseline_at[key] = len(self._by_key.get(key, ()))
         else:
             self.events.append(entry)
 
@@ -93,6 +98,19 @@ class History:
         """The latest step and value of a key, if it has any."""
         return _first_value(key, reversed(self._by_key.get(key, [])))
 
+    def baseline(self, key: str) -> tuple[int, float] | None:
+        """Like ``first``, but since a resume last changed what the key measures."""
+        return _first_value(
+            key, itertools.islice(self._by_key.get(key, []), self._since(key), None)
+        )
+
+    def last_comparable(self, key: str) -> tuple[int, float] | None:
+        """Like ``last``, but ``None`` if a resume has changed what the key measures since."""
+        entries = self._by_key.get(key, [])
+        return _first_value(
+            key, itertools.islice(reversed(entries), len(entries) - self._since(key))
+        )
+
     def last_step(self, key: str) -> int | None:
         """The latest step at which a key has a value or a gap."""
         return self._by_key[key][-1].step if key in self._by_key else None
@@ -121,6 +139,9 @@ class History:
             for key, value in entry.values.items()
         ]
         return pd.DataFrame(rows, columns=["key", "step", "value", "note"])
+
+    def _since(self, key: str) -> int:
+        return self._baseline_at.get(key, 0)
 
     def _known(self, key: str) -> list[Measurement]:
         if key not in self._by_key:

@@ -10,7 +10,15 @@ from pathlib import Path
 from fsspec.implementations.local import LocalFileSystem
 
 from .encoding import HistoryError, encode, encode_header
-from .files import FILE_NAME, SIBLING_PREFIX, filesystem, full_path, read_file
+from .files import (
+    FILE_NAME,
+    SIBLING_PREFIX,
+    filesystem,
+    full_path,
+    is_unsupported,
+    read_file,
+    replace_file,
+)
 from .history import History
 
 _UPLOAD_INTERVAL = 30.0  # seconds; an object store can't append, so it gets the whole file
@@ -38,7 +46,9 @@ class Journal:
 
     def __init__(self, history: History, folder: str) -> None:
         self._history = history
-        self._fs, self._folder = filesystem(folder)
+        self._url, (self._fs, self._folder) = folder, filesystem(folder)
+        self._appends = isinstance(self._fs, LocalFileSystem)
+        """Until the folder turns out to be a mounted bucket."""
         self._path: str | None = None
         self._header = encode_header(history.run)
         self._records = self._checksum = self._size = 0
@@ -49,20 +59,20 @@ class Journal:
         lines = self._unwritten()
         if self._path is None:
             self._path = self._claim()
-            self._history.path = full_path(self._fs, self._path)
+            self._history.path = full_path(self._url, self._path)
         text = "".join(lines).encode()
-        if not isinstance(self._fs, LocalFileSystem):
+        if self._appends:
+            try:
+                self._append(Path(self._path), text)
+            except OSError as error:
+                if not is_unsupported(error):
+                    raise
+                self._appends = False
+        if not self._appends:
             if not final and time.monotonic() < self._uploaded_at + _UPLOAD_INTERVAL:
                 return
             self._uploaded_at = time.monotonic()
-            self._replace(self._path)
-        elif self._size and self._fs.exists(self._path):
-            with Path(self._path).open("r+b") as file:
-                file.seek(self._size)  # over whatever a failed write left
-                file.write(text)
-            self._size += len(text)
-        else:
-            self._replace(self._path)
+            self._fs.pipe_file(self._path, self._content())
         self._records += len(lines)
         self._checksum = zlib.crc32(text, self._checksum)
 
@@ -73,16 +83,19 @@ class Journal:
     def _unwritten(self) -> list[str]:
         return [encode(entry) for entry in self._history.entries[self._records :]]
 
-    def _replace(self, path: str) -> None:
-        content = (self._header + "".join(map(encode, self._history.entries))).encode()
-        if isinstance(self._fs, LocalFileSystem):
-            draft = Path(f"{path}.part")
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(content)
-            draft.replace(path)
+    def _content(self) -> bytes:
+        return (self._header + "".join(map(encode, self._history.entries))).encode()
+
+    def _append(self, path: Path, text: bytes) -> None:
+        if self._size and path.exists():
+            with path.open("r+b") as file:
+                file.seek(self._size)  # over whatever a failed write left
+                file.write(text)
+            self._size += len(text)
         else:
-            self._fs.pipe_file(path, content)
-        self._size = len(content)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(path, content := self._content())
+            self._size = len(content)
 
     def _claim(self) -> str:
         suffixes = (self._history.run[:8], uuid.uuid4().hex[:12])
@@ -97,7 +110,7 @@ class Journal:
         if not isinstance(self._fs, LocalFileSystem):
             return not self._fs.exists(path)
         try:
-            Path(path).touch(exist_ok=False)  # atomic, for runs that start together
+            Path(path).open("xb").close()  # atomic, for runs that start together
         except FileExistsError:
             return False
         return True
@@ -105,7 +118,7 @@ class Journal:
     def _take_over(self, path: str) -> bool:
         """Continue this run's own file. What it has beyond the checkpoint is set aside."""
         try:
-            header, lines = read_file(full_path(self._fs, path))
+            header, lines = read_file(full_path(self._url, path))
         except HistoryError:
             return False
         if header.run != self._history.run:

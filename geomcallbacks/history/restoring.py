@@ -57,7 +57,7 @@ def _versions_beside(folder: str) -> list[str]:
 def _listing(folder: str) -> list[tuple[str, str]]:
     try:
         fs, inside = filesystem(folder)
-        paths = sorted(fs.ls(inside, detail=False))
+        paths = sorted(each["name"] for each in fs.ls(inside, detail=True))  # or FTP's are bare
     except (OSError, ValueError, ImportError):  # gone, or on a store that can't be reached here
         return []
-    return [(full_path(fs, path), posixpath.basename(path)) for path in paths]
+    return [(full_path(folder, path), posixpath.basename(path)) for path in paths]

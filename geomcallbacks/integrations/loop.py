@@ -86,6 +86,7 @@ class Monitor(AnyMonitor):
         """
         self.host.should_save = False
         if self._take(metrics):
+            self.settle()
             self.host.step += 1
             is_last = self.host.step == self.host.horizon()
             self.advance(also=self.measures.active if is_last else ())

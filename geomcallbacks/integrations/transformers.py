@@ -59,6 +59,10 @@ class GeometryCallback(TrainerCallback):
         if self._monitor:  # only now have all callbacks opened their loggers
             self._monitor.update()
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._monitor:
+            self._monitor.catch_up()
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._monitor:
             self._monitor.advance()
@@ -179,7 +183,7 @@ class TrainMonitor(Monitor):
     """The Monitor of one ``trainer.train``."""
 
     host: TransformersHost
-    _saved_entries, _has_ended = -1, False
+    _saved, _has_ended = (-1, 0), False
 
     def read_logs(self, logs: dict[str, Any]) -> None:
         """An evaluation gains our metric, if that is the one that picks the best model."""
@@ -204,8 +208,8 @@ class TrainMonitor(Monitor):
             self.update(self.measures.active)
         control.should_training_stop |= self.host.should_stop
         control.should_save |= self.host.should_save
-        if self._saved_entries != len(self.history.entries):
-            self._saved_entries = len(self.history.entries)
+        if self._saved != (now := (len(self.history.entries), len(self.backlog.labels))):
+            self._saved = now
             self.host.trainer.state.stateful_callbacks[STATE_KEY] = self.state_dict()
 
 

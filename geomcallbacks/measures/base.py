@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
+from numbers import Real
 from typing import Any, ClassVar
 
 from typing_extensions import Self
@@ -18,6 +19,8 @@ from .shared_pass import SharedPass
 
 Readings = Iterator[tuple[str, Any]]
 """Metric names, each with a number, an ``Estimate``, or a curve: a mapping of columns."""
+
+_DEFINING = ("model", "forward", "loss", "targets", "shift")  # of a HeldOut
 
 
 class Observer:
@@ -46,6 +49,9 @@ class Observer:
     @history.setter
     def history(self, history: History) -> None:
         self._history = history
+
+    def leave_history(self, history: History) -> None:
+        """Called in a spawned worker, for the original of this copy to find."""
 
     def history_from_elsewhere(self) -> History:
         """What ``history`` is while no run in this process has set it."""
@@ -87,6 +93,8 @@ class BaseMeasure(Observer):
     """True for a measure with passes of its own, which are timed and budgeted apart."""
     runs_on_all_ranks: ClassVar[bool] = False
     """True if those passes are all a collector's, which lets them work on a sharded model."""
+    incidental: ClassVar[Sequence[str]] = ()
+    """The settings that a resume may change without changing what the values mean."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.held_out, HeldOut | None):
@@ -122,6 +130,26 @@ class BaseMeasure(Observer):
     def compute(self, shared: SharedPass) -> Readings:
         """Yield metric names with their values. This runs on the first rank, after the pass."""
         raise SetupError(f"{self.label} has no compute(shared), which yields its values.")
+
+    def definition(self) -> dict[str, Any]:
+        """What the values depend on besides weights and examples, as builtins.
+
+        If a resume changes any of it, the measure starts a new baseline.
+        """
+        held = (each if isinstance(each, list | tuple) else [each] for each in vars(self).values())
+        sites = [site for each in held for site in each if isinstance(site, Site)]
+        pools = (self.model.pool(site) for site in sites if len(site.shape) > 2)
+        skipped = {each.name for each in fields(BaseMeasure)} | {
+            "layer",
+            "layers",
+            *self.incidental,
+        }
+        own = {each.name for each in fields(self)} - skipped
+        settings = {name: value for name, value in vars(self).items() if name in own}
+        settings |= {name: getattr(self.model.spec, name) for name in _DEFINING}
+        settings["pool"] = list(dict.fromkeys(map(_as_builtin, pools)))
+        found = {name: _as_builtin(value) for name, value in settings.items()}
+        return found | {"layers": [site.name for site in sites]}
 
     def bind(self, model: BoundModel, history: History, memory: dict[str, Any]) -> Self:
         """A copy that measures ``model``. Its ``memory`` outlasts the model, but not a resume."""
@@ -175,3 +203,12 @@ class BaseMeasure(Observer):
         pools = dict.fromkeys(self.model.pool(site) for site in sites if len(site.shape) > 2)
         pooling = ", ".join(pool if isinstance(pool, str) else "your function" for pool in pools)
         return f"{listed}; pool: {pooling}" if pooling else listed
+
+
+def _as_builtin(setting: Any) -> Any:
+    """Objects and functions can be told apart only by their kind."""
+    if isinstance(setting, list | tuple):
+        return [_as_builtin(each) for each in setting]
+    if isinstance(setting, str | bool | None):
+        return setting
+    return f"{float(setting):.12g}" if isinstance(setting, Real) else f"a {type(setting).__name__}"

@@ -46,6 +46,8 @@ class EventFactorization(BaseMeasure):
     threshold: float | None = 0.9
     patience: int = 3
 
+    incidental = ("chance", "threshold", "patience")
+
     def check_settings(self) -> None:
         _check_predicates(self.events, self.given)
         _check_chance({} if self.chance is None else self.chance, self.events)
@@ -64,7 +66,7 @@ class EventFactorization(BaseMeasure):
         if known and group not in known:
             raise KeyError(f"There is no group {group!r}. {near_matches(group, known)}")
         keys = {name: self.key(f"event_{name}_completed", group) for name in self.chain.events}
-        found = {name: self.history.first(key) for name, key in keys.items()}
+        found = {name: self.history.baseline(key) for name, key in keys.items()}
         return {name: record and int(record[1]) for name, record in found.items()}
 
     def prepare(self) -> str:
@@ -110,7 +112,7 @@ class EventFactorization(BaseMeasure):
     def _completion(self, name: str, group: str, step: int, factor: Estimate) -> Estimate | None:
         """The history is all the state there is, so a streak carries on across a resume."""
         key, result = (self.key(f"event_{name}{p}", group) for p in ("", "_completed"))
-        if known := self.history.first(result):
+        if known := self.history.baseline(result):
             return Estimate(known[1], self.history.notes(result).get(known[0]))
         if self.threshold is None or not factor >= self.threshold:
             return None

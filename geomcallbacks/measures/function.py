@@ -6,6 +6,7 @@ from typing import Any
 
 from geomcallbacks.checks import require
 from geomcallbacks.errors import SetupError
+from geomcallbacks.interrupts import signals_deferred
 from geomcallbacks.model import Group, Ranks
 
 from .base import BaseMeasure, Readings
@@ -34,6 +35,7 @@ class Measure(BaseMeasure):
     copy_weights: bool = True
 
     works_alone = True
+    incidental = ("metrics", "copy_weights")
 
     def check_settings(self) -> None:
         require("function", self.function, callable(self.function), "a function(module, batches)")
@@ -84,6 +86,10 @@ class _Call(Collector):
 
     def finish(self, ranks: Ranks) -> None:
         model, measure = self.model, self.measure
-        with model.isolated(model.module.parameters() if measure.copy_weights else ()):
+        copied = model.module.parameters() if measure.copy_weights else ()
+        # One rank can't leave a function that may be talking to the others.
+        is_alone = ranks.size == 1 and not model.lockstep
+        with signals_deferred(None if is_alone else ()), model.isolated(copied):
             batches = [batch.data for batch in model.micro_batches(self.group.name)]
-            self.returned = measure.function(model.module, batches)
+            with signals_deferred(at_once=is_alone):
+                self.returned = measure.function(model.module, batches)

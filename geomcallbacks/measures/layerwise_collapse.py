@@ -55,7 +55,7 @@ class LayerwiseCollapse(BaseMeasure):
             rank_key, *floor_keys = (self.key(name, shared.group.name) for name in names)
             floor, floor_step = self._floor(floor_keys, rank, shared.step)
             yield from zip(names, (rank, floor, floor_step), strict=True)
-            _, initial = self.history.first(rank_key) or (0, rank)
+            _, initial = self.history.baseline(rank_key) or (0, rank)
             kept.append(floor / initial)
         if errors:
             raise errors[0]
@@ -63,7 +63,7 @@ class LayerwiseCollapse(BaseMeasure):
             yield "top_down", top_down_score(kept)
 
     def _floor(self, keys: list[str], rank: Estimate, step: int) -> tuple[float, float]:
-        floor, floor_step = map(self.history.last, keys)
+        floor, floor_step = map(self.history.last_comparable, keys)
         if floor and floor_step and not rank < floor[1]:
             return floor[1], floor_step[1]
         return rank, rank if math.isnan(rank) else step

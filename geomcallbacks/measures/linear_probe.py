@@ -96,7 +96,7 @@ class LinearProbe(BaseMeasure):
             score = self._fit(features, choice.labels[choice.is_train], group, name)
             yield name, score
         yield (headline := f"probe_{choice.score}"), score
-        step, first = self.history.first(self.key(headline, group)) or (shared.step, score)
+        step, first = self.history.baseline(self.key(headline, group)) or (shared.step, score)
         note = f"first measured at step {step}, not 0" if step else None
         yield "probe_initial", Estimate(first, note)
         yield "probe_control", self._fit(features, choice.shuffled, group, "probe_control")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from geomcallbacks.errors import describe_error
+from geomcallbacks.interrupts import GaveWay
 from geomcallbacks.model import Activation, BoundModel, Group, MicroBatch, Ranks, Site
 
 
@@ -71,10 +72,14 @@ class SharedPass:
     """Measures ``request`` collectors, the pass is run once, and they fetch each ``result``.
 
     Equal requests share a collector. One that fails takes none of the others with it.
+
+    Attributes:
+        gave_way: Whether this rank, or on the first rank any, dropped the pass for a signal.
     """
 
     def __init__(self, model: BoundModel, group: Group, step: int) -> None:
         self.model, self.group, self.step = model, group, step
+        self.gave_way = False
         self._collectors: dict[Hashable, Collector] = {}
         self._errors: dict[Collector, Exception] = {}
 
@@ -92,6 +97,14 @@ class SharedPass:
     def run(self, ranks: Ranks, on_activity: Callable[[str], Any] = id) -> None:
         if self.model.lockstep:  # every rank makes the whole pass
             ranks = Ranks()
+        try:
+            self._collect(ranks, on_activity)
+        except GaveWay:
+            self.gave_way = True
+        if ranks.size > 1:
+            self._merge(ranks)
+
+    def _collect(self, ranks: Ranks, on_activity: Callable[[str], Any]) -> None:
         collectors = list(self._collectors.values())
         if watching := [collector for collector in collectors if collector.needs_forward]:
             try:
@@ -100,8 +113,6 @@ class SharedPass:
                 self._errors = dict.fromkeys(watching, error) | self._errors
         for collector in collectors:
             self._attempt(collector, collector.finish, ranks)
-        if ranks.size > 1:
-            self._merge(ranks)
 
     def _forward(
         self, collectors: list[Collector], ranks: Ranks, on_activity: Callable[[str], Any]
@@ -131,12 +142,14 @@ class SharedPass:
             return None
 
     def _merge(self, ranks: Ranks) -> None:
-        parts = {}
-        for index, collector in enumerate(() if ranks.is_first else self._collectors.values()):
+        parts, sends = {}, not (ranks.is_first or self.gave_way)
+        for index, collector in enumerate(self._collectors.values() if sends else ()):
             state = self._attempt(collector, collector.state)
             error = self._errors.get(collector)
             parts[index] = (state, error and describe_error(error))
-        for rank, found in enumerate(ranks.gather(parts)[1:], start=1):
+        others = ranks.gather((parts, self.gave_way))[1:]
+        self.gave_way |= any(gave_way for _, gave_way in others)
+        for rank, (found, _) in enumerate(() if self.gave_way else others, start=1):
             for index, collector in enumerate(self._collectors.values()):
                 state, failure = found.get(index, (None, "it did not collect this"))
                 if failure:

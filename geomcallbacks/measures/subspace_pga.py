@@ -59,6 +59,8 @@ class SubspacePGA(BaseMeasure):
     max_rows: int = 1024
     agreement: bool = False
 
+    incidental = ("subspaces", "agreement")
+
     def check_settings(self) -> None:
         require_count("remove_components", self.remove_components, least=0)
         require_count("subspaces", self.subspaces, least=2)

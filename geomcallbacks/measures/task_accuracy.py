@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 from torchmetrics import Metric
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 from geomcallbacks.checks import require
 from geomcallbacks.errors import SetupError
@@ -14,13 +15,14 @@ from geomcallbacks.functional import Estimate, accuracy, chance_level
 from geomcallbacks.functional.accuracy import Unit, check_unit
 from geomcallbacks.functional.precision import require_finite
 from geomcallbacks.functional.probe import r_squared
-from geomcallbacks.model import Group, HeldOut, MicroBatch
+from geomcallbacks.model import Group, HeldOut, MicroBatch, Ranks
 from geomcallbacks.model.data.targets import aligned_logits, has_target
 
 from .base import BaseMeasure, Readings
 from .collectors import NO_TARGETS, Predictions
 from .shared_pass import Collector, SharedPass
 
+_EXACT = (dim_zero_sum, dim_zero_cat, dim_zero_max, dim_zero_min)
 _COUPLED = "the loss couples examples, so it is defined per fixed micro-batch"
 
 
@@ -169,6 +171,19 @@ class CustomMetric(Collector):
         if targets.is_floating_point():
             return logits.squeeze(-1), targets.squeeze(-1)
         return logits.softmax(-1), targets
+
+    def finish(self, ranks: Ranks) -> None:
+        """A metric whose states can't be merged sees all the examples on the first rank."""
+        metric = self.metric
+        adds_up = all(each in _EXACT for each in metric._reductions.values())
+        merges = adds_up and metric.full_state_update is False and not metric.dist_sync_on_step
+        if ranks.size == 1 or merges:
+            return
+        self._scored, self._guess = _private_copy(metric), _private_copy(metric)
+        if ranks.is_first:
+            with self.model.isolated():
+                for batch in self.model.micro_batches(self.group.name):
+                    self.score(batch, self.model.objective.forward(batch))
 
     def state(self) -> Any:
         return [m.metric_state if m.update_called else None for m in (self._scored, self._guess)]

@@ -18,6 +18,7 @@ from .activations.padding import PaddingWatch
 from .activations.pooling import Activation, Pool, choose_pool, lines_up
 from .activations.tracing import OUTPUT, Site, Trace, hooked, traced
 from .data.batches import first_tensor, take
+from .data.fingerprints import fingerprint
 from .data.held_out import HeldOut
 from .data.sampling import Drawn
 from .data.target_checks import doubt_about_loss, stacked, why_misfit
@@ -98,6 +99,7 @@ class BoundModel:
         self._first_run: dict[str, str] = {}
         self._buffers: Mapping[str, Tensor] = {}
         self._lined_up: set[str] = set()
+        self._fingerprints: dict[str, float] = {}
         trace = Trace(0)
         for name in drawn:
             found = self._rehearse_until_settled(name)
@@ -202,6 +204,12 @@ class BoundModel:
     def lines_up_with_targets(self, site: Site) -> bool:
         """Whether the site has a row for each target, after pooling if there is one an example."""
         return site.name in self._lined_up
+
+    def fingerprint(self, group: str) -> float:
+        """Of a group's examples."""
+        if group not in self._fingerprints:
+            self._fingerprints[group] = fingerprint(self._drawn[group])
+        return self._fingerprints[group]
 
     def describe(self) -> dict[str, str]:
         """What was given or inferred about data, forward, targets and loss."""

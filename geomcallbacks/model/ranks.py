@@ -37,6 +37,10 @@ class Ranks:
         dist.gather_object(_on_cpu(value), values if self.is_first else None, dst=0)
         return values if self.is_first else []
 
+    def everyones(self, value: T) -> list[T]:
+        """Every rank's ``value``, on every rank."""
+        return self.from_first(self.gather(value))
+
 
 def _on_cpu(value: Any) -> Any:
     # A pickled tensor would be rebuilt on the sender's GPU.

@@ -4,6 +4,7 @@ import html
 import json
 import queue
 import threading
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -18,7 +19,17 @@ from geomcallbacks.history import Event
 _MOST_LINES = 3
 _TIMEOUT = 10.0  # seconds for one request
 _LAST_WAIT = 3.0  # seconds for all that are pending when training ends
+_PAUSES, _LONGEST_PAUSE = (0.5, 2.0, 8.0), 60  # seconds before each further try
 _WANDB_TITLE, _WANDB_TEXT = 63, 4000  # characters
+_URL = "Check its URL."
+_ADVICE = {
+    400: "It refused the JSON. It has to accept what Slack accepts.",
+    429: "It limits the rate of requests. Send fewer, with alert_on.",
+}
+_ADVICE_BY_CLASS = {
+    3: "It redirects, and an alert goes only where you sent it. Give the final URL.",
+    5: "The fault is its server's.",
+}
 
 
 def describe_event(event: Event) -> str:
@@ -59,7 +70,7 @@ class Webhook:
     """Posts JSON that Slack accepts from a thread of its own, so training never waits.
 
     Attributes:
-        failure: Why the latest alert that failed did so.
+        failure: Why the latest alert that failed did so, and the remedy.
     """
 
     def __init__(self, url: str, run_name: str) -> None:
@@ -78,15 +89,38 @@ class Webhook:
     def close(self) -> None:
         self._pending.put(None)
         self._thread.join(_LAST_WAIT)
+        if self._thread.is_alive() and not self.failure:
+            self.failure = "before training ended. It is slow, or limits the rate of requests."
 
     def _deliver(self) -> None:
         while (body := self._pending.get()) is not None:
             try:
-                request = urllib.request.Request(
-                    self._url, body, {"Content-Type": "application/json"}
-                )
-                urllib.request.urlopen(request, timeout=_TIMEOUT).close()
+                self._post(body)
             except urllib.error.HTTPError as error:
-                self.failure = f"status {error.code}"
+                advice = _ADVICE.get(error.code) or _ADVICE_BY_CLASS.get(error.code // 100, _URL)
+                self.failure = f"(status {error.code}). {advice}"
             except Exception as error:  # by type alone: messages may quote the URL
-                self.failure = type(getattr(error, "reason", error)).__name__
+                kind = type(getattr(error, "reason", error)).__name__
+                self.failure = f"({kind}). Check its URL, and that this machine can reach it."
+
+    def _post(self, body: bytes) -> None:
+        """Again only if the server says that it didn't take it, so that none is sent twice."""
+        request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
+        opener = urllib.request.build_opener(_NoRedirects)
+        for pause in (*_PAUSES, None):
+            try:
+                opener.open(request, timeout=_TIMEOUT).close()
+                return
+            except urllib.error.HTTPError as error:
+                error.close()
+                if pause is None or error.code not in (429, 503):
+                    raise
+                asked = error.headers.get("Retry-After", "")
+                time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """urllib would follow one with an empty GET."""
+
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None

@@ -10,6 +10,7 @@ from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History, Info
 from geomcallbacks.history.journal import Bookmark, Journal
 from geomcallbacks.history.restoring import restore
+from geomcallbacks.interrupts import signals_deferred
 
 from .host import Host
 
@@ -59,7 +60,8 @@ class Archive:
 
     def write(self, final: bool = False) -> None:
         if self._journal is not None:
-            with self._console.guarded("Writing the history", advice=_ADVICE):
+            # A handler that saves a checkpoint would begin a write in the midst of this one.
+            with signals_deferred(), self._console.guarded("Writing the history", advice=_ADVICE):
                 self._journal.write(final)
 
     def _restore(self, checkpoint: str | None) -> History | None:

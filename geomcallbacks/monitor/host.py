@@ -14,6 +14,7 @@ from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History
 from geomcallbacks.model import BoundModel, HeldOut, Ranks
 from geomcallbacks.model.bound import Setting
+from geomcallbacks.model.data.fingerprints import common_examples
 from geomcallbacks.model.data.sampling import Drawn
 from geomcallbacks.model.names import device_of
 from geomcallbacks.reporting.dashboards.board import Logger
@@ -44,6 +45,7 @@ class Host:
     def bind(self, spec: HeldOut, examples: Examples | None) -> BoundModel:
         """In float32, unless the model runs only under autocast."""
         examples = examples or self.default_data(spec.data is not None, spec)
+        examples = common_examples(examples, spec.size, self.ranks)
         try:
             return BoundModel(self.module, spec, examples, self._setting(spec, None))
         except SetupError as error:
@@ -103,7 +105,7 @@ class Host:
         return ()
 
     def logger_step(self) -> int:
-        """The x-axis of the user's own curves."""
+        """The x-axis of the user's own curves. It is -1 if that has no place for step 0."""
         return self.current_step()
 
     def show(self, values: Mapping[str, float], history: History) -> None:
@@ -112,6 +114,10 @@ class Host:
     def save(self, reason: str, folder: str | None) -> str | None:
         """Save a checkpoint and give its path, or see to it that one is saved."""
         return None
+
+    def was_told_to_end(self) -> bool:
+        """Whether a signal has come on which the loop is about to end. Ranks may differ."""
+        return False
 
     def may_stop(self) -> bool:
         return True

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from geomcallbacks.console import Console
 from geomcallbacks.errors import MeasurementError, SetupError, describe_error
 from geomcallbacks.history import Curve, Measurement
+from geomcallbacks.interrupts import GaveWay, give_way
 from geomcallbacks.measures import SharedPass
 from geomcallbacks.measures.base import BaseMeasure
 from geomcallbacks.model import BoundModel, Ranks
@@ -35,6 +36,8 @@ class Outcome:
     failures: list[Failure] = field(default_factory=list)
     seconds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     """A shared pass is split evenly among the measures that used it."""
+    gave_way: bool = False
+    """Whether a rank dropped its work for a signal. The values are then incomplete."""
 
 
 def cohorts_of(measures: Sequence[BaseMeasure]) -> list[int]:
@@ -95,19 +98,27 @@ class Measurer:
         began = time.perf_counter()
         shared.run(self._ranks, self._on_activity)
         seconds = time.perf_counter() - began
+        self._outcome.gave_way |= shared.gave_way
         for index in ready if self._ranks.is_first else ():
-            measure = self._measures[index]
             self._outcome.seconds[index] += seconds / len(ready)
-            with self._attempt(index, group):
-                for name, value in measure.compute(shared):
-                    self._record(measure.key(name, group), value)
-            self._leave_gaps(measure, group, "the measure yielded no value")
+            if not self._outcome.gave_way:
+                self._compute(shared, index)
+
+    def _compute(self, shared: SharedPass, index: int) -> None:
+        measure, group = self._measures[index], shared.group.name
+        with self._attempt(index, group):
+            for name, value in measure.compute(shared):
+                self._record(measure.key(name, group), value)
+                give_way()
+        self._leave_gaps(measure, group, "the measure yielded no value")
 
     @contextmanager
     def _attempt(self, index: int, group: str) -> Iterator[None]:
         began, measure = time.perf_counter(), self._measures[index]
         try:
             yield
+        except GaveWay:
+            self._outcome.gave_way = True
         except Exception as error:
             in_setup, kind = isinstance(error, SetupError), type(error).__name__
             reason = str(error) if in_setup else describe_error(error)

@@ -16,6 +16,8 @@ from geomcallbacks.measures.base import BaseMeasure, Observer
 from geomcallbacks.measures.schedules import Tick
 
 from .archive import Archive
+from .backlog import PATIENCE, Backlog
+from .baselines import announce_changes, explain_first_values
 from .binding import BoundMeasures
 from .host import Host
 from .measuring import Measurer
@@ -58,6 +60,7 @@ class Monitor:
         self.archive = archive or Archive(self.console)
         self.is_running = self.is_waiting = False
         self.on_activity: Callable[[str], Any] = lambda _: None
+        self.backlog = Backlog()
         self._detector: BoundDetector | None = None
         self._step: int | None = None
         self._seconds: defaultdict[int, float] = defaultdict(float)
@@ -70,14 +73,15 @@ class Monitor:
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint needs to resume: builtins alone. It waits for no other rank."""
-        return self.archive.state(self.host.ranks.is_first) | {"step": self._step}
+        own = {"step": self._step, "owed": sorted(self.backlog.labels)}
+        return self.archive.state(self.host.ranks.is_first) | own
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Before ``start``. ``None`` stands for a checkpoint that was saved without measuring."""
-        self.archive, self._step = Archive(self.console), None
+        self.archive, self._step, self.backlog = Archive(self.console), None, Backlog()
         if state:
             self.archive.load_state(state)
-            self._step = state["step"]
+            self._step, self.backlog = state["step"], Backlog(state.get("owed", ()))
 
     def open(self) -> None:
         """Find the history and bind the measures. Whatever is wrong with the setup raises here."""
@@ -94,6 +98,9 @@ class Monitor:
             self.archive.note(step, topics.INFERRED, {"held_out": self.measures.inferred})
         if declared := self.measures.declared():
             self.archive.note(step, topics.TITLES, declared)
+        if host.is_training:
+            changed = announce_changes(self.measures.active, self.archive, step, self.console)
+            self.backlog.labels |= {measure.label for measure in changed}
         if settings:
             produced = dict.fromkeys(self.measures.owners)
             self._detector = settings.bound = settings.bind(
@@ -118,15 +125,34 @@ class Monitor:
         # A checkpoint may have been saved between a step and its measurement.
         tick, self._step = Tick(step if self._step is None else self._step, step), step
         new = [measure for measure in self.measures.active if measure.measured_at is None]
-        self.measure([*new, *self._scheduler.due(tick)], first=True)
+        self.measure([*new, *self._owed(), *self._scheduler.due(tick)], first=True)
+
+    def catch_up(self) -> None:
+        """Before a step: take what gave way to a signal, while the weights are still the same."""
+        if self.is_running:
+            self._insist()
+            self.settle()
+
+    def settle(self) -> None:
+        """Before the step's count moves: send the loggers the rows that had to wait."""
+        if self.is_running:
+            self._publisher.settle()
 
     def advance(self, finished_epochs: int | None = None, also: Sequence[BaseMeasure] = ()) -> None:
         """After a batch or an epoch: measure what is due, and update."""
         if self.is_waiting:
             self.start()
         tick = Tick(self._step or 0, self.host.current_step(), finished_epochs)
-        self._step = tick.step
-        self.update([*self._scheduler.due(tick), *also])
+        self.backlog.note_progress()
+        due = [*self._scheduler.due(tick), *self._owed(), *also]
+        self.backlog.labels |= {m.label for m in due if m.measured_at != tick.step}
+        self._step = tick.step  # only now, since a handler may save a checkpoint at any line
+        self.update(due)
+
+    def revise_horizon(self) -> None:
+        """After the host has learnt more of how long the run will be."""
+        if self._detector and self.is_running:
+            self._detector.follow_horizon(self.host, self.archive)
 
     def measure(self, due: Sequence[BaseMeasure] | None = None, first: bool = False) -> None:
         """Record these measures or all, unless they have been at this step.
@@ -136,14 +162,21 @@ class Monitor:
         active, step, began = self.measures.active, self.host.current_step(), time.perf_counter()
         wanted = set(map(id, active if due is None else due))
         indices = [n for n, m in enumerate(active) if id(m) in wanted and m.measured_at != step]
-        if not indices:
+        self.backlog.labels |= {active[index].label for index in indices}
+        if not indices or self.backlog.is_paused:
             return
         measurer = Measurer(active, step, self.host.ranks, self.on_activity)
-        outcome = measurer.measure(indices)
-        measurer.report(self.console, first)
-        for curve in outcome.curves:
-            self.history.add(curve)
-        self.history.add(outcome.measurement)
+        with self.backlog.attempt(self.host):
+            outcome = measurer.measure(indices)
+            if outcome.gave_way:
+                self.console.say(f"The measurement of step {step} gave way to a signal.")
+            else:
+                measurer.report(self.console, first)
+                explain_first_values(outcome.measurement, self.history)
+                for curve in outcome.curves:
+                    self.history.add(curve)
+                self.history.add(outcome.measurement)
+            self.backlog.settle((active[index] for index in indices), outcome.gave_way)
         for index, seconds in outcome.seconds.items():
             self._seconds[index] += seconds
         self._unpaid += time.perf_counter() - began
@@ -186,21 +219,41 @@ class Monitor:
             return
         try:
             self.update(self.measures.active if measure else ())
+            if measure:
+                self._insist()
             with self.console.guarded("PhaseDetector", self._is_strict):
                 if self._detector:
                     self._detector.warn_of_missing(self.host, final=True)
                     self._detector.finish()
             with self.console.guarded("Publishing"):
-                self._publisher.finish(budgeted=self._scheduler.allowance is not None)
+                is_budgeted = self._scheduler.allowance is not None
+                self._publisher.finish(briefly=is_budgeted or self.backlog.is_hurried(self.host))
         finally:
             self.shut_down()
 
     def shut_down(self) -> None:
         """Write and send what is pending. It waits for no other rank, so it can follow an error."""
-        self.is_running = False
+        was_running, self.is_running = self.is_running, False
         self.archive.write(final=True)
+        if was_running:
+            self._publisher.close()
         if self._detector:
             self._detector.responder.close()
+
+    def _insist(self) -> None:
+        """Take what is owed, however often it is interrupted, unless the run has to end."""
+        for _ in range(PATIENCE + 1):
+            if not self._owed() or self.host.ranks.from_first(self.backlog.is_hurried(self.host)):
+                return
+            self.update(self._owed())
+
+    def _owed(self) -> list[BaseMeasure]:
+        if not self.backlog.labels:
+            return []
+        step = self.host.current_step()
+        owed = [m for m in self.backlog.among(self.measures.active) if m.measured_at != step]
+        self.backlog.labels = {measure.label for measure in owed}
+        return owed
 
     def _chosen_detector(self) -> PhaseDetector | None:
         detectors = [each for each in self.observers if isinstance(each, PhaseDetector)]

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from jsonargparse.typing import SecretStr
@@ -142,7 +142,9 @@ class PhaseDetector(Observer):
         responder = Responder(self.responses, url or None, plan.wirings, host, archive, console)
         recorder = Recorder(archive.history, plan, as_forecaster(self._forecaster), self._roadmap)
         named = list(dict.fromkeys(filter(None, names)))
-        return BoundDetector(plan, named, produced, recorder, responder, archive.history, console)
+        bound = BoundDetector(plan, named, produced, recorder, responder, archive.history, console)
+        bound.follows_host = self.horizon == "auto"
+        return bound
 
     def _plan(self, produced: Collection[str], behavior: Any, last_step: int | None) -> Plan:
         wirings = wire(produced, self.signal, behavior, self.chance)
@@ -177,6 +179,8 @@ class BoundDetector:
     responder: Responder
     history: History
     console: Console
+    follows_host: bool = False
+    """Whether the horizon is the host's."""
 
     def __post_init__(self) -> None:
         keys = (key for wiring in self.plan.wirings.values() for key in wiring.keys.values())
@@ -189,6 +193,12 @@ class BoundDetector:
             self._is_introduced = True
             self.console.say(f"PhaseDetector follows {self._describe()}")
         self.responder.respond(self.recorder.catch_up(), measure_all)
+
+    def follow_horizon(self, host: Host, archive: Archive) -> None:
+        if self.follows_host and (horizon := host.horizon()) != self.plan.horizon:
+            self.plan = replace(self.plan, horizon=horizon)
+            data = self.history.info(topics.DETECTOR)[-1].data | {"horizon": horizon}
+            archive.note(host.current_step(), topics.DETECTOR, data)
 
     def warn_of_missing(self, host: Host, final: bool) -> None:
         missing = [key for key in self.followed if key not in self.history]

@@ -166,5 +166,4 @@ class Responder:
 
     def _warn_of_webhook(self) -> None:
         if reason := self._webhook and self._webhook.failure:
-            text = f"The webhook didn't take an alert ({reason}). Check its URL."
-            self._console.warn_once("webhook", text)
+            self._console.warn_once(reason, f"The webhook didn't take an alert {reason}")

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import uuid
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,7 @@ import jinja2
 from fsspec.implementations.local import LocalFileSystem
 
 from geomcallbacks.console import spelled_out
-from geomcallbacks.history.files import PathLike, filesystem, full_path
+from geomcallbacks.history.files import PathLike, filesystem, full_path, replace_file
 
 from .comparison_page import comparison_contents
 from .plots.style import PHASES
@@ -51,7 +50,7 @@ def write_report(runs: Runs, path: PathLike, *, groups: Sequence[str] | None = N
         _replace(Path(inside), page)
     else:
         fs.pipe_file(inside, page)
-    return full_path(fs, inside)
+    return full_path(path, inside)
 
 
 def _render(template: str, contents: dict[str, Any]) -> bytes:
@@ -71,13 +70,7 @@ def _templates() -> jinja2.Environment:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    """In one move, so that a browser that reloads never gets half a page."""
     if path.exists() and not path.is_file():  # a pipe or a device
         path.write_bytes(content)
-        return
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.part")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    else:
+        replace_file(path, content)

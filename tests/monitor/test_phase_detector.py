@@ -45,7 +45,9 @@ def webhook():
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.may_answer.wait(30)
             server.received.append(body)
-            self.send_response(server.status)
+            self.send_response(server.refusals.pop() if server.refusals else server.status)
+            self.send_header("Location", "/moved")
+            self.send_header("Retry-After", "0")
             self.end_headers()
 
         def log_message(self, *_):
@@ -53,6 +55,7 @@ def webhook():
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.received, server.status, server.may_answer = [], 200, threading.Event()
+    server.refusals = []
     server.url = f"http://127.0.0.1:{server.server_port}/secret-token"
     server.may_answer.set()
     threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -177,9 +180,20 @@ def test_a_slow_webhook_does_not_stall_training(webhook):
     assert len(webhook.received) == 2
 
 
-def test_a_dead_webhook_warns_without_its_url(webhook, capsys):
-    webhook.status = 404
-    with pytest.warns(MeasurementWarning, match="status 404") as caught:
+def test_an_alert_that_the_server_puts_off_is_sent_again(webhook, recwarn):
+    webhook.refusals = [429, 503]
+    fit([scripted(webhook=webhook.url)], Scripted(), max_steps=7)
+    assert len(webhook.received) == 3
+    assert not [each for each in recwarn if each.category is MeasurementWarning]
+
+
+@pytest.mark.parametrize(
+    ("status", "advice"),
+    [(404, "Check its URL"), (301, "final URL"), (429, "limits the rate"), (500, "its server's")],
+)
+def test_a_webhook_that_takes_no_alert_warns_without_its_url(webhook, capsys, status, advice):
+    webhook.status = status
+    with pytest.warns(MeasurementWarning, match=f"status {status}.*{advice}") as caught:
         fit([scripted(webhook=webhook.url)], Scripted(), max_steps=12)
     said = "".join([*capsys.readouterr(), *(str(warning.message) for warning in caught)])
     assert "secret-token" not in said

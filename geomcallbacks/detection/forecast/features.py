@@ -65,6 +65,10 @@ class Evidence:
         if BEHAVIOR in readings and not (self._latest and self._latest[-1][0] == step):
             self._latest.append((step, max(-_LARGEST, min(readings[BEHAVIOR], _LARGEST))))
 
+    def forget(self, roles: Collection[str]) -> None:
+        for role in roles:
+            self._traces.pop(role, None)
+
     def situation(self, mode: Mode, chance: float) -> Situation | None:
         """``None`` until the behaviour has been read often enough."""
         if len(self._traces[BEHAVIOR]) < FEWEST_POINTS:

@@ -17,11 +17,11 @@ class Outlook:
     def __init__(self, group: str, criterion: Criterion, forecaster: Forecaster) -> None:
         self.alarms = Alarms(forecaster.calibration)
         self._group, self._criterion, self._forecaster = group, criterion, forecaster
-        self._evidence = Evidence(forecaster.sources)
+        self.evidence = Evidence(forecaster.sources)
         self._latest: dict[str, float] = {}
 
     def observe(self, step: int, readings: Mapping[str, float]) -> None:
-        self._evidence.add(step, readings)
+        self.evidence.add(step, readings)
         self._latest.update(readings)
 
     def may_grok(self, chance: float) -> bool:
@@ -41,7 +41,7 @@ class Outlook:
             return Forecast(group, step, reason="the horizon has been reached")
         if chance >= 1 and criterion.target is None:
             return Forecast(group, step, reason="guessing is always right on these examples")
-        if (situation := self._evidence.situation(criterion.mode, chance)) is None:
+        if (situation := self.evidence.situation(criterion.mode, chance)) is None:
             return Forecast(group, step, reason="too few measurements so far")
         level, patience = criterion.level(chance), criterion.patience
         made = self._forecaster.forecast(group, step, horizon, situation, level, patience)

@@ -8,14 +8,16 @@ import lightning.pytorch
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from geomcallbacks.checks import is_a
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History
 from geomcallbacks.measures.base import BaseMeasure, Observer
 from geomcallbacks.monitor import STATE_KEY, Monitor
 
+from .fit import FitMonitor
 from .handover import Handover
+from .horizon import stochastic_averagers
 from .host import TrainerHost
+from .monitored import read_after_epoch, read_after_validation
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as EitherCallback
@@ -29,7 +31,7 @@ else:
 class Hooks(EitherCallback, Observer):
     """The first of these in a Trainer drives the Monitor for all, so their order doesn't matter."""
 
-    _monitor: "FitMonitor | None" = None
+    _monitor: FitMonitor | None = None
 
     def __init_subclass__(cls) -> None:
         cls.__doc__ = cls.__doc__ or cls.__bases__[-1].__doc__
@@ -37,6 +39,9 @@ class Hooks(EitherCallback, Observer):
     def __post_init__(self) -> None:
         self.handover = Handover()
         super().__post_init__()
+
+    def leave_history(self, history: History) -> None:
+        self.handover.leave(history)
 
     def history_from_elsewhere(self) -> History:
         return self.handover.collect() or History()
@@ -49,6 +54,10 @@ class Hooks(EitherCallback, Observer):
             for member in members:
                 member._monitor = None
             self._monitor = FitMonitor(TrainerHost(trainer, is_training=True), members, earlier)
+            _lead_with(trainer, Vanguard(self._monitor))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        _lead_with(trainer)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -68,9 +77,13 @@ class Hooks(EitherCallback, Observer):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._monitor:
-            self._monitor.host.begin()
-            self._monitor.start()
-            self._monitor.update()
+            self._monitor.begin()
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._monitor:
+            self._monitor.catch_up()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -81,29 +94,31 @@ class Hooks(EitherCallback, Observer):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "validate" and self is (members := _members(trainer))[0]:
             _measure_once(trainer, members)
-        elif self._monitor:
-            self._monitor.update(self._monitor.monitored())
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._monitor and self._monitor.is_running:
-            self._monitor.update()
-            self._monitor.host.validations += 1
+            self._monitor.end_validation()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._monitor:
-            self._monitor.update()
+        if self._monitor and (self._monitor.is_running or self._monitor.is_waiting):
+            self._monitor.begin_epoch()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._monitor:
-            self._monitor.update()
+            self._monitor.update(self._monitor.owners_of(read_after_epoch(trainer)))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._monitor:
+        if self._monitor:  # unless the Vanguard has, as it does if the callbacks weren't replaced
             self._monitor.finish()
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._monitor:
+            self._monitor.revisit_if_finished()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        _lead_with(trainer)
         if self._monitor and self._monitor.is_running:
             self._monitor.shut_down()
 
@@ -129,30 +144,36 @@ class Hooks(EitherCallback, Observer):
         return super().__getstate__() | {"_monitor": None}
 
 
-class FitMonitor(Monitor):
-    """The Monitor of one ``trainer.fit``."""
+class Vanguard(EitherCallback):
+    """First among a fit's callbacks, ahead of any that put averaged weights in the module."""
 
-    host: TrainerHost
+    _fit: FitMonitor | None = None
 
-    def monitored(self) -> list[BaseMeasure]:
-        """The measures whose stale value would use up patience, or pick the wrong checkpoint."""
-        owners = self.measures.owners
-        return [owners[key] for key in self.host.monitored_keys() if key in owners]
+    def __init__(self, fit: FitMonitor) -> None:
+        self._fit = fit
 
-    def end_batch(self, index: int) -> None:
-        epochs, also = self.host.end_batch(index), []
-        if self.host.is_over(epochs):
-            also = self.measures.active
-        elif epochs and not self.host.trainer.enable_validation:
-            also = self.monitored()
-        self.advance(epochs, also)
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        has_ended = any(
+            trainer.current_epoch > each.swa_end for each in stochastic_averagers(trainer)
+        )
+        if has_ended:  # this epoch only fits BatchNorm's statistics to the average
+            self.on_train_end(trainer, pl_module)
 
-    def shut_down(self) -> None:
-        super().shut_down()
-        is_worker = is_a(self.host.trainer.strategy.launcher, "_MultiProcessingLauncher")
-        for member in self.observers if is_worker and self.host.ranks.is_first else ():
-            assert isinstance(member, Hooks)
-            member.handover.leave(self.history)
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit:
+            self._fit.update(self._fit.owners_of(read_after_validation(trainer)))
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit:
+            self._fit.finish()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+def _lead_with(trainer: Any, *first: Vanguard) -> None:
+    """In a new list, since Lightning is going through the old one."""
+    trainer.callbacks = [*first, *(c for c in trainer.callbacks if not isinstance(c, Vanguard))]
 
 
 def _measure_once(trainer: Trainer, members: Sequence[Hooks]) -> None:

@@ -19,6 +19,7 @@ from geomcallbacks.monitor.host import Examples, Host
 from geomcallbacks.reporting.dashboards.board import Logger
 
 from .data import draw_from_trainer
+from .horizon import Horizon
 from .loggers import adapt, log_folder
 
 _NOT_SET = (None, -1)
@@ -36,7 +37,8 @@ class TrainerHost(Host):
         super().__init__(trainer.lightning_module)
         self.trainer, self.is_training, self.validations = trainer, is_training, 0
         self.ranks = Ranks(trainer.global_rank, trainer.world_size)
-        self._logger_step = self._log_step
+        self.ending = Horizon(trainer)
+        self._logger_step: int | Tensor = self._log_step
         self._seen: dict[str, Tensor] = {}
         require_supported(trainer.strategy)
 
@@ -48,16 +50,19 @@ class TrainerHost(Host):
     def should_stop(self, value: bool) -> None:
         self.trainer.should_stop = value
 
-    def begin(self) -> None:
+    def begin(self, logger_step: int | None = None) -> None:
         """Called as training starts, when any checkpoint has been loaded."""
-        self.checkpoint = self.trainer.ckpt_path and os.fspath(self.trainer.ckpt_path)
-        self.step, self._logger_step = self.current_step(), max(0, self._log_step - 1)
+        trainer = self.trainer
+        self.checkpoint = trainer.ckpt_path and os.fspath(trainer.ckpt_path)
+        self.step = self.current_step()
+        self._logger_step = self._log_step - 1 if logger_step is None else logger_step
+        self.revise_horizon(self._batches_done())
 
     def end_batch(self, index: int) -> int | None:
         """Called after each batch. If that was an epoch's last, it says how many are over."""
         trainer = self.trainer
         if trainer.global_step > self.step:
-            self.step, self._logger_step = trainer.global_step, self._log_step
+            self.step, self._logger_step = trainer.global_step, self._axis()
         is_last = trainer.is_last_batch or index + 1 == trainer.num_training_batches
         return trainer.current_epoch + 1 if is_last else None
 
@@ -65,11 +70,6 @@ class TrainerHost(Host):
         steps, epochs = self.trainer.max_steps, self.trainer.max_epochs
         out_of_steps = steps not in _NOT_SET and self.trainer.global_step >= steps
         return out_of_steps or (finished_epochs is not None and finished_epochs == epochs)
-
-    def monitored_keys(self) -> set[str]:
-        """What ``EarlyStopping``, ``ModelCheckpoint`` and plateau schedulers read."""
-        readers = [*self.trainer.callbacks, *self.trainer.lr_scheduler_configs]
-        return {key for each in readers if isinstance(key := getattr(each, "monitor", None), str)}
 
     def default_data(self, training: bool, spec: HeldOut) -> Examples:
         return draw_from_trainer(self.trainer, training, spec)
@@ -106,13 +106,11 @@ class TrainerHost(Host):
         return self.trainer.global_step
 
     def horizon(self) -> int | None:
-        trainer = self.trainer
-        limit = math.inf if trainer.max_steps in _NOT_SET else trainer.max_steps
-        if trainer.max_epochs not in _NOT_SET and math.isfinite(trainer.num_training_batches):
-            per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-            # global_step counts the steps of every optimizer.
-            limit = min(limit, per_epoch * trainer.max_epochs * max(1, len(trainer.optimizers)))
-        return int(limit) if math.isfinite(limit) else None
+        return self.ending.step
+
+    def revise_horizon(self, done: int) -> None:
+        """With ``done`` batches of this epoch behind. This runs a collective."""
+        self.ending.step = self.ranks.from_first(self.ending.revised(done))
 
     def take_logged(self, followed: Collection[str]) -> dict[str, float]:
         """Reading ``callback_metrics`` may run a collective."""
@@ -139,7 +137,7 @@ class TrainerHost(Host):
         return [adapt(logger) for logger in self.trainer.loggers]
 
     def logger_step(self) -> int:
-        return self._logger_step
+        return int(self._logger_step)
 
     def show(self, values: Mapping[str, float], history: History) -> None:
         # Not the public properties, which compute the user's pending metrics and may synchronise.
@@ -167,12 +165,27 @@ class TrainerHost(Host):
             raise
         return path
 
+    def was_told_to_end(self) -> bool:
+        return self.trainer.received_sigterm
+
     def may_stop(self) -> bool:
         """Asked to stop before its minimum, Lightning would run on to the end of that epoch."""
         trainer, progress = self.trainer, self.trainer.fit_loop.epoch_progress.current
         epochs = progress.started if trainer.is_last_batch else progress.processed
         has_steps = trainer.global_step >= (trainer.min_steps or 0)
         return has_steps and epochs >= (trainer.min_epochs or 0)
+
+    def _batches_done(self) -> int:
+        """Of the current epoch. A checkpoint from between two epochs still counts the earlier's."""
+        loop = self.trainer.fit_loop
+        is_under_way = loop.epoch_progress.current.started > loop.epoch_progress.current.processed
+        return loop.epoch_loop.batch_progress.current.processed if is_under_way else 0
+
+    def _axis(self) -> int | Tensor:
+        """``self.log("step", ...)`` in ``training_step`` takes the place of Lightning's count."""
+        own = self.trainer._results.get("training_step.step")
+        is_axis = own is not None and own.meta.on_step and own.meta.logger and not own.meta.forked
+        return own._forward_cache if is_axis else self._log_step
 
     @property
     def _log_step(self) -> int:

@@ -2,11 +2,15 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
+import re
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from geomcallbacks.checks import is_a
 from geomcallbacks.reporting.dashboards.board import Logger
+
+_LONGEST_MLFLOW_KEY = 200  # of its 250, leaving room for the logger's prefix
 
 
 def adapt(logger: Any) -> Logger:
@@ -14,14 +18,26 @@ def adapt(logger: Any) -> Logger:
     if is_a(logger, "TensorBoardLogger", "WandbLogger"):
         kind = "wandb" if is_a(logger, "WandbLogger") else "tensorboard"
     prefix = f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if kind and logger._prefix else ""
-    return Logger(
-        type(logger).__name__,
+    spelled = mlflow_key if is_a(logger, "MLFlowLogger") else str
+
+    def log(values: Mapping[str, Any], step: int) -> None:
         # Not through self.log: log_every_n_steps would drop, shift or repeat sparse values.
-        lambda values, step: logger.log_metrics(values, step=step),
-        kind,
-        lambda: logger.experiment,
-        prefix,
-    )
+        logger.log_metrics({spelled(key): value for key, value in values.items()}, step=step)
+
+    return Logger(type(logger).__name__, log, kind, lambda: logger.experiment, prefix)
+
+
+def mlflow_key(key: str) -> str:
+    """Lightning would drop the other characters, and MLflow refuses what isn't a plain path.
+
+    >>> mlflow_key("rankme/a+b"), mlflow_key("rankme/加"), mlflow_key("rankme/..")
+    ('rankme/a_x2B_b', 'rankme/_x52A0_', 'rankme/_x2E_.')
+    """
+    refused = r"[^\w/. -]|_(?=x[0-9A-F]+_)|(?<![^/])\.(?=\.?(/|$))|^\.|(?<![^/])/|/$"
+    spelled = re.sub(refused, lambda found: f"_x{ord(found[0]):X}_", key, flags=re.ASCII)
+    if len(spelled) <= _LONGEST_MLFLOW_KEY:
+        return spelled
+    return f"{spelled[: _LONGEST_MLFLOW_KEY - 9]}_{zlib.crc32(spelled.encode()):08x}"
 
 
 def log_folder(loggers: Sequence[Any], root: str) -> str:

@@ -1,12 +1,17 @@
 """The base of the measures that take derivatives of the loss."""
 
-from collections.abc import Sequence
+import zlib
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any
 
 from geomcallbacks.functional import Estimate
 from geomcallbacks.model import Group, Layers
-from geomcallbacks.model.derivatives.parameters import follow_parameters, select_parameters
+from geomcallbacks.model.derivatives.parameters import (
+    follow_parameters,
+    select_parameters,
+    unparametrised,
+)
+from geomcallbacks.model.names import uncompiled
 
 from ..base import BaseMeasure
 from ..schedules import LogSpaced
@@ -30,7 +35,6 @@ class LandscapeMeasure(BaseMeasure):
 
     default_schedule = LogSpaced(per_decade=3, max_gap=None, start=100)
     works_alone = True
-    defining: ClassVar[Sequence[str]] = ("parameters",)
 
     def why_not(self, group: Group) -> str | None:
         if group.loss is None:
@@ -42,6 +46,11 @@ class LandscapeMeasure(BaseMeasure):
         self._chosen = select_parameters(module, self.parameters, self.model.spec.model)
         size, total = self.size, sum(parameter.numel() for parameter in module.parameters())
         return f"{'all' if size == total else f'{size:,} of'} {total:,} weights"
+
+    def definition(self) -> dict[str, Any]:
+        names = sorted({uncompiled(unparametrised(name)) for name in self.weight_names})
+        chosen = f"{len(names)} tensors ({zlib.crc32(ascii(names).encode()):08x})"
+        return super().definition() | {"parameters": chosen}
 
     @property
     def weight_names(self) -> list[str]:

@@ -38,6 +38,8 @@ class GradientRank(LandscapeMeasure):
     per_example: bool = True
     memory_gb: float = 1.0
 
+    incidental = ("memory_gb",)
+
     def check_settings(self) -> None:
         require("memory_gb", self.memory_gb, is_within(self.memory_gb, 0), "a number of GiB")
 

@@ -55,6 +55,15 @@ class HessianSpectrum(LandscapeMeasure):
     max_products: int = 150
     memory_gb: float = 2.0
 
+    incidental = (
+        "smallest",
+        "trace_probes",
+        "density_probes",
+        "halves",
+        "max_products",
+        "memory_gb",
+    )
+
     def check_settings(self) -> None:
         probes = self.trace_probes, self.density_probes
         check_settings(self.k, *probes, self.tolerance, self.max_products, self.memory_gb)

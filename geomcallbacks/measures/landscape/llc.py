@@ -61,6 +61,8 @@ class LLC(LandscapeMeasure):
     momentum: float = 0.0
     seed: int | None = None
 
+    incidental = ("chains", "seed")
+
     def check_settings(self) -> None:
         density = self.nbeta, self.localization, self.step_size
         lengths = self.chains, self.draws, self.burn_in

@@ -14,8 +14,6 @@ from .float_precision import without_tf32
 from .randomness import devices_kept, private_randomness
 from .snapshot import Snapshot
 
-_BACKED_UP_BYTES = 2**27
-
 
 @contextmanager
 def isolated(
@@ -49,7 +47,6 @@ def isolated(
 
         modes = {module: module.training for module in model.modules()}
         stack.callback(_restore_modes, modes)
-        stack.enter_context(_backed_up([p for p in model.parameters() if not copies(p)]))
         snapshot = Snapshot(copies)
         stack.enter_context(snapshot.of(model, *others))
         stack.enter_context(caches_kept(snapshot.kinds))
@@ -64,17 +61,3 @@ def _restore_modes(modes: dict[nn.Module, bool]) -> None:
     for module, training in modes.items():
         if module.training != training:  # scripted and compiled modules keep the flag elsewhere
             module.training = training
-
-
-@contextmanager
-def _backed_up(shared: list[nn.Parameter]) -> Iterator[None]:
-    """Against a write that no rehearsal has shown. A large model can't spare the memory."""
-    weights = [p.data for p in shared if type(p) is nn.Parameter and p.layout == torch.strided]
-    is_small = sum(each.nbytes for each in weights) <= _BACKED_UP_BYTES
-    saved = [(each, each.clone()) for each in weights if is_small and not each.is_meta]
-    try:
-        yield
-    finally:
-        for weight, before in saved:
-            if not torch.equal(weight, before):
-                weight.copy_(before)

@@ -10,6 +10,7 @@ from types import MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from .randomness import GENERATORS
@@ -58,6 +59,7 @@ class Snapshot:
         self._met: dict[int, tuple[Any, Any]] = {}
         self._waiting: deque[Any] = deque()
         self._saved: list[tuple[Any, Any]] = []
+        self._shared: list[Tensor] = []
         self._undo = ExitStack()
 
     @contextmanager
@@ -67,6 +69,9 @@ class Snapshot:
             self._waiting.extend(root for root in roots if self._met_first(root, root))
             while self._waiting:
                 self._enter(self._waiting.popleft())
+            # Against a write that no rehearsal has shown. A large model can't spare the memory.
+            if sum(weight.nbytes for weight in self._shared) <= _COPIED_BYTES:
+                self._undo.callback(_restore_weights, [(w, w.clone()) for w in self._shared])
             yield
 
     def _met_first(self, value: Any, stand_in: Any) -> bool:
@@ -101,7 +106,11 @@ class Snapshot:
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, nn.Parameter):
-            data = tensor.data.clone() if self._copies(tensor) else tensor.data
+            data = tensor.data
+            if self._copies(tensor):
+                data = data.clone()
+            elif data.layout == torch.strided and not data.is_meta:
+                self._shared.append(data)
             stand_in: Tensor = nn.Parameter(data, tensor.requires_grad)
         elif self._affords(tensor.numel() * tensor.element_size()):
             stand_in = tensor.detach().clone()
@@ -259,6 +268,12 @@ def _restore_mapping(mapping: Any, saved: dict[Any, Any]) -> None:
     for key, value in saved.items():
         if mapping.get(key, _MISSING) is not value:
             mapping[key] = value
+
+
+def _restore_weights(saved: list[tuple[Tensor, Tensor]]) -> None:
+    for weight, before in saved:
+        if not torch.equal(weight, before):
+            weight.copy_(before)
 
 
 def _restore_array(array: Any, saved: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from geomcallbacks.console import Console
 from geomcallbacks.history import History
+from geomcallbacks.interrupts import give_way
 
 from ..gallery import dashboard_sections
 from ..view import RunView
@@ -47,10 +48,10 @@ class Dashboards:
             self._fully_refreshed_at = age if is_full else self._fully_refreshed_at
             self._refresh(step, _SUMMARIES + is_full * min(age / _AGE_PER_LIVE_FIGURE, _MOST_LIVE))
 
-    def finish(self, step: int, budgeted: bool = False) -> None:
-        """Under a ``Budget`` the allowance is spent by now, so only the summaries are drawn."""
+    def finish(self, step: int, briefly: bool = False) -> None:
+        """``briefly`` draws only the summaries, as suits a ``Budget`` that is spent by now."""
         earned = min((self._clock() - self._began) / _AGE_PER_LAST_FIGURE, _MOST_LAST)
-        self._refresh(step, _SUMMARIES if budgeted else _ONE_OF_EACH_KIND + earned)
+        self._refresh(step, _SUMMARIES if briefly else _ONE_OF_EACH_KIND + earned)
 
     def _refresh(self, step: int, figures: float) -> None:
         view, drawings = RunView(self._history), []
@@ -63,6 +64,7 @@ class Dashboards:
             for name in list(section.figures)[part]
         ]
         for section, name in first_then_others[: int(figures)]:
+            give_way()
             with self._console.guarded(f"Drawing {section.title}", advice=_ADVICE):
                 drawings.append(Drawing(section.name, name, section.figures[name]().pixels()))
         self._tell_boards(lambda board: board.show_figures(drawings, step))

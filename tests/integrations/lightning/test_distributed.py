@@ -97,3 +97,20 @@ def test_ddp_spawn_brings_the_history_back():
 
 def test_a_trial_that_the_first_rank_prunes_ends_on_both(folder):
     assert [seen(folder, "pruned", rank) for rank in (0, 1)] == [{"pruned": 2}] * 2
+
+
+def test_data_that_shards_itself_by_rank_is_measured_whole(folder):
+    sharded, whole = History.load(folder / "sharded"), History.load(folder / "ddp")
+    for key in ("rankme/val", "heldout_accuracy/val", "heldout_loss/val", "probe_accuracy/val"):
+        assert sharded.series(key)[1] == pytest.approx(whole.series(key)[1], rel=1e-4)
+
+
+def test_a_metric_that_cannot_be_merged_is_right(folder):
+    history = History.load(folder / "ddp")
+    expected = history.series("heldout_accuracy/val")[1]
+    assert history.series("plain/heldout_accuracy/val")[1] == pytest.approx(expected)
+
+
+def test_all_ranks_give_way_to_one_ranks_signal_and_measure_again(folder):
+    steps, values = History.load(folder / "ddp").series("rankme/val")
+    assert History.load(folder / "signalled").series("rankme/val") == (steps, pytest.approx(values))

@@ -1,5 +1,6 @@
 """Scenarios for two gloo ranks. Each rank saves what it saw as ``<scenario>-<rank>.pt``."""
 
+import signal
 import sys
 
 import optuna
@@ -7,8 +8,8 @@ import torch
 from kit import Classifier, blobs, make_trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
-from torch.utils.data import DataLoader
-from torchmetrics import F1Score
+from torch.utils.data import DataLoader, IterableDataset
+from torchmetrics import F1Score, Metric
 
 from geomcallbacks import (
     LLC,
@@ -22,7 +23,10 @@ from geomcallbacks import (
     SetupError,
     SubspacePGA,
     TaskAccuracy,
+    interrupts,
 )
+
+SIGNALS = []
 
 
 def deep_net():
@@ -52,6 +56,7 @@ def activation_measures(held_out=None):
         LayerwiseCollapse(held_out, **options),
         TaskAccuracy(held_out, **options),
         TaskAccuracy(held_out, metric=F1Score("multiclass", num_classes=6), name="f1", **options),
+        TaskAccuracy(held_out, metric=PlainAccuracy(), name="plain", **options),
         LinearProbe(held_out, **options),
         SubspacePGA(held_out, k=3, **options),
     ]
@@ -60,6 +65,34 @@ def activation_measures(held_out=None):
 def gradient_measures():
     llc = LLC(every=100, chains=4, draws=30, step_size=1e-4, strict=True)
     return [llc, HessianSpectrum(every=100, k=1, strict=True)]
+
+
+class Shard(IterableDataset):
+    """Each rank reads its own stretch of the held-out examples, and one has fewer."""
+
+    def __iter__(self):
+        examples = list(blobs(71, 1, classes=6))
+        return iter(examples[40:] if torch.distributed.get_rank() else examples[:41])
+
+
+class PlainAccuracy(Metric):
+    """As users write one: it says nothing of how its states may be merged."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("hits", [])
+
+    def update(self, predictions, targets):
+        self.hits.append(predictions.argmax(-1) == targets)
+
+    def compute(self):
+        return torch.cat(self.hits).float().mean()
+
+
+def signalled_on_rank_one(module, batch):
+    if module.global_rank == 1 and module.global_step == 2 and not SIGNALS:
+        signal.raise_signal(signal.SIGUSR1)
+    return module(batch[0])
 
 
 def train(name, callbacks, model=None, strategy="ddp", steps=4):
@@ -114,6 +147,10 @@ def launched():
     train("plain", [])
     train("ddp", [*activation_measures(), *gradient_measures()])
     train("error", [RankMe(HeldOut(forward=failing_on_rank_one), every=2)])
+    train("sharded", activation_measures(HeldOut(DataLoader(Shard(), 16))))
+    interrupts.GRACE = 0
+    signal.signal(signal.SIGUSR1, lambda *_: SIGNALS.append(None))
+    train("signalled", [RankMe(HeldOut(forward=signalled_on_rank_one), every=2)])
     train("gathering", [RankMe(HeldOut(forward=gathering), every=2)])
     detector = PhaseDetector(behavior="val_acc", threshold=0.2, patience=2, stop_on="acquired")
     train("decisions", [RankMe(every=Budget(0.9)), detector], steps=200)

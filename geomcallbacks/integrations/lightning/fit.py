@@ -1,0 +1,85 @@
+"""The Monitor of one ``trainer.fit``."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from geomcallbacks.checks import is_a
+from geomcallbacks.measures.base import BaseMeasure
+from geomcallbacks.monitor import Monitor
+
+from .host import TrainerHost
+from .monitored import read_after_batch, read_after_epoch, read_by_the_clock
+
+_RAW = (
+    "geomcallbacks measures the weights that the optimizer trains, at every step, and never "
+    "their average."
+)
+
+
+class FitMonitor(Monitor):
+    host: TrainerHost
+    _has_begun = _is_resumed = False
+    _logger_step: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        logger_step = self.host.logger_step() if self._has_begun else self._logger_step
+        return super().state_dict() | {"logger_step": logger_step}
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        super().load_state_dict(state)
+        self._is_resumed, self._logger_step = bool(state), (state or {}).get("logger_step")
+
+    def owners_of(self, keys: Iterable[str]) -> list[BaseMeasure]:
+        return [self.measures.owners[key] for key in keys if key in self.measures.owners]
+
+    def begin(self) -> None:
+        host = self.host
+        host.begin(self._logger_step if self._step == host.current_step() else None)
+        self._has_begun = True
+        if any(
+            is_a(c, "WeightAveraging", "StochasticWeightAveraging") for c in host.trainer.callbacks
+        ):
+            self.console.say(_RAW)
+        self.start()
+        self.update()
+
+    def begin_epoch(self) -> None:
+        self.host.ending.begin_epoch()
+        self._revise_horizon(0)
+        self.update()
+
+    def end_batch(self, index: int) -> None:
+        host, trainer = self.host, self.host.trainer
+        epochs = host.end_batch(index)
+        if host.ending.is_due():
+            self._revise_horizon(index + 1)
+        read = read_after_batch(trainer, index) | (read_after_epoch(trainer) if epochs else set())
+        self.advance(epochs, self.measures.active if host.is_over(epochs) else self.owners_of(read))
+        # Last, since measuring takes time.
+        if late := read_by_the_clock(trainer, self.measures.owners, host.ranks):
+            self.update(self.owners_of(late))
+
+    def end_validation(self) -> None:
+        """A callback after ours may have yet to put the raw weights back."""
+        self.backlog.is_paused = True
+        try:
+            self.update()
+        finally:
+            self.backlog.is_paused = False
+        self.host.validations += 1
+
+    def revisit_if_finished(self) -> None:
+        """Lightning starts no training for a checkpoint whose run was complete."""
+        if self._is_resumed and not self._has_begun:
+            self.begin()
+            self.finish()
+
+    def shut_down(self) -> None:
+        super().shut_down()
+        is_worker = is_a(self.host.trainer.strategy.launcher, "_MultiProcessingLauncher")
+        for member in self.observers if is_worker and self.host.ranks.is_first else ():
+            member.leave_history(self.history)
+
+    def _revise_horizon(self, done: int) -> None:
+        self.host.revise_horizon(done)
+        self.revise_horizon()

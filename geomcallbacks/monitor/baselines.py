@@ -1,0 +1,95 @@
+"""Noticing that a resume has changed what a key measures, so that no jump passes for an event."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from geomcallbacks.console import Console
+from geomcallbacks.history import History, Info, Measurement, topics
+from geomcallbacks.measures.base import BaseMeasure
+from geomcallbacks.model.data.fingerprints import are_alike
+
+from .archive import Archive
+
+Definition = Mapping[str, Any]
+"""Of one measure: its ``label``, its ``settings``, and the fingerprints of its ``groups``."""
+
+_EXAMPLES = "the examples, or their padding, changed"
+
+
+def announce_changes(
+    measures: Sequence[BaseMeasure], archive: Archive, step: int, console: Console
+) -> list[BaseMeasure]:
+    """Record how the measures are defined, and give those that start a new baseline."""
+    stored = [info.data["measures"] for info in archive.history.info(topics.DEFINITIONS)]
+    earlier = {(d["label"], g): d for listed in stored for d in listed for g in d["groups"]}
+    definitions = [_define(measure) for measure in measures]
+    archive.note(step, topics.DEFINITIONS, {"measures": definitions})
+    reasons: dict[str, str] = {}
+    changed: defaultdict[str, list[BaseMeasure]] = defaultdict(list)
+    for measure, now in zip(measures, definitions, strict=True):
+        for group in measure.groups:
+            before = earlier.get((measure.label, group))
+            for key, reason in _reasons(measure, group, before, now).items() if before else ():
+                reasons[key] = reason
+                changed[reason].append(measure)
+    if reasons:
+        archive.history.add(Info(step, topics.BASELINE, {"reasons": reasons}))
+    for reason, affected in changed.items():
+        labels = ", ".join(dict.fromkeys(measure.label for measure in affected))
+        text = f"Since this run was saved, {reason}. So a new baseline starts for {labels}"
+        console.warn_once(
+            reason, f"{text}: values before step {step} don't compare with later ones."
+        )
+    if stored and (text := _describe_groups(stored[-1], definitions)):
+        console.warn_once("groups", f"Since this run was saved, its groups changed. {text}")
+    return [measure for affected in changed.values() for measure in affected]
+
+
+def explain_first_values(measurement: Measurement, history: History) -> None:
+    """The first value on a new baseline says why it may jump."""
+    reasons = {
+        k: r for info in history.info(topics.BASELINE) for k, r in info.data["reasons"].items()
+    }
+    for key in reasons.keys() & measurement.values.keys():
+        if measurement.values[key] is not None and history.baseline(key) is None:
+            notes = (f"a new baseline: {reasons[key]}", measurement.notes.get(key))
+            measurement.notes[key] = "; ".join(filter(None, notes))
+
+
+def _define(measure: BaseMeasure) -> Definition:
+    groups = {name: round(measure.model.fingerprint(name), 8) for name in measure.groups}
+    return {"label": measure.label, "settings": measure.definition(), "groups": groups}
+
+
+def _reasons(
+    measure: BaseMeasure, group: str, before: Definition, now: Definition
+) -> dict[str, str]:
+    """By key."""
+    old, new = before["settings"], now["settings"]
+    names = [name for name in new if old.get(name, new[name]) != new[name]]
+    found = [f"{name} changed from {_shown(old[name])} to {_shown(new[name])}" for name in names]
+    found += [] if are_alike(before["groups"][group], now["groups"][group]) else [_EXAMPLES]
+    only_layers = names == ["layers"] and len(found) == 1
+    kept = {f"/{name}/" for name in old["layers"] if name in new["layers"]} if only_layers else ()
+    keys = [key for key in measure.keys(group) if not any(name in f"{key}/" for name in kept)]
+    return {key: " and ".join(found) for key in keys if found and key in measure.history}
+
+
+def _shown(setting: Any) -> str:
+    if not isinstance(setting, list):
+        return str(setting)
+    shown = [*setting[:2], "...", setting[-1]] if len(setting) > 4 else setting
+    return ", ".join(map(str, shown)) or "none"
+
+
+def _describe_groups(before: Sequence[Definition], now: Sequence[Definition]) -> str:
+    kept = {d["label"] for d in before} & {d["label"] for d in now}
+    old, new = (
+        dict.fromkeys(group for d in each if d["label"] in kept for group in d["groups"])
+        for each in (before, now)
+    )
+    added = ", ".join(group for group in new if group not in old)
+    gone = ", ".join(group for group in old if group not in new)
+    parts = (added and f"New, with a baseline from here: {added}.", gone and f"Gone: {gone}.")
+    return " ".join(filter(None, parts))
