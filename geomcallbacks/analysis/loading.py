@@ -86,9 +86,9 @@ class SeriesHost(Host):
         if had_model:
             gc.collect()  # a module with hooks or a Trainer is part of a cycle
 
-    def bind(self, spec: HeldOut, examples: Examples | None) -> BoundModel:
+    def bind(self, spec: HeldOut, own: Examples) -> BoundModel:
         assert self._current is not None, "a model is loaded first"
-        return self._current.bind(spec, examples)
+        return self._current.bind(spec, own)
 
     def horizon(self) -> int:
         return self._last_step

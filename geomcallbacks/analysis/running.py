@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from geomcallbacks.console import Console, printable
 from geomcallbacks.errors import SetupError
-from geomcallbacks.history import History
+from geomcallbacks.history import History, topics
 from geomcallbacks.measures.base import BaseMeasure, Observer
 from geomcallbacks.monitor import Monitor
 from geomcallbacks.monitor.archive import Archive
@@ -78,10 +78,11 @@ def run_series(
     pending = folder.pending(series)
     if done := len(series) - len(pending):
         console.say(f"{folder.path} has {done} of {len(series)} models already.")
+    # Copies, so that a callback keeps the model and the history that it was trained with, if any.
+    copies = [copy.copy(each) for each in observers]
     for observer in observers:
-        observer.history = folder.history
-    # Copies, so that a measure stays bound to the model that it was trained with, if any.
-    copies = [copy.copy(each) if isinstance(each, BaseMeasure) else each for each in observers]
+        if not observer.history.entries or observer.history.info(topics.ANALYSIS):
+            observer.history, observer.bound = folder.history, None
     monitor = Monitor(host, copies, Archive(console, folder.history))
     with ExitStack() as stack:
         stack.callback(host.close)

@@ -1,7 +1,7 @@
 """All groups of a run, read from its history."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from geomcallbacks.history import Entry, Event, History, Info, Measurement, topics
@@ -28,6 +28,14 @@ class Plan:
     def level(self, group: str, history: History) -> float:
         """The behaviour at which a group counts as acquired."""
         return self.criterion.for_group(group).level(self.wirings[group].chance_in(history))
+
+    def without(self, keys: Collection[str]) -> "Plan":
+        """Reading none of these keys."""
+        wirings = {
+            group: replace(each, keys={r: key for r, key in each.keys.items() if key not in keys})
+            for group, each in self.wirings.items()
+        }
+        return replace(self, wirings=wirings)
 
     def as_data(self) -> dict[str, Any]:
         return asdict(self)

@@ -4,16 +4,25 @@ from collections.abc import Collection, Iterator, Mapping
 
 from geomcallbacks.history import Event
 
-from .acquisition import AcquisitionTracker
-from .dips import DipTracker, Turn
 from .forecast import Forecast, Forecaster
 from .forecast.outlook import Outlook
 from .phases import has_gap
 from .settings import BEHAVIOR, CHANCE, LLC, SIGNAL, Criterion, Wiring, finite
-from .smoothing import Point
 from .stages import StageTracker
+from .trackers.acquisition import AcquisitionTracker
+from .trackers.dips import DipTracker, Turn
+from .trackers.progress import ProgressTracker
+from .trackers.smoothing import Point
+from .trackers.vitals import VitalsTracker
 
 _VERBS = {"collapse": "fell", "relapse": "fell again", "recovery": "rose", "compression": "eased"}
+_FIRST_STEPS, _FIRST_SHARE = 30, 0.05  # of the horizon
+_IS_DEAD = "The model no longer tells inputs apart, and is unlikely to again. Stop, and check"
+_CAUSES = {
+    "nan": "the learning rate, the precision and the data",
+    "constant": "the learning rate and the weight decay",
+    "aligned": "the learning rate, and what keeps the embeddings apart",
+}
 
 Finding = tuple[str, int, str]
 """An event's kind, step and message."""
@@ -30,9 +39,13 @@ class GroupDetector:
         self._criterion, self._chance = criterion, wiring.chance
         self._signal_name = wiring.keys.get(SIGNAL, SIGNAL).removesuffix(f"/{group}")
         self._dips = DipTracker()
+        self._reads_rank = self._signal_name.rpartition("/")[2] in (SIGNAL, "rankme")
+        self._vitals = VitalsTracker(self._reads_rank)
+        self._progress = ProgressTracker(criterion)
         self._stages = StageTracker()
         self._acquisition = AcquisitionTracker(criterion)
         self._has_behavior = False
+        self._fell_at = 0
         self._recovered_at: int | None = None
         self._forecast_at: int | None = None
 
@@ -42,7 +55,7 @@ class GroupDetector:
         """Take the readings of one step, by role. Missing and non-finite ones are skipped."""
         known = finite(readings)
         self._chance = known.get(CHANCE, self._chance)
-        found, forecast = list(self._find(step, known, forecasts)), None
+        found, forecast = list(self._find(step, known, horizon, forecasts)), None
         if self._acquisition.step is None:
             self.outlook.observe(step, known)
             if forecasts and BEHAVIOR in known and step != self._forecast_at:
@@ -50,27 +63,30 @@ class GroupDetector:
                 met_at = next(iter(self._acquisition.streak), None)
                 forecast = self.outlook.forecast(step, horizon, self._chance, met_at)
                 found += self._alarms(forecast, horizon, met_at is not None)
+            elif forecasts and self._vitals.is_nan and step != self._forecast_at:
+                self._forecast_at = step
+                forecast = Forecast(self.group, step, reason="the model has diverged")
         return [Event(kind, self.group, at, step, text) for kind, at, text in found], forecast
 
     def forget(self, roles: Collection[str]) -> None:
         """Their next readings aren't on the scale of the earlier ones."""
         if SIGNAL in roles:
-            self._dips = DipTracker()
+            self._dips, self._vitals = DipTracker(), VitalsTracker(self._reads_rank)
+        if {SIGNAL, BEHAVIOR} & set(roles):
+            self._progress = ProgressTracker(self._criterion)
         if LLC in roles:
             self._stages = StageTracker()
         if BEHAVIOR in roles and self._acquisition.step is None:
             self._acquisition = AcquisitionTracker(self._criterion)
         self.outlook.evidence.forget(roles)
 
-    def _find(self, step: int, known: Mapping[str, float], forecasts: bool) -> Iterator[Finding]:
+    def _find(
+        self, step: int, known: Mapping[str, float], horizon: int | None, forecasts: bool
+    ) -> Iterator[Finding]:
         acquisition = self._acquisition
         self._has_behavior |= BEHAVIOR in known
-        if SIGNAL in known:
-            performing = acquisition.holds if self._has_behavior else None
-            if turn := self._dips.add(Point(step, known[SIGNAL]), performing=performing):
-                if turn.kind != "compression":
-                    self._recovered_at = turn.reached.step if turn.kind == "recovery" else None
-                yield turn.kind, turn.reached.step, self._describe(turn)
+        self._progress.add(step, known, self._chance)
+        yield from self._geometry(step, known, horizon)
         for stage in self._stages.add(step, known[LLC]) if LLC in known else ():
             text = f"the LLC changed by {stage.change:+.3g} in the stage from step {stage.start}"
             yield "stage_boundary", stage.end, text
@@ -78,7 +94,37 @@ class GroupDetector:
             began = acquisition.streak[0]
             if forecasts and self.outlook.alarms.is_stalled:
                 yield "stall_withdrawn", step, "it was acquired after all"
-            yield "acquired", began, self._describe_acquisition(began)
+            yield "acquired", began, self._describe_acquisition(began, horizon)
+
+    def _geometry(
+        self, step: int, known: Mapping[str, float], horizon: int | None
+    ) -> Iterator[Finding]:
+        vitals, turn = self._vitals, None
+        spent = step / horizon if horizon else 0
+        has_changed = vitals.add(step, known, self._progress.at_chance, spent)
+        if SIGNAL in known:
+            performing = self._acquisition.holds if self._has_behavior else None
+            is_early = step < _FIRST_STEPS and 0 < spent < _FIRST_SHARE
+            point = Point(step, known[SIGNAL])
+            turn = self._dips.add(point, performing, self._why_harmless, is_early)
+        # The rank of what is left of a dead layer may rise, and means nothing.
+        if turn and (vitals.symptom is None or turn.kind in ("collapse", "relapse")):
+            if turn.kind in ("collapse", "relapse"):
+                self._fell_at = turn.reached.step
+            if turn.kind != "compression":
+                self._recovered_at = turn.reached.step if turn.kind == "recovery" else None
+            yield turn.kind, turn.reached.step, self._describe(turn)
+        if has_changed and (symptom := vitals.symptom):
+            yield "degenerate", symptom.step, f"{symptom.text}. {_IS_DEAD} {_CAUSES[symptom.kind]}"
+        elif has_changed and not (turn and turn.kind == "recovery"):
+            yield "recovery", step, "the model tells inputs apart again"
+
+    def _why_harmless(self, peak: Point, now: Point) -> str | None:
+        """An acquisition ends a collapse by itself."""
+        since = self._acquisition.step or next(iter(self._acquisition.streak), None)
+        if self._dips.shape == "collapsed" and since is not None and since >= self._fell_at:
+            return None
+        return self._progress.why_harmless(peak, now, self._vitals.narrowing)
 
     def _alarms(self, forecast: Forecast, horizon: int | None, is_met: bool) -> list[Finding]:
         spent = forecast.step / horizon if horizon else 0
@@ -89,16 +135,21 @@ class GroupDetector:
         ]
 
     def _describe(self, turn: Turn) -> str:
-        return (
+        change = (
             f"{self._signal_name} {_VERBS[turn.kind]} from {turn.origin.value:.3g} at step "
             f"{turn.origin.step} to {turn.reached.value:.3g} at step {turn.reached.step}"
         )
+        if turn.kind == "recovery":
+            return f"{change}. That is a good sign"
+        if turn.kind == "compression":
+            return f"{change}{f', while {turn.excuse}' if turn.excuse else ''}. No cause for worry"
+        return f"{change}. {self._progress.describe()}"
 
-    def _describe_acquisition(self, step: int) -> str:
+    def _describe_acquisition(self, step: int, horizon: int | None) -> str:
         side = "below" if self._criterion.mode == "min" else "above"
         text = f"at or {side} {self._criterion.level(self._chance):.3g}"
         if self._dips.peak is None:
             return text
-        if self._recovered_at is not None and has_gap(self._recovered_at, step):
+        if self._recovered_at is not None and has_gap(self._recovered_at, step, horizon):
             return f"{text}; hard: {step - self._recovered_at} steps after the recovery"
         return f"{text}; easy: no gap after a collapse"

@@ -8,19 +8,21 @@ from geomcallbacks.history import Event
 FIRST_PHASE = "initial"
 
 # Every task dips and recovers in its first steps, while the model learns which answers are common.
-_BRIEF_DIP = 100
+_BRIEF_DIP = 0.015  # of the horizon
 _PHASE_AFTER = {
     "collapse": "collapsed",
     "relapse": "collapsed",
     "recovery": "recovering",
     "acquired": "acquired",
     "compression": "compressing",
+    "degenerate": "degenerate",
 }
 
 
-def has_gap(recovery: int | None, acquired: int) -> bool:
+def has_gap(recovery: int | None, acquired: int, horizon: int | None) -> bool:
     """Whether geometry turned well before behaviour did, as it does for hard tasks."""
-    return recovery is not None and _BRIEF_DIP < recovery < 0.8 * acquired
+    brief = min(_BRIEF_DIP * horizon, 0.4 * acquired) if horizon else 0.1 * acquired
+    return recovery is not None and brief < recovery < 0.8 * acquired
 
 
 def is_stalled(events: Iterable[Event]) -> bool:
@@ -34,6 +36,8 @@ def phase_changes(events: Iterable[Event]) -> list[tuple[int, str]]:
     changes, acquired = [(0, FIRST_PHASE)], False
     for event in sorted(events, key=lambda event: event.step):
         acquired |= event.kind == "acquired"
+        if changes[-1][1] == "degenerate" and event.kind not in ("recovery", "acquired"):
+            continue
         phase = _PHASE_AFTER.get(
             "acquired" if acquired and event.kind == "recovery" else event.kind
         )

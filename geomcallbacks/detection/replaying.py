@@ -10,7 +10,7 @@ from geomcallbacks.history.metrics import STAND_INS, groups_of
 
 from .detector import Detector, Plan
 from .forecast.model import Forecaster, ForecasterLike, as_forecaster
-from .settings import BEHAVIOR, LLC, LOSS, SIGNAL, Criterion, Mode, Target, Wiring, wire
+from .settings import BEHAVIOR, CONTEXT, LOSS, SIGNAL, Criterion, Mode, Target, Wiring, wire
 
 Series = Iterable[float | None]
 
@@ -46,7 +46,7 @@ def replay(
         behavior: The accuracy, loss or other metric that is to reach the target.
         loss: The held-out loss at each step.
         extra: Further series, by the name of their metric, such as ``"probe_accuracy"``.
-            Those that the forecaster doesn't read are ignored.
+            Those that neither events nor the forecaster depend on are ignored.
         target, threshold, chance, patience, mode, forecaster: As in ``PhaseDetector``.
         horizon: The last step of training. Without one, the forecast abstains.
         group: The name that the events of plain series carry.
@@ -70,7 +70,7 @@ def replay(
     if isinstance(signal, str) or isinstance(behavior, str | Mapping) or isinstance(loss, str):
         raise TypeError("Names of metrics need a History. With steps, pass the values themselves.")
     roles = {STAND_INS.get(name, name): values for name, values in (extra or {}).items()}
-    read = {role: values for role, values in roles.items() if role in (*model.sources, LLC)}
+    read = {role: values for role, values in roles.items() if role in (*model.sources, *CONTEXT)}
     series = {**read, SIGNAL: signal, BEHAVIOR: behavior, LOSS: loss}
     columns = {role: list(values) for role, values in series.items() if values is not None}
     level = chance.get(group, 0.0) if isinstance(chance, Mapping) else chance
@@ -102,7 +102,9 @@ def plan_of(
             raise ValueError(f"There is no metric or column {name!r}. There are: {listed}.")
     names = stored[-1].data["names"] if stored else {r: n for r, n in _DEFAULTS.items() if has(n)}
     signal, behavior = signal or names.get(SIGNAL), behavior or names.get(BEHAVIOR)
-    return dataclasses.replace(plan, wirings=wire(keys, signal, behavior, chance, loss))
+    plan = dataclasses.replace(plan, wirings=wire(keys, signal, behavior, chance, loss))
+    doubts = history.info(topics.UNCONFIRMED)
+    return plan.without(doubts[-1].data["keys"] if doubts else ())
 
 
 def _is_evidence(entry: Entry) -> bool:

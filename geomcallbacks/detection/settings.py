@@ -25,6 +25,7 @@ EVENT_KINDS = (
     "recovery",
     "relapse",
     "compression",
+    "degenerate",
     "precursor",
     "acquired",
     "stalled",
@@ -35,6 +36,11 @@ EVENT_KINDS = (
 SIGNAL, BEHAVIOR, CHANCE, LOSS, LLC = "signal", "behavior", "chance", "loss", "llc"
 """The roles of a group's readings. Further signals go by the name of their metric."""
 
+SPREAD, EMBEDDING_SPREAD, OUTPUT_SPREAD = "spread", "embedding_spread", "output_spread"
+NAN_SHARE, ZERO_SHARE, CONTROL = "nan_share", "zero_share", "probe_control"
+VITALS = (SPREAD, EMBEDDING_SPREAD, OUTPUT_SPREAD, NAN_SHARE, ZERO_SHARE)
+CONTEXT = (*VITALS, "probe_accuracy", "knn_accuracy", CONTROL, LLC)
+"""What events depend on besides the signal and the behaviour."""
 PROBES = ("probe_accuracy", "probe_gap", "ridge_r2", "ridge_accuracy")
 TRAINING_SCORES = ("train_accuracy", "train_loss")
 
@@ -163,6 +169,8 @@ def wire(
     named = list(behavior) if isinstance(behavior, Mapping) else groups_of(behavior, available)
     groups = list(dict.fromkeys([*groups_of(signal, available), *named]))
     groups = groups or ([DEFAULT_GROUP] if signal or behavior else [])
+    if behavior == "heldout_average_precision":  # beside it, accuracies would pass for success
+        available = [key for key in available if not key.partition("/")[0].endswith("accuracy")]
     groups += [group for group in groups_of(LLC, available) if group not in groups]
     wirings = {}
     for group in groups:
@@ -200,7 +208,7 @@ def _companions(
     keys: Mapping[str, str], group: str, available: Collection[str], measured_chance: bool
 ) -> dict[str, str]:
     """The loss and chance level that come with the behaviour, and any further signals."""
-    further = _roles((*PROBES, *TRAINING_SCORES, LLC)).items()
+    further = _roles((*PROBES, *TRAINING_SCORES, *CONTEXT)).items()
     found = {role: key for name, role in further if (key := f"{name}/{group}") in available}
     behavior = keys.get(BEHAVIOR, "")
     if behavior.endswith(f"/{group}"):

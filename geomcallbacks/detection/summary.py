@@ -18,7 +18,9 @@ class GroupSummary:
     """A group's longest dip before it was acquired, and what came of it. Steps may be ``None``.
 
     Attributes:
-        phase: ``initial``, ``collapsed``, ``recovering``, ``acquired`` or ``compressing``.
+        phase: ``initial``, ``collapsed``, ``recovering``, ``acquired``, ``compressing`` or
+            ``degenerate``.
+        floor: The lowest value of the dip. There is none without a collapse.
         stalled: Whether a stall was raised, and not withdrawn since.
         keys: The history keys of its ``signal``, ``behavior``, ``loss`` and ``chance``.
         forecast: The latest one, unless the task is acquired.
@@ -35,6 +37,7 @@ class GroupSummary:
     acquired: int | None
     stalled: bool
     forecast: Forecast | None
+    horizon: int | None = None
 
     @property
     def gap(self) -> int | None:
@@ -48,7 +51,7 @@ class GroupSummary:
         """``hard`` if geometry turned well before the acquisition, ``easy`` if there was no gap."""
         if self.acquired is None:
             return None
-        return "hard" if has_gap(self.recovery, self.acquired) else "easy"
+        return "hard" if has_gap(self.recovery, self.acquired, self.horizon) else "easy"
 
 
 def summarize(history: History) -> list[GroupSummary]:
@@ -81,7 +84,9 @@ def summarize_group(
     ]
     collapse, recovery = max(dips, key=lambda dip: (dip[1] or end) - dip[0], default=(None, None))
     inside = [
-        (value, step) for step, value in points if (collapse or 0) <= step <= (recovery or end)
+        (value, step)
+        for step, value in points
+        if collapse is not None and collapse <= step <= (recovery or end)
     ]
     changes = [info.step for info in history.info(topics.BASELINE) if key in info.data["reasons"]]
     until = min((step for step in changes if step >= (collapse or 0)), default=math.inf)
@@ -98,6 +103,7 @@ def summarize_group(
         acquired=acquired,
         stalled=acquired is None and is_stalled(events),
         forecast=_latest_forecast(history, group) if acquired is None else None,
+        horizon=plans[-1].data["horizon"] if (plans := history.info(topics.DETECTOR)) else None,
     )
 
 

@@ -7,12 +7,15 @@ from .estimate import Estimate
 from .landscape.gradients import gradient_covariance_rank, gradient_rank
 from .landscape.hessian import Eigenspectrum, hessian_spectrum
 from .landscape.learning_coefficient import LearningCoefficient, llc
+from .lidar import lidar
+from .neighbours import knn_accuracy
 from .pga import Agreement, Alignment, readout_agreement, subspace_pga
 from .power_law import PowerLawFit, alpha_req, fit_power_law
 from .probe import probe_accuracy, probe_r2
 from .rank import rankme, top_direction_share, top_down_score
 from .readout import random_subspaces
 from .spectrum import Spectrum, spectrum_of
+from .spread import spread
 
 __all__ = [
     "Agreement",
@@ -31,6 +34,8 @@ __all__ = [
     "gradient_rank",
     "hessian_spectrum",
     "isotropy",
+    "knn_accuracy",
+    "lidar",
     "llc",
     "prefix_matching",
     "previous_token",
@@ -41,6 +46,7 @@ __all__ = [
     "readout_agreement",
     "repeated_tokens",
     "spectrum_of",
+    "spread",
     "subspace_pga",
     "top_direction_share",
     "top_down_score",

@@ -12,7 +12,7 @@ from .spectrum import Spectrum, spectrum_of
 
 SpectrumForm = Literal["singular", "covariance"]
 
-_NO_VARIATION = "the activations are all zero or, when centred, all the same"
+_NO_VARIATION = "the activations are all the same"
 
 
 def is_centered(spectrum: SpectrumForm) -> bool:
@@ -35,6 +35,8 @@ def rankme(z: Tensor | Spectrum, spectrum: SpectrumForm = "singular") -> Estimat
         spectrum: ``"singular"`` takes the singular values of the uncentred matrix, with no
             epsilon. ``"covariance"`` takes the eigenvalues of its covariance, and reads far lower.
 
+    It is 0 if the rows use no direction: they are all zero or, when centred, all the same.
+
     >>> round(rankme(torch.eye(4)), 6)
     4.0
     >>> round(rankme(torch.eye(4), spectrum="covariance"), 6)
@@ -43,7 +45,7 @@ def rankme(z: Tensor | Spectrum, spectrum: SpectrumForm = "singular") -> Estimat
     centered = is_centered(spectrum)
     found = spectrum_of(z, centered=centered)
     if not len(found.resolved):
-        return Estimate.gap(_NO_VARIATION)
+        return Estimate(0.0)
     power = 2 if centered else 1
     rank = effective_rank(found.values**power)
     without_noise = effective_rank(found.resolved**power)

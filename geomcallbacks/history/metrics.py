@@ -23,11 +23,18 @@ METRICS = {
     "rankme": Metric("RankMe", "RankMe", True),
     "heldout_accuracy": Metric("held-out accuracy", "TaskAccuracy", True),
     "heldout_r2": Metric("held-out R²", "TaskAccuracy", True),
+    "heldout_average_precision": Metric("held-out average precision", "TaskAccuracy", True),
     "heldout_loss": Metric("held-out loss", "TaskAccuracy", True),
     "forecast_probability": Metric("forecast probability", None, True),
     "train_accuracy": Metric("training accuracy"),
     "train_r2": Metric("training R²"),
     "train_loss": Metric("training loss"),
+    "train_average_precision": Metric("training average precision"),
+    "spread": Metric("normalised spread", "RankMe"),
+    "embedding_spread": Metric("spread of the embedding", "RankMe"),
+    "output_spread": Metric("spread of the output", "RankMe"),
+    "lidar": Metric("LiDAR", "LiDAR", True),
+    "knn_accuracy": Metric("k-NN accuracy", "KNNProbe", True),
     "rankme_covariance": Metric("covariance RankMe", "RankMe"),
     "alpha_req": Metric("α-ReQ", "RankMe"),
     "top_share": Metric("top direction's share", "RankMe"),
@@ -54,12 +61,12 @@ METRICS = {
 }
 """The most telling first."""
 CURVES = ("eigenspectrum", "hessian_density", "llc_traces")
-SCORES = ("heldout_accuracy", "heldout_r2")
+SCORES = ("heldout_accuracy", "heldout_r2", "heldout_average_precision")
 """At most 1, and higher is better. The first that is measured is the default behaviour."""
 STAND_INS = {"probe_r2": "probe_accuracy", "train_r2": "train_accuracy"}
 """The metrics of a regression that play an accuracy's role."""
 _SUPPORTING = re.compile(
-    r"alpha_req_r2|forecast_(final_)?(low|median|high)"
+    r"alpha_req_r2|(nan|zero)_share|forecast_(final_)?(low|median|high)"
     r"|llc_(localization|nbeta|step_size)|pga_null(_std)?"
     r"|probe_(coverage|initial|model_accuracy|model_r2)|rankme_floor(_step)?"
     r"|event_.*_(count|completed)|.*_(chance|stderr)|hessian_top_spread"

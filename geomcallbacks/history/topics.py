@@ -1,5 +1,5 @@
 """The topics of a history's ``Info`` entries. docs/file-format.md says what each holds."""
 
 INFERRED, TITLES, DETECTOR, ALERT, STOPPED = "inferred", "titles", "detector", "alert", "stopped"
-DEFINITIONS, BASELINE = "definitions", "baseline"
+DEFINITIONS, BASELINE, UNCONFIRMED = "definitions", "baseline", "unconfirmed"
 ANALYSIS, MODEL = "analysis", "model"

@@ -17,6 +17,8 @@ from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.model import HeldOut, Ranks
 from geomcallbacks.model.data.sampling import draw_batches
 from geomcallbacks.model.isolation.randomness import private_randomness
+from geomcallbacks.model.isolation.steps import attributes_set, ignore, run_step, steps_contained
+from geomcallbacks.model.runner import Step
 from geomcallbacks.model.sharding import unsupported
 from geomcallbacks.monitor import STATE_KEY, Monitor
 from geomcallbacks.monitor.host import Examples, no_data
@@ -139,12 +141,25 @@ class TransformersHost(LoopHost):
         halves = {"bf16": torch.bfloat16, "fp16": torch.float16}
         return halves.get(self.trainer.accelerator.mixed_precision) or super().half_precision()
 
-    def doubt_about_loss(self) -> str | None:
+    def steps(self) -> Mapping[str, Step]:
+        """A Trainer without a loss of its own takes the model's."""
         trainer = self.trainer
         overridden = inspect.unwrap(trainer.compute_loss.__func__) is not Trainer.compute_loss
         if overridden or trainer.compute_loss_func or trainer.label_smoother:
-            return "the Trainer has a loss of its own, and this is the model's; give HeldOut a loss"
-        return None
+            return {
+                "compute_loss": lambda _, batch: run_step(trainer.compute_loss, self.module, batch)
+            }
+        return {}
+
+    @contextmanager
+    def stepping(self, spec: HeldOut) -> Iterator[None]:
+        trainer = self.trainer
+        steppers = filter(None, (trainer.optimizer, trainer.lr_scheduler))
+        with (
+            steps_contained(self.module, [trainer], spec.seed, steppers),
+            attributes_set(trainer, log=ignore),
+        ):
+            yield
 
     def current_step(self) -> int:
         return self.trainer.state.global_step

@@ -209,7 +209,11 @@ def _are_tokens(value: Any) -> bool:
 
 def _scores(weights: Tensor, tokens: Tensor | None, activation: Activation) -> dict[str, Attended]:
     shape = (len(weights), weights.shape[-1])
-    masks = (mask.to(weights.device) for mask in reversed(activation.masks) if mask.shape == shape)
+    masks = (
+        mask.to(weights.device)
+        for mask in reversed(activation.masks.values())
+        if mask.shape == shape
+    )
     real = next(masks, weights.new_ones(shape, dtype=torch.bool))
     scores = {PREVIOUS: previous_token(weights, real)}
     if tokens is None:

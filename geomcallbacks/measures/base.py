@@ -20,7 +20,7 @@ from .shared_pass import SharedPass
 Readings = Iterator[tuple[str, Any]]
 """Metric names, each with a number, an ``Estimate``, or a curve: a mapping of columns."""
 
-_DEFINING = ("model", "forward", "loss", "targets", "shift")  # of a HeldOut
+_DEFINING = ("model", "forward", "loss", "targets", "labels", "training", "shift")  # of a HeldOut
 
 
 class Observer:
@@ -33,6 +33,8 @@ class Observer:
     dirpath: str | None
     strict: bool
     bound: Any = None
+    is_default = False
+    """True for the suite's, which stands back if there is another of its class."""
     _history: History | None = None
 
     def __post_init__(self) -> None:
@@ -131,13 +133,22 @@ class BaseMeasure(Observer):
         """Yield metric names with their values. This runs on the first rank, after the pass."""
         raise SetupError(f"{self.label} has no compute(shared), which yields its values.")
 
+    def doubt_about(self, metric: str, group: Group) -> str | None:
+        """What a metric rests on that nothing has confirmed. The detector doesn't read those."""
+        sites = self._held_sites()
+        named = [site for site in sites if f"/{site.name}/" in f"{metric}/"] or sites[-1:]
+        return group.forward_doubt or next(filter(None, map(self.model.doubt_about, named)), None)
+
+    def _held_sites(self) -> list[Site]:
+        held = (each if isinstance(each, list | tuple) else [each] for each in vars(self).values())
+        return [site for each in held for site in each if isinstance(site, Site)]
+
     def definition(self) -> dict[str, Any]:
         """What the values depend on besides weights and examples, as builtins.
 
         If a resume changes any of it, the measure starts a new baseline.
         """
-        held = (each if isinstance(each, list | tuple) else [each] for each in vars(self).values())
-        sites = [site for each in held for site in each if isinstance(site, Site)]
+        sites = self._held_sites()
         pools = (self.model.pool(site) for site in sites if len(site.shape) > 2)
         skipped = {each.name for each in fields(BaseMeasure)} | {
             "layer",
@@ -166,6 +177,8 @@ class BaseMeasure(Observer):
         self, settings: Observer, model: BoundModel, history: History, memory: dict[str, Any]
     ) -> None:
         self.settings, self.model, self.history, self.memory = settings, model, history, memory
+        self.scores_by: str | None = None
+        """The metric that the detector should follow in place of this one's accuracy."""
         reasons = {name: self.why_not(group) for name, group in model.groups.items()}
         self.groups = {name: model.groups[name] for name in reasons if reasons[name] is None}
         if not self.groups:
@@ -176,6 +189,12 @@ class BaseMeasure(Observer):
         if not (keys := self.keys(next(iter(self.groups)))):
             raise SetupError(f"{self.label} names no metric. Give it titles = {{name: title}}.")
         self._headline = keys[0]
+        self.unconfirmed = {
+            self.key(metric, name): doubt
+            for name, group in self.groups.items()
+            for metric in self.metric_names(group)
+            if (doubt := self.doubt_about(metric, group))
+        }
 
     def key(self, metric: str, group: str) -> str:
         """Where the history has one of this measure's metrics."""

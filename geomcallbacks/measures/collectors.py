@@ -14,11 +14,14 @@ from geomcallbacks.functional.precision import require_finite
 from geomcallbacks.functional.rank import SpectrumForm, is_centered
 from geomcallbacks.functional.spectrum import Spectrum, SpectrumAccumulator
 from geomcallbacks.model import Activation, MicroBatch
-from geomcallbacks.model.data.targets import aligned_logits, class_logits, has_target
+from geomcallbacks.model.data.targets import class_logits, has_target
 
 from .shared_pass import Collector, LayerCollector
 
 NO_TARGETS = "The data has no targets. If it does, write HeldOut(targets=lambda batch: ...)."
+NO_LABELS = (
+    f"{NO_TARGETS} For labels that only probes use, write HeldOut(labels=lambda batch: ...)."
+)
 
 
 @dataclass(eq=False)
@@ -78,7 +81,7 @@ class Predictions(Collector):
 
     def score(self, batch: MicroBatch, output: Any) -> None:
         assert batch.targets is not None
-        logits = aligned_logits(output, batch.targets)
+        logits = batch.logits(output)
         if batch.targets.is_floating_point():
             self.parts[batch.index] = logits.to(torch.float32, copy=True)
             return
@@ -87,11 +90,15 @@ class Predictions(Collector):
         self.parts[batch.index] = classes.float().where(top.isfinite(), torch.nan)
 
     def all(self) -> Tensor:
+        found, targets = self.joined(), self.group.targets
+        assert targets is not None
+        return found if targets.is_floating_point() else found.where(has_target(targets), 0).long()
+
+    def joined(self) -> Tensor:
         targets = self.group.targets
         assert targets is not None
         later_axes = (0, 0) * (targets.ndim - 2)
         parts = [part.cpu() for part in self.in_order()]
         found = torch.cat([pad(p, (*later_axes, 0, targets.shape[1] - p.shape[1])) for p in parts])
-        scored = has_target(targets)
-        require_finite(found[scored], "The model's outputs")
-        return found if targets.is_floating_point() else found.where(scored, 0).long()
+        require_finite(found[has_target(targets)], "The model's outputs")
+        return found

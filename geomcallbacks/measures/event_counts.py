@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from geomcallbacks.errors import SetupError, describe_error
-from geomcallbacks.model.bound import BoundModel, Group
+from geomcallbacks.model import BoundModel, Group
 from geomcallbacks.model.data.batches import fields_of
-from geomcallbacks.model.data.targets import aligned_logits, main_output
+from geomcallbacks.model.data.targets import main_output
 from geomcallbacks.model.objective import MicroBatch
 
 from .shared_pass import Collector
@@ -83,18 +83,17 @@ def count_guesses(model: BoundModel, group: Group, chain: Chain) -> list[int] | 
     total = torch.zeros((), dtype=torch.int64)
     with model.isolated():
         for batch in model.micro_batches(group.name):
-            assert batch.targets is not None
             output = model.run(batch, (), lambda _: None)
-            counts = [chain.count(guess, batch) for guess in _guesses(output, batch.targets)]
+            counts = [chain.count(guess, batch) for guess in _guesses(output, batch)]
             if not counts:
                 return None
             total = total + torch.stack(counts).sum(0).cpu()
     return total.tolist()
 
 
-def _guesses(output: Any, targets: Tensor) -> Iterator[Any]:
+def _guesses(output: Any, batch: MicroBatch) -> Iterator[Any]:
     """The output with other logits. Each class takes each rank once, so top-k is exact too."""
-    logits, classes = main_output(output), aligned_logits(output, targets).shape[-1]
+    logits, classes = main_output(output), batch.logits(output).shape[-1]
     assert logits is not None
     if classes == 1:
         rankings = logits.new_tensor([-1, 1])

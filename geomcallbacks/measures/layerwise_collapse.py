@@ -56,7 +56,7 @@ class LayerwiseCollapse(BaseMeasure):
             floor, floor_step = self._floor(floor_keys, rank, shared.step)
             yield from zip(names, (rank, floor, floor_step), strict=True)
             _, initial = self.history.baseline(rank_key) or (0, rank)
-            kept.append(floor / initial)
+            kept.append(floor / initial if initial else 1.0)
         if errors:
             raise errors[0]
         if len(kept) > 1:

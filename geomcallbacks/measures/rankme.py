@@ -6,18 +6,23 @@ import numpy as np
 
 from geomcallbacks.functional import Spectrum, fit_power_law, top_direction_share
 from geomcallbacks.functional.rank import SpectrumForm, is_centered
-from geomcallbacks.model import Group, Layer
+from geomcallbacks.model import Group, Layer, Site
 
 from .base import BaseMeasure, Readings
 from .collectors import LayerSpectrum
 from .shared_pass import SharedPass
+from .spread import Role, Spread
 
 _CURVE_POINTS = 24
+_EMBEDDING = 4  # columns; fewer are predictions, whose size matters
 
 
 @dataclass(eq=False, kw_only=True)
 class RankMe(BaseMeasure):
     """RankMe, α-ReQ with the R² of its fit, and the top direction's share of the variance.
+
+    It also records the signs of life by which ``PhaseDetector`` tells a degenerate model: the
+    normalised ``spread`` of the layer, that of the output or embedding, and its NaN and zeros.
 
     Args:
         layer: A name, glob or module type. Defaults to the last block, or the head's input.
@@ -36,12 +41,19 @@ class RankMe(BaseMeasure):
         return self.describe_sites([self._site])
 
     def metric_names(self, group: Group) -> list[str]:
-        return ["rankme", "rankme_covariance", "alpha_req", "alpha_req_r2", "top_share"]
+        spectral = ["rankme", "rankme_covariance", "alpha_req", "alpha_req_r2", "top_share"]
+        return [*spectral, *self._spreads(group), "nan_share", "zero_share"]
 
     def collect(self, shared: SharedPass) -> None:
         shared.request(LayerSpectrum, self._site)
+        for arguments in self._spreads(shared.group).values():
+            shared.request(Spread, *arguments)
 
     def compute(self, shared: SharedPass) -> Readings:
+        spreads = {k: shared.result(Spread, *x) for k, x in self._spreads(shared.group).items()}
+        yield "nan_share", max(each.nan_share() for each in spreads.values())
+        yield "zero_share", spreads["spread"].zero_share()
+        yield from ((name, each.value()) for name, each in spreads.items())
         layer = shared.result(LayerSpectrum, self._site)
         yield "rankme", layer.rankme(self.spectrum)
         yield "rankme_covariance", layer.rankme("covariance")
@@ -52,6 +64,15 @@ class RankMe(BaseMeasure):
         yield "top_share", top_direction_share(centered)
         if len(centered.resolved):
             yield "eigenspectrum", _thinned(centered) | {"fit_ranks": list(fit.ranks)}
+
+    def _spreads(self, group: Group) -> dict[str, tuple[Site, Role]]:
+        """A task's output with a row for each token is left out. It is as wide as a vocabulary."""
+        found: dict[str, tuple[Site, Role]] = {"spread": (self._site, "layer")}
+        if (output := self.model.layers.output()) is None:
+            return found
+        if group.targets is None and (group.objective.head or output.width >= _EMBEDDING):
+            return found | {"embedding_spread": (output, "embedding")}
+        return found | ({"output_spread": (output, "scores")} if output.positions is None else {})
 
 
 def _thinned(spectrum: Spectrum) -> dict[str, list[float]]:

@@ -12,7 +12,7 @@ from geomcallbacks.functional.pga import readout_agreement, subspace_pga
 from geomcallbacks.functional.readout import Dimensions, Readout, choose_k, random_subspaces
 from geomcallbacks.model import Group, Layers, Ranks, Site
 from geomcallbacks.model.activations.tracing import INPUT_SUFFIX
-from geomcallbacks.model.unembedding import Unembedding, count_features, find_unembedding
+from geomcallbacks.model.unembedding import Unembedding, find_unembedding
 
 from .base import BaseMeasure, Readings
 from .collectors import LayerSpectrum, RowSample
@@ -123,11 +123,11 @@ class SubspacePGA(BaseMeasure):
         head, sites = self._head, self.model.layers.select(self.layers)
         if callable(self.model.spec.pool):  # it decides the width
             return sites
-        misfits = [site for site in sites if count_features(site) != head.width]
+        misfits = [site for site in sites if site.width != head.width]
         if misfits and (self.layers is not None or misfits == sites):
             kind = NotApplicableError if self.layers is None else SetupError
             raise kind(
-                f"Layer {misfits[-1].name!r} has {count_features(misfits[-1])} features, but "
+                f"Layer {misfits[-1].name!r} has {misfits[-1].width} features, but "
                 f"{head.name} reads {head.width}. Choose layers of that width, as in "
                 f"SubspacePGA(layers={head.name + INPUT_SUFFIX!r})."
             )

@@ -4,31 +4,34 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
-from torch.nn.functional import one_hot
 from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 from geomcallbacks.checks import require
 from geomcallbacks.errors import SetupError
 from geomcallbacks.functional import Estimate, accuracy, chance_level
-from geomcallbacks.functional.accuracy import Unit, check_unit
+from geomcallbacks.functional.accuracy import Unit, average_precision, check_unit, prevalence
 from geomcallbacks.functional.precision import require_finite
 from geomcallbacks.functional.probe import r_squared
-from geomcallbacks.model import Group, HeldOut, MicroBatch, Ranks
-from geomcallbacks.model.data.targets import aligned_logits, has_target
+from geomcallbacks.model import Group, HeldOut, MicroBatch
+from geomcallbacks.model.criteria import Kind
+from geomcallbacks.model.data.targets import class_logits, has_target
+from geomcallbacks.model.losses import LossSource
 
 from .base import BaseMeasure, Readings
 from .collectors import NO_TARGETS, Predictions
+from .custom_metric import CustomMetric
 from .shared_pass import Collector, SharedPass
 
-_EXACT = (dim_zero_sum, dim_zero_cat, dim_zero_max, dim_zero_min)
+_RARE = 0.8  # the accuracy of guessing, above which accuracy says little
 _COUPLED = "the loss couples examples, so it is defined per fixed micro-batch"
 
 
 @dataclass(eq=False, kw_only=True)
 class TaskAccuracy(BaseMeasure):
     """The held-out loss, the accuracy and its chance level; for real-valued targets, R².
+
+    Yes-or-no labels, and two classes, also get an average precision with its own chance level.
+    Labels that are floats, and may be soft, also get the R² of the model's probabilities.
 
     Args:
         unit: Count each ``"token"``, or each ``"sequence"`` that is right throughout.
@@ -55,21 +58,30 @@ class TaskAccuracy(BaseMeasure):
     def prepare(self) -> str:
         self._chance = {}
         for group in self.groups.values():
-            if group.misfit and not self.model.objective.has_own_loss:
+            if group.misfit and group.loss is LossSource.CRITERION:
                 raise SetupError(group.misfit)
             if self._kind(group) == "classes":
                 assert group.targets is not None
-                self._chance[group.name] = chance_level(group.targets, self.unit)
+                self._chance[group.name] = chance_level(group.targets, self.unit, group.columns)
+        ranked = all(map(self._is_ranked, self.groups.values()))
+        if ranked and self.unit == "token" and max(self._chance.values()) > _RARE:
+            self.scores_by = f"{self.split}_average_precision"
         return {
             "metric": f"{type(self.metric).__name__} and loss",
-            "classes": f"accuracy per {self.unit} and loss",
+            "classes": f"accuracy per {self.unit}{', average precision' * ranked} and loss",
             "values": "R² and loss",
             "loss": "loss alone, since the output can't be scored against targets",
         }[self._kind(next(iter(self.groups.values())))]
 
     def metric_names(self, group: Group) -> list[str]:
         names = {"values": ["r2"], "loss": []}.get(self._kind(group), ["accuracy", "chance"])
+        names += ["average_precision", "average_precision_chance"] * self._is_ranked(group)
+        names += ["r2"] * group.gives_probabilities
         return [f"{self.split}_{name}" for name in (*names, "loss")]
+
+    def doubt_about(self, metric: str, group: Group) -> str | None:
+        own = group.loss_doubt if metric == f"{self.split}_loss" else group.task_doubt
+        return own or group.forward_doubt
 
     def collect(self, shared: SharedPass) -> None:
         shared.request(MeanLoss)
@@ -77,6 +89,10 @@ class TaskAccuracy(BaseMeasure):
             shared.request(CustomMetric, self.metric)
         elif kind != "loss":
             shared.request(Predictions)
+        if self._is_ranked(shared.group):
+            shared.request(Odds)
+        if shared.group.gives_probabilities:
+            shared.request(Probabilities)
 
     def compute(self, shared: SharedPass) -> Readings:
         group, targets, kind = shared.group, shared.group.targets, self._kind(shared.group)
@@ -88,19 +104,31 @@ class TaskAccuracy(BaseMeasure):
             predictions = shared.result(Predictions).all()
             yield f"{self.split}_accuracy", accuracy(predictions, targets, self.unit)
             yield f"{self.split}_chance", self._chance[group.name]
+            if self._is_ranked(group):
+                odds, labels = shared.result(Odds).all(), targets.reshape(-1, group.columns)
+                yield (
+                    f"{self.split}_average_precision",
+                    average_precision(odds.view_as(labels), labels),
+                )
+                yield f"{self.split}_average_precision_chance", prevalence(labels)
         elif kind == "values" and targets is not None:
             known = has_target(targets)
             score = r_squared(shared.result(Predictions).all()[known], targets[known])
-            yield f"{self.split}_r2", Estimate(score, score.note, group.doubt)
+            yield f"{self.split}_r2", score
+        if group.gives_probabilities:
+            yield f"{self.split}_r2", shared.result(Probabilities).r_squared()
         loss, note = shared.result(MeanLoss).mean(), _COUPLED if group.coupled else None
-        yield f"{self.split}_loss", Estimate(loss, note, group.doubt)
+        yield f"{self.split}_loss", Estimate(loss, note)
 
     def _kind(self, group: Group) -> str:
-        if group.targets is None or group.misfit:
+        if group.kind is None:
             return "loss"
         if self.metric is not None:
             return "metric"
-        return "values" if group.targets.is_floating_point() else "classes"
+        return "values" if group.kind is Kind.VALUES else "classes"
+
+    def _is_ranked(self, group: Group) -> bool:
+        return self._kind(group) == "classes" and group.is_binary
 
 
 class TrainingAccuracy(TaskAccuracy):
@@ -117,101 +145,38 @@ class TrainingAccuracy(TaskAccuracy):
         super().__post_init__()
 
 
+class Odds(Predictions):
+    """The log-odds of yes, or of the second of two classes."""
+
+    def score(self, batch: MicroBatch, output: Any) -> None:
+        self.parts[batch.index] = class_logits(batch.logits(output).float()).diff()[..., 0]
+
+    def all(self) -> torch.Tensor:
+        return self.joined()
+
+
+class Probabilities(Collector):
+    """The model's, beside those that the targets give."""
+
+    def score(self, batch: MicroBatch, output: Any) -> None:
+        assert batch.exact is not None
+        logits, known = batch.logits(output).float(), has_target(batch.exact)
+        own = logits.sigmoid() if self.group.kind is Kind.LABELS else logits.softmax(-1)
+        self.parts[batch.index] = own.reshape(batch.exact.shape)[known], batch.exact[known]
+
+    def r_squared(self) -> Estimate:
+        columns = zip(*self.in_order(), strict=True)
+        return r_squared(*(torch.cat([part.cpu() for part in each]) for each in columns))
+
+
 class MeanLoss(Collector):
     def score(self, batch: MicroBatch, output: Any) -> None:
-        if self.model.objective.has_own_loss:
+        if batch.objective.own_loss:
             batch = self.model.fresh_copy(batch)  # the forward pass may have modified it
-        total, weight = self.model.objective.loss(batch, output)
-        self.parts[batch.index] = torch.stack([total, weight.to(total)])
+        total, weight = batch.loss(output)
+        self.parts[batch.index] = torch.stack([total, weight.to(total)]).detach()
 
     def mean(self) -> float:
         total, weight = torch.stack([part.cpu() for part in self.in_order()]).double().sum(0)
         require_finite(total, "The losses")
         return float(total / weight)
-
-
-@dataclass(eq=False)
-class CustomMetric(Collector):
-    """Updates two private copies of a metric: with the model's output, and a constant guess."""
-
-    metric: Metric
-
-    def __post_init__(self) -> None:
-        metric = self.metric
-        self._scored, self._guess = _private_copy(metric), _private_copy(metric)
-        self._binary = type(metric).__name__.startswith("Binary")
-        self._by_sequence = type(metric).__name__ == "Perplexity"
-        targets = self.group.targets
-        assert targets is not None
-        if targets.is_floating_point():
-            self._constant = targets.flatten(0, 1).nanmean(0)
-        else:
-            self._constant = targets[has_target(targets)].mode().values
-
-    def score(self, batch: MicroBatch, output: Any) -> None:
-        assert batch.targets is not None
-        logits, targets = aligned_logits(output, batch.targets).float(), batch.targets
-        scored = has_target(targets)
-        logits, targets = logits[scored], targets[scored]
-        if not len(targets):
-            return
-        constant = self._constant.to(logits.device)
-        if not targets.is_floating_point():
-            columns = logits.shape[-1]
-            constant = 2.0 * one_hot(constant, max(2, columns))[-columns:] - 1
-        for metric, given in ((self._scored, logits), (self._guess, constant.expand_as(logits))):
-            metric.to(logits.device).update(*self._arguments(given, targets))
-
-    def _arguments(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        if self._by_sequence:
-            return logits[None], targets[None]
-        if self._binary:  # torchmetrics would guess from their range whether these are logits
-            odds = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
-            return odds.sigmoid(), targets.flatten().long()
-        if targets.is_floating_point():
-            return logits.squeeze(-1), targets.squeeze(-1)
-        return logits.softmax(-1), targets
-
-    def finish(self, ranks: Ranks) -> None:
-        """A metric whose states can't be merged sees all the examples on the first rank."""
-        metric = self.metric
-        adds_up = all(each in _EXACT for each in metric._reductions.values())
-        merges = adds_up and metric.full_state_update is False and not metric.dist_sync_on_step
-        if ranks.size == 1 or merges:
-            return
-        self._scored, self._guess = _private_copy(metric), _private_copy(metric)
-        if ranks.is_first:
-            with self.model.isolated():
-                for batch in self.model.micro_batches(self.group.name):
-                    self.score(batch, self.model.objective.forward(batch))
-
-    def state(self) -> Any:
-        return [m.metric_state if m.update_called else None for m in (self._scored, self._guess)]
-
-    def merge(self, state: Any) -> None:
-        for metric, incoming in zip((self._scored, self._guess), state, strict=True):
-            if incoming is not None:
-                metric.cpu().merge_state(incoming)
-
-    def value(self) -> float:
-        return _scalar(self._scored)
-
-    def chance(self) -> float:
-        return _scalar(self._guess)
-
-
-def _private_copy(metric: Metric) -> Metric:
-    copy = metric.clone()
-    copy.reset()
-    copy.sync_on_compute = copy._to_sync = False  # only the first rank computes
-    return copy
-
-
-def _scalar(metric: Metric) -> float:
-    value = metric.compute()
-    if not isinstance(value, Tensor) or value.numel() != 1:
-        raise SetupError(
-            f"{type(metric).__name__} must give one number. Choose an average, such as "
-            "average='macro'."
-        )
-    return float(value)

@@ -2,8 +2,9 @@
 
 from .activations.pooling import Activation
 from .activations.tracing import Site
-from .bound import BoundModel, Group
+from .bound import BoundModel
 from .data.held_out import HeldOut
+from .group import Group
 from .names import Layer, Layers
 from .objective import MicroBatch
 from .ranks import Ranks

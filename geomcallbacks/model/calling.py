@@ -1,6 +1,8 @@
 """The default way from a batch to a call of the model."""
 
 import inspect
+from collections.abc import Mapping
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -19,17 +21,17 @@ class DefaultForward:
     """``module(**batch)``, ``module(batch[0])`` or ``module(batch)``, fitted to its signature."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._path, self._module = _runnable(model)
-        forward = named_modules(self._module)[""].forward  # not that of torch.compile's wrapper
-        scripted = isinstance(self._module, torch.jit.ScriptModule)
+        self._path, self.module = _runnable(model)
+        forward = named_modules(self.module)[""].forward  # not that of torch.compile's wrapper
+        scripted = isinstance(self.module, torch.jit.ScriptModule)
         self._parameters = {} if scripted else dict(inspect.signature(forward).parameters)
 
-    def __call__(self, _: nn.Module, batch: Any) -> Any:
+    def __call__(self, batch: Any) -> Any:
         if keywords := self._keywords(batch):
-            return self._module(**keywords)
+            return self.module(**keywords)
         if isinstance(batch, tuple | list):
-            return self._module(*batch[: self.count_inputs(batch)])
-        return self._module(batch)
+            return self.module(*batch[: self.count_inputs(batch)])
+        return self.module(batch)
 
     def describe(self, batch: Any) -> str:
         if keywords := self._keywords(batch):
@@ -50,6 +52,9 @@ class DefaultForward:
 
     def _keywords(self, batch: Any) -> dict[str, Any]:
         fields = fields_of(batch) or {}
+        required = [p for p in self._parameters.values() if p.default is p.empty]
+        if not (isinstance(batch, Mapping) or is_dataclass(batch) or len(required) > 1):
+            return {}  # a graph has a field called batch
         if any(p.kind is p.VAR_KEYWORD for p in self._parameters.values()):
             return dict(fields)
         return {name: value for name, value in fields.items() if name in self._parameters}

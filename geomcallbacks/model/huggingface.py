@@ -54,6 +54,23 @@ def keep_checkpointing(model: nn.Module) -> None:
         found.config.use_cache = False  # a layer that runs again would add its keys twice
 
 
+def takes_positions(model: nn.Module) -> bool:
+    if not reads_left_to_right(model):
+        return False
+    return "position_ids" in inspect.signature(_body(model).forward).parameters
+
+
+def hide_padding(model: nn.Module) -> None:
+    """For an isolated model, which then takes every token for a real one."""
+
+    def unmask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        if isinstance(mask := kwargs.get("attention_mask"), Tensor) and mask.ndim == 2:
+            kwargs = {**kwargs, "attention_mask": mask.new_ones(mask.shape)}
+        return args, kwargs
+
+    _body(model).register_forward_pre_hook(unmask, with_kwargs=True)
+
+
 def count_positions_from_mask(model: nn.Module) -> None:
     """Give a decoder ``position_ids``, so that left padding doesn't shift its states.
 
@@ -66,8 +83,9 @@ def count_positions_from_mask(model: nn.Module) -> None:
             kwargs = {**kwargs, "position_ids": ((mask != 0).cumsum(1) - 1).clamp(min=0)}
         return args, kwargs
 
-    if reads_left_to_right(model):
-        # Adapters call the outer model's forward directly, past its hooks.
-        body = pretrained_models(model)[0].base_model
-        if "position_ids" in inspect.signature(body.forward).parameters:
-            body.register_forward_pre_hook(add_positions, with_kwargs=True)
+    _body(model).register_forward_pre_hook(add_positions, with_kwargs=True)
+
+
+def _body(model: nn.Module) -> nn.Module:
+    """Adapters call the outer model's forward directly, past its hooks."""
+    return pretrained_models(model)[0].base_model

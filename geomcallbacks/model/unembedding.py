@@ -52,10 +52,6 @@ def find_unembedding(model: BoundModel, name: str | None) -> Unembedding:
     )
 
 
-def count_features(site: Site) -> int:
-    return site.shape[1 if site.channels_first else -1]
-
-
 def _named(name: str, modules: dict[str, nn.Module]) -> Unembedding:
     owner, _, parameter = name.rpartition(".")
     if name in modules:
@@ -98,13 +94,13 @@ def _last_linear(model: BoundModel) -> nn.Module | None:
     blocks = [site.name for site in model.layers.select(None) if not site.is_input]
     if any(last.name.startswith(f"{block}.") for block in blocks):
         return None
-    fits = all(count_features(last) in (1, *out.shape[1:]) for out in _running(model, OUTPUT))
+    fits = all(last.width in (1, *out.shape[1:]) for out in _running(model, OUTPUT))
     return last.module if fits else None
 
 
 def _tied_embedding(model: BoundModel) -> nn.Module | None:
     """The table of a model that ends in ``states @ embedding.weight.T``."""
-    classes = [count_features(output) for output in _running(model, OUTPUT)]
+    classes = [output.width for output in _running(model, OUTPUT)]
     tables = [
         table
         for site in _running(model, nn.Embedding)

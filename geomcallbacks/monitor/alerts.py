@@ -43,14 +43,15 @@ def summarize_events(events: Sequence[Event]) -> Iterator[str]:
         if len(alike) > _MOST_LINES and kind not in ALARM_KINDS:
             first, last = min(e.step for e in alike), max(e.step for e in alike)
             when = f"step {first}" if first == last else f"steps {first} to {last}"
-            yield f"{', '.join(event.group for event in alike)}: {kind} at {when}"
+            groups, first_group = ", ".join(event.group for event in alike), alike[0].group
+            yield f"{groups}: {kind} at {when} ({first_group}: {alike[0].message})"
         else:
             yield from map(describe_event, alike)
 
 
 def alert_wandb(run: Any, events: Sequence[Event]) -> None:
     title = f"Step {events[0].detected_at}: " + ", ".join(f"{e.group} {e.kind}" for e in events)
-    level = "WARN" if any(event.kind == "stalled" for event in events) else "INFO"
+    level = "WARN" if any(event.kind in ("stalled", "degenerate") for event in events) else "INFO"
     text = "\n".join(map(describe_event, events))
     run.alert(title[:_WANDB_TITLE], text[:_WANDB_TEXT], level, wait_duration=0)
 

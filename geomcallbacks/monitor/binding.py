@@ -4,14 +4,18 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from geomcallbacks.console import Console
 from geomcallbacks.errors import NotApplicableError, SetupError
-from geomcallbacks.history import History
+from geomcallbacks.history import History, topics
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.measures.base import BaseMeasure
 from geomcallbacks.model import BoundModel, HeldOut
+from geomcallbacks.model.data.held_out import is_the_loops
 from geomcallbacks.model.data.sampling import draw
 
+from .archive import Archive
 from .host import Examples, Host
+from .replacing import standing
 
 
 class BoundMeasures:
@@ -24,8 +28,8 @@ class BoundMeasures:
     """
 
     def __init__(self, measures: Sequence[BaseMeasure]) -> None:
-        self._measures = measures
-        self._examples: dict[Hashable, Examples | None] = {}
+        self._measures = standing(measures)
+        self._examples: dict[Hashable, Examples] = {}
         self._memories: defaultdict[int, dict[str, Any]] = defaultdict(dict)
         self.active: list[BaseMeasure] = []
         self.owners: dict[str, BaseMeasure] = {}
@@ -36,22 +40,28 @@ class BoundMeasures:
         self.release()
         models: dict[Hashable, BoundModel] = {}
         facts: dict[Hashable, dict[str, str]] = {}
-        for measure in self._measures:
-            spec = measure.held_out or HeldOut()
+        for measure, lender in self._measures:
+            spec = lender.held_out or HeldOut()
             if (identity := spec.identity()) not in self._examples:
                 self._examples[identity] = _own_examples(spec)
             if identity not in models:
                 models[identity] = host.bind(spec, self._examples[identity])
                 facts[identity] = models[identity].describe()
             facts[identity][measure.label] = self._enrol(measure, models[identity], history)
+            if measure.bound and measure.every is None:
+                measure.bound.schedule = lender.schedule
         self.inferred = list(facts.values())
 
     def release(self) -> None:
         """Let go of the model. The examples are kept for the next one."""
         self.active.clear()
         self.owners.clear()
-        for measure in self._measures:
+        for measure, _ in self._measures:
             measure.bound = None
+
+    def unconfirmed(self) -> dict[str, str]:
+        """By key, what nothing has confirmed about it."""
+        return {key: doubt for each in self.active for key, doubt in each.unconfirmed.items()}
 
     def describe(self) -> str:
         width = max((len(name) for facts in self.inferred for name in facts), default=0)
@@ -82,10 +92,21 @@ class BoundMeasures:
         return bound.description
 
 
-def _own_examples(spec: HeldOut) -> Examples | None:
-    """``None`` if the host is to give them."""
-    if spec.groups is not None:
-        return {name: draw(source, spec) for name, source in spec.groups.items()}
-    if spec.data is None or (isinstance(spec.data, str) and spec.data == "train"):
-        return None
-    return {DEFAULT_GROUP: draw(spec.data, spec)}
+def announce_doubts(measures: BoundMeasures, archive: Archive, step: int, console: Console) -> None:
+    """One warning for each thing that is unconfirmed, however many values rest on it."""
+    doubts = measures.unconfirmed()
+    if doubts or archive.history.info(topics.UNCONFIRMED):
+        archive.note(step, topics.UNCONFIRMED, {"keys": list(doubts)})
+    for doubt in dict.fromkeys(doubts.values()):
+        labels = dict.fromkeys(m.label for m in measures.active if doubt in m.unconfirmed.values())
+        console.warn_once(
+            doubt,
+            f"Unconfirmed: {doubt}. The values of {', '.join(labels)} that rest on this carry a "
+            "note, and lead to no event, forecast or stop.",
+        )
+
+
+def _own_examples(spec: HeldOut) -> Examples:
+    """Those that the host isn't to give."""
+    sources = spec.groups or {DEFAULT_GROUP: spec.data}
+    return {name: draw(each, spec) for name, each in sources.items() if not is_the_loops(each)}

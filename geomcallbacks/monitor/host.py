@@ -1,5 +1,6 @@
 """What a Monitor needs from a training loop."""
 
+import inspect
 from abc import ABC
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,14 +14,16 @@ from torch import nn
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History
 from geomcallbacks.model import BoundModel, HeldOut, Ranks
-from geomcallbacks.model.bound import Setting
 from geomcallbacks.model.data.fingerprints import common_examples
 from geomcallbacks.model.data.sampling import Drawn
+from geomcallbacks.model.isolation.steps import run_step, steps_contained
 from geomcallbacks.model.names import device_of
+from geomcallbacks.model.runner import Setting, Step
 from geomcallbacks.reporting.dashboards.board import Logger
 
 Examples = Mapping[str, list[Drawn]]
 """By group."""
+_STEPS = ("training_step", "validation_step")
 OWN_DATA = "Give the measures data of their own, as in geometry_suite(HeldOut(dataset))."
 
 
@@ -42,10 +45,9 @@ class Host:
     def __init__(self, module: nn.Module) -> None:
         self.module, self.ranks, self.step = module, Ranks(), 0
 
-    def bind(self, spec: HeldOut, examples: Examples | None) -> BoundModel:
+    def bind(self, spec: HeldOut, own: Examples) -> BoundModel:
         """In float32, unless the model runs only under autocast."""
-        examples = examples or self.default_data(spec.data is not None, spec)
-        examples = common_examples(examples, spec.size, self.ranks)
+        examples = common_examples(self._completed(own, spec), spec.size, self.ranks)
         try:
             return BoundModel(self.module, spec, examples, self._setting(spec, None))
         except SetupError as error:
@@ -78,9 +80,14 @@ class Host:
         dtypes = (parameter.dtype for parameter in self.module.parameters())
         return next((each for each in dtypes if each in (torch.float16, torch.bfloat16)), None)
 
-    def doubt_about_loss(self) -> str | None:
-        """Why the loop's loss may not be the one that is inferred."""
-        return None
+    def steps(self) -> Mapping[str, Step]:
+        """The user's code that computes the loss of a batch, by name. Training's comes first."""
+        found = {name: getattr(self.module, name, None) for name in _STEPS}
+        return {name: partial(_step, step) for name, step in found.items() if _takes_batch(step)}
+
+    def stepping(self, spec: HeldOut) -> AbstractContextManager[Any]:
+        """Entered inside the isolation, to undo or prevent whatever else those steps do."""
+        return steps_contained(self.module, self.helpers(), spec.seed)
 
     def current_step(self) -> int:
         return self.step
@@ -122,9 +129,26 @@ class Host:
     def may_stop(self) -> bool:
         return True
 
+    def _completed(self, own: Examples, spec: HeldOut) -> Examples:
+        """With the groups that are of the loop's data."""
+        if spec.groups is None:
+            return own or self.default_data(spec.data is not None, spec)
+        found = dict(own)
+        for name in (name for name in spec.groups if name not in own):
+            found[name], *others = self.default_data(spec.groups[name] is not None, spec).values()
+            if others:
+                raise SetupError(f"Group {name!r} stands for several loaders. Give it one of them.")
+        return {name: found[name] for name in spec.groups}
+
     def _setting(self, spec: HeldOut, half: torch.dtype | None) -> Setting:
-        evaluating, doubt = partial(self._within, spec, half), self.doubt_about_loss()
-        return Setting(self.transfer, evaluating, doubt, self.helpers(), self.sets_default_dtype())
+        return Setting(
+            self.transfer,
+            partial(self._within, spec, half),
+            self.steps(),
+            partial(self.stepping, spec),
+            self.helpers(),
+            self.sets_default_dtype(),
+        )
 
     @contextmanager
     def _within(self, spec: HeldOut, half: torch.dtype | None) -> Iterator[None]:
@@ -132,6 +156,22 @@ class Host:
         autocast = half and torch.autocast(device_of(self.module).type, half, cache_enabled=False)
         with self.evaluating(spec), autocast or nullcontext():
             yield
+
+
+def _takes_batch(step: Any) -> bool:
+    if not callable(step) or getattr(step, "__qualname__", "").startswith("LightningModule."):
+        return False
+    return "dataloader_iter" not in inspect.signature(step).parameters
+
+
+def _step(step: Any, group_index: int, batch: Any) -> Any:
+    """As the second batch of an epoch, since steps often save pictures of the first."""
+    accepted = inspect.signature(step).parameters.values()
+    count = sum(
+        2 if each.kind is each.VAR_POSITIONAL else each.kind is not each.VAR_KEYWORD
+        for each in accepted
+    )
+    return run_step(step, *(batch, 1, group_index)[:count])
 
 
 class _Movable(ABC):  # noqa: B024

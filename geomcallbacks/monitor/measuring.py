@@ -108,7 +108,8 @@ class Measurer:
         measure, group = self._measures[index], shared.group.name
         with self._attempt(index, group):
             for name, value in measure.compute(shared):
-                self._record(measure.key(name, group), value)
+                key = measure.key(name, group)
+                self._record(key, value, measure.unconfirmed.get(key))
                 give_way()
         self._leave_gaps(measure, group, "the measure yielded no value")
 
@@ -134,7 +135,7 @@ class Measurer:
             if key not in measurement.values:
                 measurement.values[key], measurement.notes[key] = None, reason
 
-    def _record(self, key: str, value: Any) -> None:
+    def _record(self, key: str, value: Any, doubt: str | None) -> None:
         self._on_activity(key)
         try:
             if isinstance(value, Mapping):
@@ -147,6 +148,7 @@ class Measurer:
                 f"{key!r} must be one number, or a mapping of columns of numbers ({error})."
             ) from error
         measurement, note = self._outcome.measurement, getattr(value, "note", None)
+        note = "; ".join(filter(None, (doubt and f"unconfirmed: {doubt}", note)))
         measurement.values[key] = number if math.isfinite(number) else None
         if note or not math.isfinite(number):
             measurement.notes[key] = note or f"the value is {number}"

@@ -18,7 +18,7 @@ from geomcallbacks.measures.schedules import Tick
 from .archive import Archive
 from .backlog import PATIENCE, Backlog
 from .baselines import announce_changes, explain_first_values
-from .binding import BoundMeasures
+from .binding import BoundMeasures, announce_doubts
 from .host import Host
 from .measuring import Measurer
 from .phase_detector import BoundDetector, PhaseDetector
@@ -96,15 +96,15 @@ class Monitor:
         if self.measures.inferred:
             self.console.say(self.measures.describe(), once=True)
             self.archive.note(step, topics.INFERRED, {"held_out": self.measures.inferred})
+        announce_doubts(self.measures, self.archive, step, self.console)
         if declared := self.measures.declared():
             self.archive.note(step, topics.TITLES, declared)
         if host.is_training:
             changed = announce_changes(self.measures.active, self.archive, step, self.console)
             self.backlog.labels |= {measure.label for measure in changed}
         if settings:
-            produced = dict.fromkeys(self.measures.owners)
             self._detector = settings.bound = settings.bind(
-                produced, host, self.archive, self.console
+                self.measures, host, self.archive, self.console
             )
             self._publisher.foreign.update(self._detector.followed)
         self._is_strict = bool(settings and settings.strict)

@@ -24,6 +24,7 @@ from geomcallbacks.reporting.terminal import closing_table
 
 from .alerts import check_webhook
 from .archive import Archive
+from .binding import BoundMeasures
 from .goals import check_direction, check_goals, metric_names, require_measured
 from .host import Host
 from .responses import Kinds, Responder, Responses, StopRule, event_kinds
@@ -68,14 +69,12 @@ class PhaseDetector(Observer):
     stop_on: Kinds = None
     stop_groups: str | Sequence[str] = "all"
     checkpoint_on: Kinds = None
-    alert_on: Kinds = ("precursor", "acquired", "stalled")
+    alert_on: Kinds = ("degenerate", "precursor", "acquired", "stalled")
     webhook: SecretStr | str | None = None
     on_event: Callable[[Event], Any] | None = None
     dirpath: str | None = None
     strict: bool = False
 
-    is_default = False
-    """True for the suite's, which stands back if there is another."""
     _forecaster = None
 
     def check_settings(self) -> None:
@@ -122,12 +121,13 @@ class PhaseDetector(Observer):
         return self._roadmap.expected(self.events) if self._roadmap else {}
 
     def bind(
-        self, produced: Collection[str], host: Host, archive: Archive, console: Console
+        self, measures: BoundMeasures, host: Host, archive: Archive, console: Console
     ) -> "BoundDetector":
-        """Follow one run, whose measures record the keys in ``produced``."""
+        """Follow one run."""
+        produced = dict.fromkeys(measures.owners)
         behavior = dict(self.behavior) if isinstance(self.behavior, Mapping) else self.behavior
         if behavior == SCORES[0]:
-            behavior = next((name for name in SCORES if groups_of(name, produced)), None)
+            behavior = self._usual_behavior(measures)
         names = [self.signal, *(behavior.values() if isinstance(behavior, dict) else [behavior])]
         plan = self._plan(produced, behavior, host.horizon())
         if host.is_training:
@@ -136,6 +136,7 @@ class PhaseDetector(Observer):
             for doubt in check_goals(plan, self.responses.stop, archive.history):
                 console.warn_once(doubt, doubt)
             self._announce_roadmap(plan, console)
+        plan = plan.without(measures.unconfirmed())
         data = plan.as_data() | {"names": {SIGNAL: self.signal, BEHAVIOR: behavior}}
         archive.note(host.current_step(), topics.DETECTOR, data)
         url = self._webhook and self._webhook.get_secret_value()
@@ -145,6 +146,14 @@ class PhaseDetector(Observer):
         bound = BoundDetector(plan, named, produced, recorder, responder, archive.history, console)
         bound.follows_host = self.horizon == "auto"
         return bound
+
+    def _usual_behavior(self, measures: BoundMeasures) -> str | None:
+        """A target or a chance level that the user gave is an accuracy's."""
+        if self.target is None and self.chance == "auto":
+            for measure in measures.active:
+                if measure.scores_by in SCORES and not measure.name:
+                    return measure.scores_by
+        return next((name for name in SCORES if groups_of(name, measures.owners)), None)
 
     def _plan(self, produced: Collection[str], behavior: Any, last_step: int | None) -> Plan:
         wirings = wire(produced, self.signal, behavior, self.chance)

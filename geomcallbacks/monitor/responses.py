@@ -27,6 +27,11 @@ def event_kinds(argument: str, given: Kinds) -> frozenset[str]:
     return kinds
 
 
+def _with_the_deepest(kinds: frozenset[str]) -> frozenset[str]:
+    """Whoever acts on a collapse also means one that the signal doesn't show, such as NaN."""
+    return kinds | {"degenerate"} if "collapse" in kinds else kinds
+
+
 @dataclass(frozen=True)
 class StopRule:
     kinds: frozenset[str]
@@ -42,7 +47,8 @@ class StopRule:
         return named
 
     def is_met(self, events: Sequence[Event], groups: Collection[str]) -> bool:
-        reached = {event.group for event in events if event.kind in self.kinds - {"stalled"}}
+        kinds = _with_the_deepest(self.kinds) - {"stalled"}
+        reached = {event.group for event in events if event.kind in kinds}
         if "stalled" in self.kinds:
             reached |= {g for g in groups if is_stalled(e for e in events if e.group == g)}
         awaited = self.awaited(groups)
@@ -66,7 +72,9 @@ class Responses:
 
     def alerts(self, kind: str) -> bool:
         """Whoever is told of a stall is also told when it no longer stands."""
-        return kind in self.alert_on or (kind == "stall_withdrawn" and "stalled" in self.alert_on)
+        return kind in _with_the_deepest(self.alert_on) or (
+            kind == "stall_withdrawn" and "stalled" in self.alert_on
+        )
 
 
 class Responder:

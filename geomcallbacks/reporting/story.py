@@ -17,6 +17,8 @@ def headline(view: RunView) -> str:
     if not view.steps:
         return "Nothing has been measured yet"
     last, summaries = step(view.steps[-1]), list(view.summaries.values())
+    if summaries and all(each.phase == "degenerate" for each in summaries):
+        return f"The model has been degenerate since step {step(max(map(_died_at, summaries)))}"
     if tasks := [each for each in summaries if view.key(each.group, BEHAVIOR)]:
         done = [each.acquired for each in tasks if each.acquired is not None]
         if len(tasks) > 1:
@@ -38,6 +40,7 @@ def sentences(view: RunView, concerns: Sequence[Concern]) -> list[tuple[str, str
     """Topics, each with what there is to say about it."""
     said = {
         "Progress": _progress(view),
+        "Degenerate": _degenerate(view),
         "Geometry": _geometry(view),
         "Acquired": _acquired(view),
         "Not acquired": _pending(view),
@@ -59,6 +62,17 @@ def _progress(view: RunView) -> Iterator[str]:
         )
 
 
+def _died_at(summary: GroupSummary) -> int:
+    return max(event.step for event in summary.events if event.kind == "degenerate")
+
+
+def _degenerate(view: RunView) -> Iterator[str]:
+    if dead := [each for each in view.summaries.values() if each.phase == "degenerate"]:
+        last = [event for event in dead[0].events if event.kind == "degenerate"][-1]
+        where = f" in {listing(each.group for each in dead)}" if len(view.summaries) > 1 else ""
+        yield f"From {span(map(_died_at, dead))}{where}, {last.message}."
+
+
 def _geometry(view: RunView) -> Iterator[str]:
     if (signal := view.title(SIGNAL)) is None:
         return
@@ -67,7 +81,7 @@ def _geometry(view: RunView) -> Iterator[str]:
     summaries = list(view.summaries.values())
     fallen = [each for each in summaries if each.collapse is not None]
     if not fallen:
-        yield f"{signal} showed no collapse."
+        yield from _without_collapse(signal, summaries)
         return
     risen = [each.recovery for each in fallen if each.recovery is not None]
     when = span(each.collapse or 0 for each in fallen)
@@ -77,6 +91,18 @@ def _geometry(view: RunView) -> Iterator[str]:
         return
     end = f"recovered in {len(risen)} ({span(risen)})" if risen else "recovered in none"
     yield f"{signal} collapsed in {len(fallen)} of {len(summaries)} groups ({when}) and {end}."
+
+
+def _without_collapse(signal: str, summaries: Sequence[GroupSummary]) -> Iterator[str]:
+    kinds = {event.kind for each in summaries for event in each.events}
+    if kinds & {"collapse", "relapse"}:
+        yield f"{signal} collapsed after the task was acquired."
+    elif "degenerate" in kinds:
+        yield f"{signal} didn't fall before the model degenerated."
+    elif "compression" in kinds:
+        yield f"{signal} fell, but this is compression and no collapse: no cause for worry."
+    else:
+        yield f"{signal} showed no collapse."
 
 
 def _acquired(view: RunView) -> Iterator[str]:

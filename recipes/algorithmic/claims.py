@@ -13,10 +13,20 @@ _HARD = ("ADD", "MOD", "MUL")
 _CLEAR = 0.1  # of accuracy
 
 
+def _lowest(history: History, task: GroupSummary) -> tuple[float, int]:
+    """The floor with its step or, where there was no collapse, the lowest before acquisition."""
+    if task.floor is not None and task.floor_step is not None:
+        return task.floor, task.floor_step
+    steps, ranks = history.series(f"rankme/{task.group}")
+    end = steps[-1] if task.acquired is None else task.acquired
+    return min((rank, step) for step, rank in zip(steps, ranks, strict=True) if step <= end)
+
+
 def _is_top_down(history: History, task: GroupSummary) -> bool:
     """Whether the last layer is the lowest at the headline's floor."""
     keys = [key for key in history.keys() if key.startswith(f"rankme_layers/{task.group}/")]  # noqa: SIM118
-    ranks = [dict(zip(*history.series(key), strict=True))[task.floor_step or 0] for key in keys]
+    _, step = _lowest(history, task)
+    ranks = [dict(zip(*history.series(key), strict=True))[step] for key in keys]
     return ranks[-1] == min(ranks)
 
 
@@ -35,7 +45,7 @@ def describe(history: History) -> str:
     hard = [task for task in tasks if task.group.startswith(_HARD)]
     acquired = [task for task in hard if task.acquired]
     floors = {
-        family: statistics.mean(t.floor or 0 for t in hard if t.group.startswith(family))
+        family: statistics.mean(_lowest(history, t)[0] for t in hard if t.group.startswith(family))
         for family in _HARD
     }
     counts = {

@@ -14,7 +14,7 @@ from geomcallbacks import HeldOut, LinearProbe
 from geomcallbacks.functional import probe_accuracy, probe_r2
 from geomcallbacks.functional.probe import ProbeFeatures
 from geomcallbacks.functional.ridge import ridge_readout
-from geomcallbacks.measures.linear_probe import choose_rows
+from geomcallbacks.measures.probes.rows import choose_rows
 
 
 def split(load, rows):
@@ -47,7 +47,7 @@ def test_the_start_does_not_show():
 
 def test_rows_are_split_by_example_and_cover_the_commonest_classes():
     targets = torch.tensor([[0, 0, 1, 2, -100]]).repeat(20, 1)
-    choice = choose_rows(targets, first_only=False, max_classes=2, max_rows=50, seed=0)
+    choice = choose_rows(targets, HeldOut(), max_classes=2, max_rows=50)
     assert len(choice.labels) == 50 and set(choice.labels.tolist()) == {0, 1}
     assert choice.coverage == 0.75
     train, test = (set(choice.examples[m].tolist()) for m in (choice.is_train, ~choice.is_train))

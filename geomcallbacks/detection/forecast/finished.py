@@ -7,8 +7,8 @@ from functools import cached_property
 
 from geomcallbacks.history import History, Measurement
 
-from ..acquisition import AcquisitionTracker
 from ..settings import BEHAVIOR, Criterion, Router, Wiring, finite
+from ..trackers.acquisition import AcquisitionTracker
 
 Readings = dict[str, float]
 

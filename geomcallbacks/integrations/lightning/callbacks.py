@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 from lightning.pytorch import Callback
 from torch import nn
@@ -13,13 +14,14 @@ from geomcallbacks.measures import (
     event_factorization,
     function,
     layerwise_collapse,
-    linear_probe,
+    lidar,
     rankme,
     subspace_pga,
     task_accuracy,
 )
 from geomcallbacks.measures.landscape import gradient_rank, hessian_spectrum, llc
 from geomcallbacks.measures.landscape.llc_sweep import Sweep, run_sweep
+from geomcallbacks.measures.probes import knn, linear
 from geomcallbacks.measures.schedules import Every
 from geomcallbacks.model import HeldOut, Layer, Layers
 from geomcallbacks.monitor import Host, Monitor, phase_detector
@@ -39,7 +41,13 @@ class LayerwiseCollapse(BaseMeasure, layerwise_collapse.LayerwiseCollapse): ...
 class TaskAccuracy(BaseMeasure, task_accuracy.TaskAccuracy): ...
 
 
-class LinearProbe(BaseMeasure, linear_probe.LinearProbe): ...
+class LinearProbe(BaseMeasure, linear.LinearProbe): ...
+
+
+class KNNProbe(BaseMeasure, knn.KNNProbe): ...
+
+
+class LiDAR(BaseMeasure, lidar.LiDAR): ...
 
 
 class SubspacePGA(BaseMeasure, subspace_pga.SubspacePGA): ...
@@ -104,16 +112,18 @@ def geometry_suite(
     """``RankMe``, ``LayerwiseCollapse``, ``TaskAccuracy``, ``LinearProbe`` and ``PhaseDetector``.
 
     They share one forward pass. Those that need targets stay idle if the data has none.
-    A ``PhaseDetector`` that you add beside them takes the place of this one.
+    A callback that you add beside them takes the place of the one of its class. If it has no
+    ``HeldOut``, it gets the suite's data, and its schedule too unless it has one.
     ``train``, such as ``HeldOut("train")``, adds ``TrainingAccuracy`` on those examples.
     """
-    detector = PhaseDetector(strict=strict)
-    detector.is_default = True
-    return [
+    suite: list[Any] = [
         RankMe(held_out, every=every, strict=strict, layer=layer, dirpath=dirpath),
         LayerwiseCollapse(held_out, every=every, strict=strict, layers=layers),
         TaskAccuracy(held_out, every=every, strict=strict, required=False),
         LinearProbe(held_out, every=every, strict=strict, layers=layers, required=False),
         *([TrainingAccuracy(train, every=every, strict=strict)] if train else []),
-        detector,
+        PhaseDetector(strict=strict),
     ]
+    for callback in suite:
+        callback.is_default = True
+    return suite

@@ -4,16 +4,18 @@ import math
 import os
 import posixpath
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 
 from geomcallbacks.checks import is_a
 from geomcallbacks.detection.phases import describe_phases, events_by_group
 from geomcallbacks.history import History, topics
 from geomcallbacks.model import HeldOut, Ranks
+from geomcallbacks.model.isolation.steps import attributes_set, ignore, steps_contained
 from geomcallbacks.model.sharding import unsupported
 from geomcallbacks.monitor.host import Examples, Host
 from geomcallbacks.reporting.dashboards.board import Logger
@@ -86,12 +88,26 @@ class TrainerHost(Host):
         trainer, stage = self.trainer, self.trainer.state.stage
         for part in self.module.modules():
             if hasattr(type(part), "log_dict"):  # isolation removes these again
-                vars(part).update(log=_ignore, log_dict=_ignore)
+                vars(part).update(log=ignore, log_dict=ignore)
         try:
             trainer.validating = True
             yield
         finally:
             trainer.state.stage = stage
+
+    @contextmanager
+    def stepping(self, spec: HeldOut) -> Iterator[None]:
+        trainer = self.trainer
+        wrappers = self.module.optimizers() if trainer.optimizers else []  # type: ignore[operator]
+        steppers = [*trainer.optimizers, *(wrappers if isinstance(wrappers, list) else [wrappers])]
+        steppers += [config.scheduler for config in trainer.lr_scheduler_configs]
+        with ExitStack() as stack:
+            stack.enter_context(steps_contained(self.module, self.helpers(), spec.seed, steppers))
+            for name in ("loggers", "should_stop"):
+                stack.callback(setattr, trainer, name, getattr(trainer, name))
+            trainer.loggers = [DummyLogger() for _ in trainer.loggers]
+            stack.enter_context(attributes_set(trainer, save_checkpoint=ignore))
+            yield
 
     def helpers(self) -> list[Any]:
         return [] if (datamodule := self.trainer.datamodule) is None else [datamodule]
@@ -218,7 +234,3 @@ def require_supported(strategy: Any) -> None:
 
 def autocast_dtype(precision: str) -> torch.dtype | None:
     return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(precision)
-
-
-def _ignore(*_: Any, **__: Any) -> None:
-    pass

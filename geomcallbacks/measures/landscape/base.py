@@ -11,15 +11,18 @@ from geomcallbacks.model.derivatives.parameters import (
     select_parameters,
     unparametrised,
 )
+from geomcallbacks.model.losses import LossSource
 from geomcallbacks.model.names import uncompiled
 
 from ..base import BaseMeasure
 from ..schedules import LogSpaced
 
 GIB = 2**30
+_ASSUMED = "the loss is assumed to be {}; if it isn't, give HeldOut(loss=lambda module, batch: ...)"
 _NO_LOSS = (
     "There is no loss to differentiate: the data has no targets and the output has no loss. Write "
-    "HeldOut(targets=lambda batch: ...) or HeldOut(loss=lambda module, batch: ...)."
+    "HeldOut(targets=lambda batch: ...) or HeldOut(loss=lambda module, batch: ...), or "
+    "HeldOut(loss='training_step')."
 )
 
 
@@ -39,13 +42,16 @@ class LandscapeMeasure(BaseMeasure):
     def why_not(self, group: Group) -> str | None:
         if group.loss is None:
             return _NO_LOSS
-        return group.misfit if group.loss.is_guessed else None
+        return group.misfit if group.loss is LossSource.CRITERION else None
 
     def prepare(self) -> str:
         module = self.model.module
         self._chosen = select_parameters(module, self.parameters, self.model.spec.model)
         size, total = self.size, sum(parameter.numel() for parameter in module.parameters())
         return f"{'all' if size == total else f'{size:,} of'} {total:,} weights"
+
+    def doubt_about(self, metric: str, group: Group) -> str | None:
+        return group.loss_doubt or (None if group.objective.own_loss else group.forward_doubt)
 
     def definition(self) -> dict[str, Any]:
         names = sorted({uncompiled(unparametrised(name)) for name in self.weight_names})
@@ -65,5 +71,7 @@ class LandscapeMeasure(BaseMeasure):
 def with_caveats(value: float, group: Group, *notes: str | None) -> Estimate:
     """A value with what is doubtful about the group's loss."""
     coupled = "the loss couples examples, so it is that of these fixed micro-batches"
+    is_assumed = group.has_assumed_loss and not group.loss_doubt
+    assumed = _ASSUMED.format(group.objective.describe()["loss"]) if is_assumed else None
     own = getattr(value, "note", None)
-    return Estimate(value, own, *notes, group.doubt, coupled if group.coupled else None)
+    return Estimate(value, own, *notes, assumed, coupled if group.coupled else None)

@@ -2,23 +2,32 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 
 from torch import nn
 
 from geomcallbacks.errors import SetupError, near_matches
 
 from ..names import Layer, Layers, as_list, label_of, matching, named_modules, relative
-from .tracing import INPUT_SUFFIX, OUTPUT, Site, Trace, is_weighted
+from .tracing import INPUT_SUFFIX, OUTPUT, Site, is_weighted
 
 
 class LayerIndex:
     """The sites of one traced model."""
 
-    def __init__(self, model: nn.Module, trace: Trace, *, path: str | None, labelled: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        sites: Mapping[str, Site],
+        last_leaf: nn.Module | None,
+        *,
+        path: str | None,
+        has_task: bool,
+    ) -> None:
         self._modules = named_modules(model)
-        self._trace = trace
+        self._sites, self._last_leaf = sites, last_leaf
         self._path = path
-        self._labelled = labelled
+        self._has_task = has_task
 
     def select(self, layers: Layers | None = None) -> list[Site]:
         """The sites that ``layers`` names, in the order in which they run."""
@@ -27,14 +36,17 @@ class LayerIndex:
         if not (wanted := as_list(layers)):
             raise SetupError("layers is empty. Name some, or leave it out to get the defaults.")
         names = {name for layer in wanted for name in self._matches(layer)}
-        return [site for name, site in self._trace.sites.items() if name in names]
+        return [site for name, site in self._sites.items() if name in names]
 
     def headline(self, layer: Layer | None = None) -> Site:
         """The last of the selected sites."""
         return self.select(layer)[-1]
 
+    def output(self) -> Site | None:
+        return self._sites.get(OUTPUT)
+
     def _matches(self, layer: Layer) -> list[str]:
-        sites, label = self._trace.sites, label_of(layer)
+        sites, label = self._sites, label_of(layer)
         found = self._named(layer) or self._named(relative(layer, self._path) or OUTPUT)
         if not found:
             names = [name for name, site in sites.items() if not site.is_input]
@@ -51,18 +63,18 @@ class LayerIndex:
     def _named(self, pattern: Layer) -> list[str]:
         if isinstance(pattern, type):
             return matching(pattern, self._modules)
-        if pattern in self._trace.sites:
+        if pattern in self._sites:
             return [pattern]
         suffix = INPUT_SUFFIX if pattern.endswith(INPUT_SUFFIX) else ""
         found = [name for name in matching(pattern.removesuffix(suffix), self._modules) if name]
         # "blocks.*" means the blocks, not everything inside them as well.
-        running = [name for name in found if name + suffix in self._trace.sites]
+        running = [name for name in found if name + suffix in self._sites]
         return [name + suffix for name in _outermost(running) or found]
 
     def _repeated_blocks(self) -> list[Site]:
         composite = {
             name: site.module
-            for name, site in self._trace.sites.items()
+            for name, site in self._sites.items()
             if site.module is not None and not site.is_input and _is_composite(site.module)
         }
         # Siblings of one class whose names differ only in a number: h.0 and h.1, block1 and block2.
@@ -78,18 +90,18 @@ class LayerIndex:
         )
         if len(blocks) > 1 and self._is_head(composite[blocks[-1]]):
             blocks.pop()
-        return [self._trace.sites[name] for name in blocks]
+        return [self._sites[name] for name in blocks]
 
     def _is_head(self, block: nn.Module) -> bool:
         return (
             isinstance(block, nn.Sequential)
             and isinstance(block[-1], nn.Linear)
-            and block[-1] is self._trace.last_leaf
+            and block[-1] is self._last_leaf
         )
 
     def _plain_stack(self) -> list[Site]:
         """What each layer after the first receives: hidden states, after their activation."""
-        sites = self._trace.sites
+        sites = self._sites
         weighted = {
             name: site.module
             for name, site in sites.items()
@@ -101,7 +113,7 @@ class LayerIndex:
         hidden = hidden if embeds else hidden[1:]
         last = weighted[names[-1]] if names else None
         has_head = not isinstance(last, nn.RNNBase) and (
-            last is self._trace.last_leaf or (self._labelled and self._path is None)
+            last is self._last_leaf or (self._has_task and self._path is None)
         )
         if not (hidden and has_head) and OUTPUT in sites:
             hidden.append(sites[OUTPUT])

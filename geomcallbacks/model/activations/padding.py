@@ -1,20 +1,34 @@
 """Which positions of a sequence are real, from whatever tells the model so."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..data.batches import fields_of
+from ..data.batches import Leaf, fields_of
+from ..data.layout import growing_axis
 from ..huggingface import pretrained_models
+from .tracing import POOL_IT, Site, Trace
+
+Masks = dict[Hashable, Tensor]
+"""``(examples, positions)``, true at real tokens. By where each was seen, the latest last."""
+_NAMED = Leaf(("attention_mask",))
 
 
 class PaddingWatch:
-    """Collects masks from the batch and from the calls that the model makes with it."""
+    """Collects masks from the batch and from the calls that the model makes with it.
+
+    Attributes:
+        in_batch: By the part of the batch that it reads, a function that gives a mask.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         pretrained = pretrained_models(model)
+        self.in_batch: dict[Leaf, Callable[[Any], Tensor]] = {}
+        self._time_first: set[Hashable] = set()
         self._readers: list[tuple[nn.Module, Callable[..., Tensor | None]]] = [
             (module, _attention_mask) for module in pretrained
         ]
@@ -27,24 +41,74 @@ class PaddingWatch:
                 self._readers.append((module, _key_padding_mask))
 
     @contextmanager
-    def masks(self, batch: Any) -> Iterator[list[Tensor]]:
-        """A list of ``(examples, positions)`` masks that grows as the model runs."""
-        masks: list[Tensor] = []
+    def masks(self, batch: Any) -> Iterator[Masks]:
+        """They grow in number as the model runs."""
+        masks: Masks = {}
+        calls: Counter[int] = Counter()
 
-        def keep(mask: Tensor | None) -> None:
+        def keep(key: Hashable, mask: Tensor | None) -> None:
             if mask is not None and mask.ndim == 2:
-                masks.append(mask)
+                masks[key] = mask.T if key in self._time_first else mask
 
-        keep(_attention_mask(None, (), fields_of(batch) or {}))
+        def on_call(index: int, *call: Any) -> None:
+            calls[index] += 1
+            keep((index, calls[index]), self._readers[index][1](*call))
+
+        for leaf, read in self.in_batch.items():
+            with suppress(LookupError):  # it is of another group
+                keep(leaf, read(batch))
+        keep(_NAMED, _attention_mask(None, (), fields_of(batch) or {}))
         with ExitStack() as stack:
-            for module, read in self._readers:
-                if read is not _padding_index or not masks:
-                    stack.enter_context(
-                        module.register_forward_pre_hook(
-                            lambda *call, read=read: keep(read(*call)), with_kwargs=True
-                        )
-                    )
+            for index, (module, reader) in enumerate(self._readers):
+                if reader is not _padding_index or _NAMED not in masks:
+                    hook = partial(on_call, index)
+                    stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             yield masks
+
+    def settle(self, trace: Trace, masks: Masks, larger: Masks, count: int) -> None:
+        """From a rehearsal's masks and those with one more example, find each site's own."""
+        owners = {key: _owner(key, mask, trace) for key, mask in masks.items()}
+        for key, mask in masks.items():
+            axis = growing_axis(mask.shape, larger[key].shape, count) if key in larger else None
+            if axis == 1 or (axis is None and len(mask) != count):
+                self._time_first ^= {key}
+                masks[key] = mask.T
+        padded = {key for key, mask in masks.items() if not mask.all()}
+        for site in trace.sites.values():
+            stream = site.origin.stream
+            site.foreign_masks = frozenset(
+                key
+                for key, owner in owners.items()
+                if (stream and not stream & owner if owner else key not in padded)
+            )
+            own = own_masks(site, masks)
+            is_sequence = site.positions and len(site.shape) == 3 and site.positions > 1
+            needs_mask = is_sequence and padded & own.keys()
+            if needs_mask and fitting_mask(site, own, (count, site.positions or 0)) is None:
+                site.doubt = f"the padding can't be located in layer {site.name!r}. {POOL_IT}"
+
+
+def own_masks(site: Site, masks: Masks) -> Masks:
+    return {key: mask for key, mask in masks.items() if key not in site.foreign_masks}
+
+
+def fitting_mask(site: Site, masks: Mapping[Any, Tensor], shape: tuple[int, ...]) -> Tensor | None:
+    """The latest that has this shape, or has it with the tokens that the model adds."""
+    for added in dict.fromkeys([(0, 0), site.origin.added]):
+        for mask in reversed(list(masks.values())):
+            if (len(mask), mask.shape[1] + sum(added)) == shape:
+                return nn.functional.pad(mask, added, value=True)
+    return None
+
+
+def _owner(key: Hashable, mask: Tensor, trace: Trace) -> frozenset[Leaf]:
+    """The sequence that a mask is made from, or else the first that it acts on."""
+    leaves = frozenset({key}) if isinstance(key, Leaf) else trace.flow.leaves(mask)
+    origins = [site.origin for site in trace.sites.values() if site.origin.stream]
+    if not leaves or any(leaves & origin.stream for origin in origins):
+        return leaves
+    affected = [origin for origin in origins if leaves <= origin.leaves] or origins
+    return affected[0].stream if affected else leaves
 
 
 def _attention_mask(_: Any, __: Any, kwargs: Any) -> Tensor | None:

@@ -2,15 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from geomcallbacks.errors import SetupError
 
+from ..data.batches import segments_of
+from ..data.layout import Fold, nodes_mask
 from ..data.targets import IGNORE
 from ..objective import MicroBatch
+from .padding import Masks, fitting_mask
 from .tracing import Site
 
 Pool = str | Callable[..., Any]
@@ -23,34 +29,38 @@ class Activation:
     site: Site
     tensor: Tensor
     batch: MicroBatch
-    masks: list[Tensor]
-    """The ``(examples, positions)`` masks of real tokens seen so far, latest last."""
+    masks: Masks
+    """Those of this site's sequence that were seen so far."""
+    packed: PackedSequence | None = None
 
-    @property
+    @cached_property
     def states(self) -> Tensor:
         """``(examples, positions, features)``."""
-        tensor = self.tensor
-        if tensor.ndim <= 2:
-            return tensor.reshape(len(tensor), 1, -1)
-        if self.site.channels_first:
-            return tensor.flatten(2).transpose(1, 2)
-        return tensor.transpose(0, 1) if self.site.time_first else tensor.flatten(1, -2)
+        batch = self.batch
+        if self.packed is None:
+            return self.site.layout.states(self.tensor, batch.examples, segments_of(batch.data))
+        states = pad_packed_sequence(self.packed, batch_first=True)[0].detach()
+        widths = [each.shape[1] for each in (batch.targets, batch.labels) if each is not None]
+        return pad(states, (0, 0, 0, max([states.shape[1], *widths]) - states.shape[1]))
 
     def rows(self, pool: Pool) -> Tensor:
         """A ``(rows, features)`` copy, safe from in-place operations further on."""
         if callable(pool):
             return self._pooled_by(pool)
         states = self.states
-        if self.tensor.ndim <= 2:
-            return states[:, 0].clone()
+        if self.site.positions is None:
+            return states.flatten(0, 1).clone()
+        if pool in ("answer", "prompt") and not self.site.follows_output:
+            pool = "mean"  # the targets' positions aren't an encoder's
         if pool in ("answer", "prompt"):
             scored = self._scored(pool)
             if pool == "prompt":
                 scored = scored & (scored.cumsum(1) == 1)
             return states[scored.nonzero(as_tuple=True)]
-        if pool == "tokens" and not self.masks:
+        real = self.real_positions()
+        if pool == "tokens" and real is None:
             return states.flatten(0, 1).clone()
-        real = self._real_positions()
+        real = states.new_ones(states.shape[:2], dtype=torch.bool) if real is None else real
         if pool == "tokens":
             return states[real]
         if pool == "mean":
@@ -71,12 +81,20 @@ class Activation:
             )
         return rows.clone()  # a view would keep every token's activations alive
 
-    def _real_positions(self) -> Tensor:
-        shape = self.states.shape[:2]
-        for mask in reversed(self.masks):
-            if mask.shape == shape:
-                return mask.to(self.tensor.device)
-        return torch.ones(shape, dtype=torch.bool, device=self.tensor.device)
+    def real_positions(self) -> Tensor | None:
+        """``(examples, positions)``, or ``None`` if nothing says that there is padding."""
+        batch, shape, device = self.batch, self.states.shape[:2], self.tensor.device
+        if self.packed is not None:
+            lengths = pad_packed_sequence(self.packed)[1]
+            return (torch.arange(shape[1]) < lengths[:, None]).to(device)
+        segments = segments_of(batch.data)
+        if self.site.layout.fold is Fold.BY_SEGMENT and segments is not None:
+            return nodes_mask(segments, batch.examples)
+        mask = fitting_mask(self.site, self.masks, shape)
+        is_decoder = self.site.foreign_masks and self.site.follows_output
+        if mask is None and is_decoder and batch.scored is not None and batch.scored.shape == shape:
+            mask = batch.scored.flip(1).cumsum(1).flip(1) > 0  # up to the last target
+        return None if mask is None else mask.to(device)
 
     def _scored(self, pool: str) -> Tensor:
         targets = self.batch.targets
@@ -88,28 +106,22 @@ class Activation:
         return (targets != IGNORE).cpu() if self.batch.scored is None else self.batch.scored
 
 
-def count_positions(site: Site) -> int:
-    """How many tokens or pixels per example the site had in the rehearsal."""
-    if len(site.shape) <= 2:
-        return 1
-    if site.time_first:
-        return site.shape[0]
-    return torch.Size(site.shape[2:] if site.channels_first else site.shape[1:-1]).numel()
-
-
 def lines_up(site: Site, targets: Tensor) -> bool:
+    """Whether the site has a row for each target, after pooling if there is one an example."""
     examples, positions = targets.shape[:2]
+    if site.positions is None:
+        return positions == 1 and site.shape[site.layout.examples] == examples
+    is_ragged = site.is_packed or site.layout.fold is Fold.BY_SEGMENT
+    return positions == 1 or (site.follows_output and (is_ragged or positions == site.positions))
+
+
+def choose_pool(site: Site, targets: Tensor | None, causal: bool) -> str:
+    """What ``pool="auto"`` means for a site, given the rehearsed micro-batch's targets."""
     if len(site.shape) <= 2:
-        return site.shape[0] == examples * positions
-    return site.shape[int(site.time_first)] == examples and positions in (1, count_positions(site))
-
-
-def choose_pool(site: Site, batch: MicroBatch, causal: bool) -> str:
-    """What ``pool="auto"`` means for a site, given the rehearsed micro-batch."""
-    if site.channels_first or len(site.shape) != 3:
+        return "tokens"
+    if site.layout.features != -1 or len(site.shape) != 3 or not site.follows_output:
         return "mean"
     if causal:
         return "last"
-    targets = batch.targets
-    per_token = targets is not None and targets.shape[1:] == (count_positions(site),)
+    per_token = targets is not None and targets.shape[1:] == (site.positions,)
     return "answer" if per_token else "mean"

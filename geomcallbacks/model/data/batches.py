@@ -2,33 +2,62 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from geomcallbacks.checks import is_a
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """The place of a tensor in a batch, or in a model's output."""
+
+    path: tuple[Any, ...]
+
+    def __call__(self, value: Any) -> Any:
+        for key in self.path:
+            value = (fields_of(value) or value)[key]
+        return value
+
+    def __str__(self) -> str:
+        return "".join(f"[{key!r}]" for key in self.path)
 
 
 def fields_of(batch: Any) -> Mapping[str, Any] | None:
-    """The named parts of a mapping or dataclass, else ``None``."""
+    """The named parts of a mapping, dataclass, graph or plain object, else ``None``."""
     if isinstance(batch, Mapping):
         return batch
     if dataclasses.is_dataclass(batch):
         return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-    return None
+    if is_graph(batch):
+        return batch.to_dict()
+    if isinstance(batch, Iterable | nn.Module) or hasattr(batch, "__getitem__"):
+        return None
+    attributes = getattr(batch, "__dict__", {})
+    return attributes if any(isinstance(each, Tensor) for each in attributes.values()) else None
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def is_graph(batch: Any) -> bool:
+    """Of PyTorch Geometric."""
+    return is_a(batch, "BaseData")
+
+
+def leaves_of(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Leaf, Tensor]]:
     """Every tensor with at least one axis, in order."""
     if isinstance(value, Tensor):
         if value.ndim:
-            yield value
-    elif (fields := fields_of(value)) is not None:
-        yield from tensors_in(list(fields.values()))
-    elif isinstance(value, list | tuple):
-        for part in value:
-            yield from tensors_in(part)
+            yield Leaf(path), value
+    elif (fields := fields_of(value)) is not None or isinstance(value, list | tuple):
+        for key, part in enumerate(value) if fields is None else fields.items():
+            yield from leaves_of(part, (*path, key))
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return (tensor for _, tensor in leaves_of(value))
 
 
 def first_tensor(value: Any) -> Tensor | None:
@@ -36,27 +65,61 @@ def first_tensor(value: Any) -> Tensor | None:
 
 
 def count_examples(batch: Any) -> int:
+    if is_graph(batch):
+        return getattr(batch, "num_graphs", 1)
     tensor = first_tensor(batch)
     return len(batch if tensor is None else tensor)
 
 
-def take(batch: Any, indices: list[int], count: int) -> Any:
-    """A copy of some of a batch's ``count`` examples. Parts of another length are kept whole."""
-    if isinstance(batch, Tensor | np.ndarray):
-        if batch.ndim and len(batch) == count:
-            batch = batch[indices]
-        return batch.detach() if isinstance(batch, Tensor) else batch
-    if (fields := fields_of(batch)) is not None:
-        parts = {name: take(part, indices, count) for name, part in fields.items()}
-        if isinstance(batch, dict | Mapping):
-            return parts if type(batch) is dict else _refilled(batch, parts)
+def segments_of(batch: Any) -> Tensor | None:
+    """The graph of each node, in a batch of graphs."""
+    for part in batch if isinstance(batch, list | tuple) else [batch]:
+        if is_graph(part) and isinstance(found := part.to_dict().get("batch"), Tensor):
+            return found
+    return None
+
+
+def take(batch: Any, indices: list[int], count: int, axes: Mapping[Leaf, int] | None = None) -> Any:
+    """A copy of some of a batch's ``count`` examples. Parts of another length are kept whole.
+
+    Args:
+        axes: The examples' axis, of the tensors where it isn't the first.
+    """
+
+    def part_of(value: Any, *path: Any) -> Any:
+        if isinstance(value, Tensor | np.ndarray):
+            axis = (axes or {}).get(Leaf(path), 0)
+            if value.ndim and value.shape[axis] == count:
+                rows: Any = (*[slice(None)] * axis, indices)
+                value = value[rows]
+            return value.detach() if isinstance(value, Tensor) else value
+        if is_graph(value):
+            graphs = value.index_select(indices) if hasattr(value, "index_select") else None
+            return value.clone() if graphs is None else _as_graph_batch(value, graphs)
+        if (fields := fields_of(value)) is not None:
+            return _rebuilt(value, {key: part_of(each, *path, key) for key, each in fields.items()})
+        if isinstance(value, list | tuple):
+            if len(value) == count and first_tensor(value) is None:  # such as each example's text
+                return [value[index] for index in indices]
+            items = [part_of(each, *path, key) for key, each in enumerate(value)]
+            return value._make(items) if hasattr(value, "_make") else type(value)(items)
+        return value
+
+    return part_of(batch)
+
+
+def _as_graph_batch(like: Any, graphs: list[Any]) -> Any:
+    plain: Any = next(kind for kind in type(like).__mro__ if kind.__name__ == "Batch")
+    return plain.from_data_list(graphs)
+
+
+def _rebuilt(batch: Any, parts: dict[str, Any]) -> Any:
+    if isinstance(batch, Mapping):
+        return parts if type(batch) is dict else _refilled(batch, parts)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         return dataclasses.replace(batch, **parts)
-    if isinstance(batch, list | tuple):
-        if len(batch) == count and first_tensor(batch) is None:  # such as each example's text
-            return [batch[index] for index in indices]
-        items = [take(part, indices, count) for part in batch]
-        return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
-    return batch
+    vars(rebuilt := copy.copy(batch)).update(parts)
+    return rebuilt
 
 
 def _refilled(mapping: Any, parts: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..ranks import Ranks
-from .batches import fields_of, take
+from .batches import fields_of
 from .sampling import Drawn
 
 _MOST_COLUMNS = 4096
@@ -63,7 +63,7 @@ def _rows(drawn: Sequence[Drawn], wanted: set[int]) -> Iterator[Drawn]:
         if len(rows) == batch.examples:
             yield batch
         elif rows:
-            yield Drawn(take(batch.data, rows, batch.examples), len(rows))
+            yield batch.take(rows)
 
 
 def _marks(drawn: Sequence[Drawn]) -> list[float]:
@@ -92,8 +92,6 @@ def _columns(part: Any, count: int) -> Iterator[Tensor]:
             yield torch.tensor([zlib.crc32(ascii(text).encode()) / 2**32 for text in part])
         for each in part:
             yield from _columns(each, count)
-    elif callable(getattr(part, "to_dict", None)):  # such as a batch of graphs
-        yield from _columns(part.to_dict(), count)
 
 
 def _weights(count: int) -> Tensor:

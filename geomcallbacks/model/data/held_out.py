@@ -28,12 +28,16 @@ class HeldOut:
         model: The path of a submodule, such as ``"student.backbone"``. It is what ``forward`` and
             ``loss`` receive, and layer names start from it.
         forward: ``forward(module, batch)`` runs the model.
-        loss: ``loss(module, batch)`` returns a mean or ``(sum, count)``. ``"validation_step"``
-            uses what that method returns.
-        targets: ``targets(batch)`` returns classes (-100 is ignored) or real values. ``False``
-            means that there are none.
-        shift: Whether position t predicts the target at t + 1. ``"auto"`` shifts only the
-            ``labels`` of a Hugging Face causal language model.
+        loss: ``loss(module, batch)`` returns a mean or ``(sum, count)``. ``"training_step"`` and
+            ``"validation_step"`` use what that method returns.
+        targets: ``targets(batch)`` returns classes (-100 is ignored), labels or real values.
+            ``False`` means that there are none.
+        labels: ``labels(batch)`` returns classes or values for probes alone, as in
+            self-supervised learning. They change nothing else.
+        training: Run the model in training mode and with gradients, as forces and detection
+            losses need. Dropout and batch norm layers stay in eval mode.
+        shift: Whether position t predicts the target at t + 1. ``"auto"`` does as the model's
+            own loss does.
         pool: How a sequence becomes rows: its ``"last"`` or ``"first"`` real token, the
             ``"mean"``, all ``"tokens"``, the ``"answer"`` (positions with a target), the end of
             the ``"prompt"`` (the first such position), or ``pool(output, batch)``.
@@ -48,8 +52,10 @@ class HeldOut:
     collate_fn: Callable[..., Any] | None = None
     model: str | None = None
     forward: Callable[..., Any] | None = None
-    loss: Literal["validation_step"] | Callable[..., Any] | None = None
+    loss: Literal["training_step", "validation_step"] | Callable[..., Any] | None = None
     targets: Literal[False] | Callable[..., Any] | None = None
+    labels: Callable[..., Any] | None = None
+    training: bool = False
     shift: Literal["auto"] | bool = "auto"
     pool: PoolName | Callable[..., Any] = "auto"
     seed: int = 0
@@ -73,7 +79,9 @@ class HeldOut:
         require("HeldOut's shift", self.shift, is_known, "'auto', True or False")
         self._require_function_or("collate_fn", None)
         self._require_function_or("forward", None)
-        self._require_function_or("loss", None, "validation_step")
+        self._require_function_or("loss", None, "training_step", "validation_step")
+        self._require_function_or("labels", None)
+        require("HeldOut's training", self.training, isinstance(self.training, bool), "a bool")
         self._require_function_or("targets", None, False)
         self._require_function_or("pool", *get_args(PoolName))
 
@@ -86,6 +94,11 @@ class HeldOut:
         holds = callable(value) or (isinstance(value, str | bool | None) and value in choices)
         expected = f"a function or one of {', '.join(map(repr, choices))}"
         require(f"HeldOut's {field}", value, holds, expected)
+
+
+def is_the_loops(data: Any) -> bool:
+    """Whether it stands for the training loop's validation or training data."""
+    return data is None or (isinstance(data, str) and data == "train")
 
 
 def _identity(value: object) -> Hashable:

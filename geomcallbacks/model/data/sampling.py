@@ -2,8 +2,9 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,24 +24,43 @@ from geomcallbacks.errors import SetupError
 from geomcallbacks.interrupts import give_way
 
 from ..isolation.datasets import undisturbed
-from .batches import count_examples, fields_of, first_tensor, from_numpy, take
+from .batches import Leaf, count_examples, fields_of, first_tensor, from_numpy, leaves_of, take
 from .held_out import HeldOut
+from .layout import growing_axis
 from .workers import in_a_worker
 
 _DEFAULT_BATCH_SIZE = 32
+_MOST_PARTS = 4  # of a batch, that are alike
 _LONGEST_SAMPLER = 1_000_000  # samplers can be endless
 
 
 @dataclass(frozen=True)
 class Drawn:
-    """A collated micro-batch, as it is kept between measurements."""
+    """A collated micro-batch, as it is kept between measurements.
+
+    Attributes:
+        axes: The examples' axis, of the tensors where it isn't the first.
+        larger: In a group's first, what the user's collator makes of it with one more example.
+    """
 
     data: Any
     examples: int
+    axes: Mapping[Leaf, int] = field(default_factory=dict)
+    larger: Any = None
+
+    def take(self, rows: Sequence[int]) -> "Drawn":
+        return Drawn(take(self.data, list(rows), self.examples, self.axes), len(rows), self.axes)
+
+    def with_first_again(self) -> "Drawn":
+        if self.larger is None:
+            return self.take([*range(self.examples), 0])
+        return Drawn(self.larger, self.examples + 1, self.axes)
 
 
 def draw(source: Any, spec: HeldOut) -> list[Drawn]:
     """Up to ``spec.size`` examples of a batch, dataset or loader, the same on every call."""
+    if _holds_examples(source):
+        source = DataLoader(source, _DEFAULT_BATCH_SIZE)
     if _is_batch(source, spec):
         return list(_from_batch(from_numpy(source), spec))
     with undisturbed(*_parts_of(source), spec.collate_fn, seed=spec.seed):
@@ -70,6 +90,14 @@ def _parts_of(source: Any) -> list[Any]:
     # An iterator that is handed to HeldOut is ours to use up.
     is_ours = isinstance(source, Iterator) and not isinstance(source, IterableDataset)
     return [] if is_ours else [source]
+
+
+def _holds_examples(source: Any) -> bool:
+    """A list of tensors of one kind is no ``[inputs, targets]``, nor a few views."""
+    if not isinstance(source, list) or len(source) <= _MOST_PARTS:
+        return False
+    are_arrays = all(isinstance(each, Tensor | np.ndarray) for each in source)
+    return are_arrays and len({(each.dtype, each.shape) for each in source}) == 1
 
 
 def _is_batch(source: Any, spec: HeldOut) -> bool:
@@ -156,9 +184,29 @@ def _read(
     else:
         fetch = getattr(dataset, "__getitems__", None)
         chunks = (fetch(each) if fetch else [dataset[index] for index in each] for each in plan)
+    drawn, spare = [], None
     for number, chunk in enumerate(chunks):
         give_way()
-        yield Drawn(collate(chunk), len(chunk if plan is None else plan[number]))
+        if not number and collate is not default_collate and isinstance(chunk, list):
+            with suppress(Exception):
+                spare = [*copy.deepcopy(chunk), copy.deepcopy(chunk[0])]  # it may be modified
+        drawn.append(Drawn(collate(chunk), len(chunk if plan is None else plan[number])))
+    yield from drawn if spare is None else _with_axes(drawn, collate, spare)
+
+
+def _with_axes(drawn: list[Drawn], collate: Callable[..., Any], more: list[Any]) -> list[Drawn]:
+    """One more example shows where a collator puts them. It comes last, as it may draw numbers."""
+    try:
+        larger = collate(more)
+    except Exception:
+        return drawn
+    first, grown = drawn[0], dict(leaves_of(larger))
+    axes = {
+        leaf: axis
+        for leaf, tensor in leaves_of(first.data)
+        if leaf in grown and (axis := growing_axis(tensor.shape, grown[leaf].shape, first.examples))
+    }
+    return [replace(each, axes=axes, larger=None if n else larger) for n, each in enumerate(drawn)]
 
 
 def _index_batches(loader: DataLoader[Any], spec: HeldOut) -> Iterator[list[Any]]:

@@ -71,7 +71,7 @@ class ChainLosses:
 
         def total(parts: list[Tensor]) -> Tensor:
             self._fill_slots(parts)
-            return landscape.model.objective.loss(batch).total
+            return batch.loss().total
 
         parts = landscape.parts(weights)
         try:
@@ -92,7 +92,7 @@ class ChainLosses:
         landscape = self._landscape
         indices = range(len(landscape.examples))
         with torch.no_grad():
-            if landscape.model.objective.has_own_loss:
+            if landscape.objective.own_loss:
                 total = float(sum(landscape.loss(index).weight for index in indices))
             else:
                 total = float(sum(landscape.batch(index).weight for index in indices))

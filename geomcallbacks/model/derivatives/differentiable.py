@@ -28,7 +28,8 @@ def widen_batch(batch: MicroBatch, least: torch.dtype, device: torch.device) -> 
         )
 
     targets = None if batch.targets is None else widened(batch.targets, least).to(device)
-    return dataclasses.replace(batch, data=convert(batch.data), targets=targets)
+    exact = None if batch.exact is None else widened(batch.exact, least).to(device)
+    return dataclasses.replace(batch, data=convert(batch.data), targets=targets, exact=exact)
 
 
 def widen_and_freeze(model: nn.Module, originals: set[int], least: torch.dtype) -> None:

@@ -52,7 +52,7 @@ class Landscape:
     def __init__(
         self, model: BoundModel, group: str, leaves: list[nn.Parameter], least: torch.dtype
     ) -> None:
-        self.model, self.leaves = model, leaves
+        self.model, self.leaves, self.objective = model, leaves, model.groups[group].objective
         self._sizes = [leaf.numel() for leaf in leaves]
         self.size, self.device = sum(self._sizes), leaves[0].device
         self.dtype = max((leaf.dtype for leaf in leaves), key=lambda dtype: dtype.itemsize)
@@ -63,7 +63,7 @@ class Landscape:
         self._empty: dict[tuple[int, tuple[int, ...] | None], bool] = {}
         room = _CACHED_BATCH_BYTES
         for batch in model.micro_batches(group):
-            place = (batch.first, batch.group_index, batch.index)
+            place = (batch.first, batch.group_index, batch.index, batch.objective)
             self._handles.append(MicroBatch(None, batch.examples, None, *place))
             room -= sum(tensor.nbytes for tensor in tensors_in(batch.data))
             if room > 0:
@@ -109,7 +109,7 @@ class Landscape:
         torch.clear_autocast_cache()  # a model's own autocast block would reuse earlier weights
         seed = self.model.spec.seed + batch.first + (rows[0] if rows else 0)
         with private_randomness(seed, self.model.generators, [self.device]):
-            loss = self.model.objective.loss(batch)
+            loss = batch.loss()
         if (index, rows) not in self._empty:
             self._empty[index, rows] = bool(loss.weight == 0)
         if self._empty[index, rows]:  # a mean over nothing can have NaN for a gradient

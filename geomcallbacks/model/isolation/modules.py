@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from geomcallbacks.checks import is_a
 from geomcallbacks.interrupts import signals_deferred
 
 from .caches import caches_kept
 from .float_precision import without_tf32
 from .randomness import devices_kept, private_randomness
 from .snapshot import Snapshot
+
+_STAY_IN_EVAL = ("_DropoutNd", "_NormBase", "MultiheadAttention", "RNNBase")
 
 
 @contextmanager
@@ -22,13 +25,15 @@ def isolated(
     seed: int = 0,
     copies: Callable[[nn.Parameter], bool] = lambda _: False,
     older_cudnn_flag: bool = False,
+    training: bool = False,
 ) -> Iterator[list[Any]]:
     """Put ``model`` in eval mode on stand-ins for its state, and undo everything on exit.
 
     Parameters become fresh leaves, so the user's tensor hooks and ``.grad`` are out of reach.
     They share storage with the originals, except those that ``copies`` selects. The state of the
     ``others`` is restored too. Gradients, autocast, TF32 and compilation are off inside, and
-    signal handlers wait. It yields the model's own random generators.
+    signal handlers wait. It yields the model's own random generators. With ``training``, only
+    the layers that drop units or keep statistics are in eval mode.
     """
     devices = {parameter.device for parameter in model.parameters()}
     with ExitStack() as stack:
@@ -53,7 +58,8 @@ def isolated(
         stack.enter_context(devices_kept())
         stack.enter_context(private_randomness(seed, snapshot.generators, devices))
         for module in modes:
-            module.training = False  # not eval(): overrides of it may merge weights in place
+            # Not eval(): overrides of it may merge weights in place.
+            module.training = training and not is_a(module, *_STAY_IN_EVAL)
         yield snapshot.generators
 
 

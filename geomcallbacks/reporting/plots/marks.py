@@ -20,6 +20,7 @@ _BEGUN_BY = {
     "recovering": "recovery",
     "acquired": "acquired",
     "compressing": "compression",
+    "degenerate": "degenerate",
 }
 
 

@@ -65,7 +65,8 @@ def _columns(view: RunView, groups: Sequence[str]) -> dict[str, list[str]]:
     summaries = [view.summaries[group] for group in groups]
     forecasts = [view.open_forecast(group) for group in groups]
     columns = {"phase now": [wording.phase(each) for each in summaries]}
-    if signal := view.title(SIGNAL, groups):
+    signal = view.title(SIGNAL, groups)
+    if signal and any(each.floor is not None for each in summaries):
         columns[f"{lettering.fitted(signal, 18)} floor"] = [
             wording.number(each.floor) for each in summaries
         ]

@@ -12,12 +12,14 @@ PHASES = {
     "recovering": SKY,
     "acquired": GREEN,
     "compressing": PURPLE,
+    "degenerate": VERMILION,
 }
 EVENTS = {
     "collapse": ("v", "white"),
     "relapse": ("v", "white"),
     "recovery": ("^", "white"),
     "compression": ("s", "white"),
+    "degenerate": ("o", INK),
     "precursor": ("D", VERMILION),
     "acquired": ("*", "white"),
     "stalled": ("X", "white"),

@@ -18,6 +18,7 @@ from .parts import Legend, doubt_key, draw_series, line_key, set_ticks, step_axi
 from .sheet import HEIGHT, WIDTH, Sheet
 from .style import BLUE, EVENTS, INK, MUTED, PHASES
 
+_TURNS = ("collapse", "relapse", "recovery", "compression", "degenerate")
 _COLUMNS = 3
 _RIBBON = 0.045  # of a panel's height
 _MOST_BY_DEFAULT = 24
@@ -73,7 +74,7 @@ def _draw_panel(sheet: Sheet, view: RunView, group: str, left: float, top: float
     if signal:
         series = view.series(view.key(group, SIGNAL))
         draw_series(axes, series, BLUE)
-        _mark_on(axes, series, view, group, ["collapse", "relapse", "recovery", "compression"])
+        _mark_on(axes, series, view, group, _TURNS)
         axes.set_ylim(_limits(series, least=0))
         value_axis(axes, signal, BLUE)
     if behavior:

@@ -27,7 +27,8 @@ class Still(pl.LightningModule):
         self.trainer.should_stop = True
 
     def training_step(self, batch, _):
-        raise AssertionError("it should have stopped")
+        assert not self.trainer.training, "it should have stopped"
+        return cross_entropy(self(batch[0]).flatten(0, -2), batch[1].flatten())
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.0)

@@ -6,21 +6,19 @@ import torch
 from torch import Tensor
 
 from geomcallbacks.checks import is_within, require, require_count
-from geomcallbacks.errors import NotApplicableError, SetupError
+from geomcallbacks.errors import NotApplicableError
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.probe import ProbeFeatures, r_squared
 from geomcallbacks.functional.ridge import ridge_readout
-from geomcallbacks.model import Activation, Group, Layers
-from geomcallbacks.model.data.targets import has_target
+from geomcallbacks.model import Group, Layers
 
-from .base import BaseMeasure, Readings
-from .collectors import NO_TARGETS, Predictions
-from .shared_pass import LayerCollector, SharedPass
+from ..base import BaseMeasure, Readings
+from ..collectors import NO_LABELS, Predictions
+from ..shared_pass import SharedPass
+from .rows import ProbeRows, RowChoice, choose_rows
 
 _WIDE = 256
 _RIDGE_ROWS = 512  # as in the runs that the forecast was fitted on
-_TRAIN_SHARE = 0.7
-_FEWEST_EXAMPLES = 4
 
 
 @dataclass(eq=False, kw_only=True)
@@ -51,20 +49,19 @@ class LinearProbe(BaseMeasure):
         require("l2", self.l2, self.l2 is None or is_within(self.l2, 1e-300), "positive")
 
     def why_not(self, group: Group) -> str | None:
-        return NO_TARGETS if group.targets is None else None
+        return NO_LABELS if group.labels is None else None
 
     def prepare(self) -> str:
         model, spec = self.model, self.model.spec
         self._starts: dict[tuple[str, str], Tensor] = {}
-        limits = {"max_classes": self.max_classes, "max_rows": self.max_rows, "seed": spec.seed}
         self._choices = {
-            name: choose_rows(group.targets, first_only=spec.pool == "prompt", **limits)
+            name: choose_rows(group.labels, spec, self.max_classes, self.max_rows)
             for name, group in self.groups.items()
-            if group.targets is not None
+            if group.labels is not None
         }
         self._sites = model.layers.select(self.layers)
         if self.layers is None:
-            self._sites = [site for site in self._sites if model.lines_up_with_targets(site)]
+            self._sites = [site for site in self._sites if model.lines_up_with_labels(site)]
         if not self._sites:
             raise NotApplicableError(
                 "No default layer has a row for each target. Name one with LinearProbe(layers=...)."
@@ -74,15 +71,19 @@ class LinearProbe(BaseMeasure):
     def metric_names(self, group: Group) -> list[str]:
         score = self._choices[group.name].score
         names = [score, "initial", "control", "coverage"]
-        names += [] if group.misfit else [f"model_{score}", "gap"]
+        names += [f"model_{score}", "gap"] if group.probes_its_task else []
         names += [f"layers/{site.name}" for site in self._sites]
         ridge = [f"ridge_{name}" for name in dict.fromkeys(["r2", score])]
         return [*(f"probe_{name}" for name in names), *ridge]
 
+    def doubt_about(self, metric: str, group: Group) -> str | None:
+        is_of_model = metric.startswith(("probe_model_", "probe_gap"))
+        return super().doubt_about(metric, group) or (group.task_doubt if is_of_model else None)
+
     def collect(self, shared: SharedPass) -> None:
         for site in self._sites:
             shared.request(ProbeRows, site, self._choices[shared.group.name])
-        if not shared.group.misfit:
+        if shared.group.probes_its_task:
             shared.request(Predictions)
 
     def compute(self, shared: SharedPass) -> Readings:
@@ -100,7 +101,7 @@ class LinearProbe(BaseMeasure):
         note = f"first measured at step {step}, not 0" if step else None
         yield "probe_initial", Estimate(first, note)
         yield "probe_control", self._fit(features, choice.shuffled, group, "probe_control")
-        if not shared.group.misfit:
+        if shared.group.probes_its_task:
             own = _model_score(shared.result(Predictions).all(), choice)
             yield f"probe_model_{choice.score}", own
             yield "probe_gap", Estimate(score - own, score.note)
@@ -118,91 +119,6 @@ class LinearProbe(BaseMeasure):
         result = features.classify(labels, test_labels, self._starts.get((group, name)))
         self._starts[group, name] = result.weights
         return result.score
-
-
-@dataclass(frozen=True, eq=False)
-class RowChoice:
-    """Positions with a target, chosen once from the targets alone, and ordered by example."""
-
-    examples: Tensor
-    positions: Tensor
-    labels: Tensor
-    is_train: Tensor
-    shuffled: Tensor
-    """The training labels in a random order, for the control."""
-    coverage: float
-    """The share of all targets that belongs to the classes kept."""
-
-    @property
-    def score(self) -> str:
-        return "r2" if self.labels.is_floating_point() else "accuracy"
-
-
-def choose_rows(
-    targets: Tensor, *, first_only: bool, max_classes: int, max_rows: int, seed: int
-) -> RowChoice:
-    generator = torch.Generator().manual_seed(seed)
-    real = targets.is_floating_point()
-    scored = has_target(targets)
-    if first_only:
-        scored &= scored.cumsum(1) == 1
-    total = int(scored.sum())
-    if not real:
-        classes, counts = targets[scored].unique(return_counts=True)
-        commonest = classes[counts.argsort(descending=True, stable=True)[:max_classes]]
-        scored &= torch.isin(targets, commonest)
-    coverage = int(scored.sum()) / max(total, 1)
-    places = scored.nonzero()
-    places = places[torch.randperm(len(places), generator=generator)[:max_rows].sort().values]
-    examples, positions = places.unbind(1)
-
-    # Tokens of one example resemble each other, so they stay on one side of the split.
-    distinct = examples.unique()
-    if len(distinct) < _FEWEST_EXAMPLES:
-        raise NotApplicableError(
-            f"A probe needs {_FEWEST_EXAMPLES} examples with targets, and a group has only "
-            f"{len(distinct)}. Give it more."
-        )
-    order = distinct[torch.randperm(len(distinct), generator=generator)]
-    is_train = torch.isin(examples, order[: int(_TRAIN_SHARE * len(order))])
-    labels = targets[examples, positions]
-    shuffled = labels[is_train][torch.randperm(int(is_train.sum()), generator=generator)]
-    return RowChoice(examples, positions, labels, is_train, shuffled, coverage)
-
-
-@dataclass(eq=False)
-class ProbeRows(LayerCollector):
-    choice: RowChoice
-
-    def read(self, activation: Activation) -> None:
-        batch, choice = activation.batch, self.choice
-        inside = (choice.examples >= batch.first) & (choice.examples < batch.first + batch.examples)
-        examples = choice.examples[inside] - batch.first
-        # A layer that runs several times is read at its last call.
-        self.parts[batch.index] = self._states(activation)[examples, choice.positions[inside]]
-
-    def rows(self) -> Tensor:
-        parts = self.in_order()
-        return torch.cat([part.to(parts[0].device) for part in parts])
-
-    def _states(self, activation: Activation) -> Tensor:
-        """``(examples, positions, features)``, with the positions of the targets."""
-        targets = activation.batch.targets
-        assert targets is not None
-        if activation.states.shape[:2] == targets.shape[:2]:
-            return activation.states
-        pool = self.model.pool(activation.site)
-        if targets.shape[1] == 1:
-            rows = activation.rows("mean" if pool == "tokens" else pool)
-            if len(rows) == len(targets):
-                return rows[:, None]
-        elif len(activation.tensor) == targets.shape[:2].numel() and activation.tensor.ndim == 2:
-            return activation.tensor.unflatten(0, targets.shape[:2])
-        raise SetupError(
-            f"Layer {activation.site.name!r} gives shape {tuple(activation.tensor.shape)}, which "
-            f"has no row for each target of {tuple(targets.shape[:2])}. Choose another with "
-            "LinearProbe(layers=...)."
-        )
 
 
 def _model_score(predictions: Tensor, choice: RowChoice) -> float:

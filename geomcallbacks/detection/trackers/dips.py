@@ -1,11 +1,15 @@
 """Collapse, recovery, relapse and compression of one signal."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from .smoothing import Point, RunningMedian
 
 Shape = Literal["steady", "collapsed", "recovered", "compressing"]
+Excuse = Callable[[Point, Point], str | None]
+"""Why the fall from one point to another does no harm, if it doesn't."""
 
 _FALL = 0.3  # of the peak
 _REGAINED = 0.25  # of the fall; doubling the floor is enough too
@@ -13,6 +17,7 @@ _LEAST_RISE = 0.2  # of the floor
 _COMPRESSION = 0.1  # of the peak
 _SIGMAS = 4.0  # about the range of smoothed noise
 _ABRUPT = 3  # measurements
+_PARDONED = 4  # smoothed points
 _SUSTAINED = {"collapse": 1, "relapse": 2, "recovery": 2, "compression": 3}  # smoothed points
 
 
@@ -23,6 +28,8 @@ class Turn:
     kind: str
     origin: Point
     reached: Point
+    excuse: str | None = None
+    """Why a fall does no harm."""
 
 
 class DipTracker:
@@ -40,22 +47,32 @@ class DipTracker:
         self._smoothed = RunningMedian()
         self._since_peak: list[float] = []
         self._streak: list[Turn] = []
+        self._is_pardoned = False
 
-    def add(self, point: Point, *, performing: bool | None) -> Turn | None:
-        """``performing`` is whether the task is acquired and still held, or ``None`` if unknown."""
+    def add(
+        self, point: Point, performing: bool | None, why_harmless: Excuse, is_early: bool
+    ) -> Turn | None:
+        """The turn that this point confirms.
+
+        Args:
+            performing: Whether the task is acquired and still held, or ``None`` if unknown.
+            is_early: Whether training has had no time to show that a fall is harmless.
+        """
         smoothed = self._smoothed.add(point)
         if smoothed is None:
             return None
         if self.shape == "collapsed":
-            turn = self._rise(smoothed)
+            turn = self._rise(smoothed) or self._pardon(smoothed, why_harmless)
         else:
-            turn = self._fall(smoothed, performing)
+            turn = self._fall(smoothed, performing, why_harmless)
         if turn is None or (self._streak and self._streak[0].kind != turn.kind):
             self._streak = []
         if turn is None:
             return None
         self._streak.append(turn)
-        return self._confirm(smoothed) if len(self._streak) >= _SUSTAINED[turn.kind] else None
+        is_pardon = self.shape == "collapsed" and turn.kind == "compression"
+        waits = len(self._streak) < (_PARDONED if is_pardon else _SUSTAINED[turn.kind])
+        return None if waits or (is_early and turn.kind == "collapse") else self._confirm(smoothed)
 
     def _rise(self, point: Point) -> Turn | None:
         assert self.peak and self.floor
@@ -69,7 +86,13 @@ class DipTracker:
             return Turn("recovery", self.floor, point)
         return None
 
-    def _fall(self, point: Point, performing: bool | None) -> Turn | None:
+    def _pardon(self, point: Point, why_harmless: Excuse) -> Turn | None:
+        """A signal that stays low while the model does well. It may still recover."""
+        assert self.peak
+        excuse = None if self._is_pardoned else why_harmless(self.peak, point)
+        return Turn("compression", self.peak, point, excuse) if excuse else None
+
+    def _fall(self, point: Point, performing: bool | None, why_harmless: Excuse) -> Turn | None:
         if self.peak is None or point.value >= self.peak.value:
             self.peak, self._since_peak = point, []
         self._since_peak.append(point.value)
@@ -78,15 +101,17 @@ class DipTracker:
             return None
         before = self._since_peak[-1 - _ABRUPT :]
         abrupt = len(self._since_peak) > 1 and max(before) - point.value >= _FALL * abs(max(before))
-        if fall >= _FALL * abs(peak):
-            if self.floor is None and (abrupt or self.shape == "steady"):
+        excuse = why_harmless(self.peak, point)
+        if fall >= _FALL * abs(peak) and not excuse:
+            if self.floor is None and (abrupt or not performing):
                 return Turn("collapse", self.peak, point)
             undone = self.floor is not None and fall >= (peak - self.floor.value) / 2
             if abrupt or performing is False or (undone and not performing):
                 return Turn("relapse" if self.floor else "collapse", self.peak, point)
         settled = performing or (performing is None and self.shape == "recovered")
-        if settled and self.shape != "compressing" and fall >= _COMPRESSION * abs(peak):
-            return Turn("compression", self.peak, point)
+        least = _COMPRESSION if settled else _FALL if excuse else math.inf
+        if self.shape != "compressing" and fall >= least * abs(peak):
+            return Turn("compression", self.peak, point, excuse)
         return None
 
     def _margin(self, a: Point, b: Point) -> float:
@@ -94,10 +119,11 @@ class DipTracker:
 
     def _confirm(self, latest: Point) -> Turn:
         turn, self._streak = self._streak[0], []
+        self._is_pardoned = turn.kind == "compression" and self.shape == "collapsed"
         if turn.kind == "recovery":
             self.shape, self.peak, self._since_peak = "recovered", latest, [latest.value]
         elif turn.kind == "compression":
-            self.shape = "compressing"
+            self.shape = "collapsed" if self._is_pardoned else "compressing"
         else:
             self.shape, self.floor = "collapsed", min(turn.reached, latest, key=lambda p: p.value)
         return turn

@@ -1,6 +1,6 @@
 """Whether a task has been acquired."""
 
-from .settings import Criterion
+from ..settings import Criterion
 
 
 class AcquisitionTracker:

@@ -1,0 +1,1 @@
+"""Each follows one thing about a group, a reading at a time."""

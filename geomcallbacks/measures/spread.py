@@ -1,0 +1,46 @@
+"""Collecting the signs of life of a layer or an output."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from geomcallbacks.functional import Estimate
+from geomcallbacks.functional.spread import row_sums, spread_of_sums
+from geomcallbacks.model import Activation
+
+from .shared_pass import LayerCollector
+
+Role = Literal["layer", "embedding", "scores"]
+"""An embedding goes through the step's projector, if any. Scores keep their sizes."""
+
+
+@dataclass(eq=False)
+class Spread(LayerCollector):
+    role: Role
+
+    def read(self, activation: Activation) -> None:
+        head = self.group.objective.head
+        if head and self.role == "embedding":
+            rows = head.run(activation.tensor.clone()).detach().flatten(1)
+        else:
+            rows = activation.rows(self.model.pool(self.site))
+        sums = row_sums(rows, each=self.role != "scores" and rows.shape[1] > 1)
+        lost, zeros = (~rows.isfinite()).any(1).sum(), (rows == 0).all(1).sum()
+        self.parts[activation.batch.index, len(self.parts)] = *sums, lost, zeros
+
+    def value(self) -> Estimate:
+        return spread_of_sums(*self._sums()[:-2])
+
+    def nan_share(self) -> float:
+        sums = self._sums()
+        return float(sums[-2] / sums[0])
+
+    def zero_share(self) -> float:
+        sums = self._sums()
+        return float(sums[-1] / sums[0])
+
+    def _sums(self) -> list[Tensor]:
+        columns = zip(*self.in_order(), strict=True)
+        return [torch.stack([part.cpu() for part in each]).sum(0) for each in columns]

@@ -1,0 +1,74 @@
+"""Telling each site's axes apart, from how its tensor was made and how it grows with the batch."""
+
+import torch
+from torch import Tensor
+
+from ..data.layout import Fold, Layout, growing_axis
+from .tracing import OUTPUT, POOL_IT, Site, Trace
+
+_ROUNDING = 0.02  # of bf16
+
+
+def settle_axes(trace: Trace, larger: Trace | None, count: int, segments: Tensor | None) -> None:
+    """``larger`` is of the same ``count`` examples and the first of them again."""
+    output = trace.sites[OUTPUT].origin.stream if OUTPUT in trace.sites else frozenset()
+    for name, site in trace.sites.items():
+        grown = larger.sites.get(name) if larger else None
+        examples, fold = _examples(site, grown, count, segments)
+        if larger and fold is Fold.BY_EXAMPLE and site.shape[examples] > count and not examples:
+            fold = _order(trace.sums.get(name), larger.sums.get(name), count)
+        site.layout = Layout(examples, _features(site, examples, trace.widths[name]), fold)
+        size = torch.Size(site.shape).numel()
+        is_flat = len(site.shape) <= 2 and site.shape[examples] == count and not site.is_packed
+        is_lost = fold is Fold.UNKNOWN and not site.is_packed
+        site.positions = None if is_flat or is_lost else size // max(1, count * site.width)
+        site.follows_output = not (output and site.origin.stream) or bool(
+            output & site.origin.stream
+        )
+
+
+def examples_interact(larger: Trace, count: int) -> bool:
+    """Whether the same example gives another result at the end of a batch than at its start."""
+    sums = [each for each in larger.sums.values() if len(each) == count + 1]
+    return any(not torch.allclose(each[0], each[-1], _ROUNDING, equal_nan=True) for each in sums)
+
+
+def _examples(
+    site: Site, grown: Site | None, count: int, segments: Tensor | None
+) -> tuple[int, Fold]:
+    if site.is_packed:
+        return 0, Fold.UNKNOWN
+    if segments is not None and site.shape[0] == len(segments) != count:
+        return 0, Fold.BY_SEGMENT
+    if grown is not None:
+        axis = growing_axis(site.shape, grown.shape, count)
+        return (0, Fold.UNKNOWN) if axis is None else (axis, Fold.BY_EXAMPLE)
+    # The model takes batches of one size only.
+    fitting = [
+        n for n, size in enumerate(site.shape) if size == count and n != site.origin.features
+    ]
+    if len(fitting) > 1 and len(site.shape) > 2:
+        site.doubt = f"two axes of layer {site.name!r} may be the examples'. {POOL_IT}"
+    return (fitting[0], Fold.BY_EXAMPLE) if fitting else (0, Fold.UNKNOWN)
+
+
+def _order(sums: Tensor | None, more: Tensor | None, count: int) -> Fold:
+    """The rows of the first ``count`` examples are in both passes."""
+    if sums is None or more is None:
+        return Fold.UNKNOWN
+    by_example = (more[: len(sums)] - sums).abs().sum()
+    by_position = (more.view(-1, count + 1)[:, :count].flatten() - sums).abs().sum()
+    return Fold.BY_POSITION if by_position < by_example else Fold.BY_EXAMPLE
+
+
+def _features(site: Site, examples: int, width: int | None) -> int:
+    others = [axis for axis in range(len(site.shape)) if axis != examples]
+    wide = [axis for axis in others if site.shape[axis] > 1]
+    found = site.origin.features
+    if found not in others and len(others) > 1:
+        fitting = [axis for axis in others if site.shape[axis] == width]
+        found = (fitting if len(fitting) == 1 else wide if len(wide) == 1 else [None])[0]
+        if found is None:
+            site.doubt = f"nothing shows which axis of layer {site.name!r} has features. {POOL_IT}"
+            found = others[0] if len(others) > 2 else None
+    return -1 if found not in others[:-1] or found is None else found

@@ -1,0 +1,72 @@
+"""Which axis of a tensor holds the examples, and which the features."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+
+class Fold(Enum):
+    """How several rows of each example share one axis."""
+
+    BY_EXAMPLE = auto()
+    """One example's rows, and then the next one's."""
+    BY_POSITION = auto()
+    BY_SEGMENT = auto()
+    """Each has its own number of rows, as graphs have nodes."""
+    UNKNOWN = auto()
+    """No row can be traced to its example."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Every other axis holds positions, such as tokens or pixels.
+
+    Attributes:
+        features: -1 is the last axis that isn't the examples'. ``None`` means a single feature.
+    """
+
+    examples: int = 0
+    features: int | None = -1
+    fold: Fold = Fold.BY_EXAMPLE
+
+    def states(
+        self, tensor: Tensor, count: int, segments: Tensor | None = None, filler: float = 0
+    ) -> Tensor:
+        """``(examples, positions, features)``, for a batch of ``count`` examples.
+
+        >>> Layout(examples=1).states(torch.zeros(7, 4, 16), 4).shape
+        torch.Size([4, 7, 16])
+        """
+        if self.features is None or tensor.ndim == 1:
+            tensor = tensor.movedim(self.examples, 0)[..., None]
+        elif self.features == -1:
+            tensor = tensor.movedim(self.examples, 0)
+        else:
+            tensor = tensor.movedim((self.examples, self.features), (0, -1))
+        if self.fold is Fold.BY_SEGMENT and segments is not None:
+            real = nodes_mask(segments, count)
+            nodes, tensor = tensor, tensor.new_full((*real.shape, *tensor.shape[1:]), filler)
+            tensor[real] = nodes
+        elif self.fold is Fold.BY_POSITION:
+            tensor = tensor.unflatten(0, (-1, count)).transpose(0, 1)
+        elif self.fold is Fold.BY_EXAMPLE and not len(tensor) % count:
+            tensor = tensor.unflatten(0, (count, -1))
+        return tensor.reshape(len(tensor), -1, tensor.shape[-1])
+
+
+def nodes_mask(segments: Tensor, count: int) -> Tensor:
+    """Which ``(graphs, positions)`` hold a node."""
+    sizes = segments.bincount(minlength=count)
+    return torch.arange(int(sizes.max()), device=sizes.device) < sizes[:, None]
+
+
+def growing_axis(shape: tuple[int, ...], larger: tuple[int, ...], count: int) -> int | None:
+    """The examples' axis, from a tensor's shapes with ``count`` examples and with one more.
+
+    >>> growing_axis((8, 8, 8), (8, 9, 8), 8), growing_axis((24, 8), (27, 8), 8)
+    (1, 0)
+    """
+    pairs = enumerate(zip(shape, larger, strict=False))
+    return next((axis for axis, (a, b) in pairs if a and a * (count + 1) == b * count), None)

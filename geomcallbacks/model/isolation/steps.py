@@ -1,0 +1,93 @@
+"""Running the user's step, which does more than compute: it logs, counts and steps schedulers."""
+
+import io
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .caches import Place, places_of
+from .datasets import undisturbed
+
+_STEERING = """log log_dict print toggle_optimizer untoggle_optimizer clip_gradients""".split()  # noqa: SIM905
+
+
+class StepEnded(BaseException):
+    """The step has done all that we need of it. ``except Exception`` lets this pass."""
+
+    def __init__(self, result: Any) -> None:
+        self.result = result
+
+
+@contextmanager
+def steps_contained(
+    root: nn.Module, helpers: Iterable[Any], seed: int, steppers: Iterable[Any] = ()
+) -> Iterator[None]:
+    """Within isolation. It also restores the globals that methods name, and guards streams.
+
+    Args:
+        steppers: Optimizers and schedulers, besides those that the module holds or names.
+    """
+    helpers = list(helpers)
+    places = places_of(tuple(dict.fromkeys(map(type, (*root.modules(), *helpers)))))
+    values = [place.get() for place in places]
+    held = [each for module in root.modules() for each in vars(module).values()]
+    with ExitStack() as stack:
+        for place, value in zip(places, values, strict=True):
+            stack.callback(_rebind, place, value)
+        stack.enter_context(undisturbed(root, *helpers, *values, seed=seed))
+        own = [each for each in (*values, *held) if issubclass(type(each), Optimizer | LRScheduler)]
+        for each in (*steppers, *own):
+            stack.enter_context(attributes_set(each, step=_only_closure, zero_grad=ignore))
+            for group in getattr(each, "param_groups", ()):
+                stack.callback(group.update, dict(group))
+        for module in root.modules():
+            if hasattr(type(module), "log_dict"):
+                vars(module).update(dict.fromkeys(_STEERING, ignore), manual_backward=_end_step)
+        if wandb := sys.modules.get("wandb"):
+            stack.enter_context(attributes_set(wandb, log=ignore))
+        yield
+
+
+def run_step(step: Any, *arguments: Any) -> Any:
+    """What it returns, or the loss on which it calls ``manual_backward``."""
+    try:
+        with redirect_stdout(io.StringIO()):
+            return step(*arguments)
+    except StepEnded as ended:
+        return ended.result
+
+
+@contextmanager
+def attributes_set(owner: Any, **attributes: Any) -> Iterator[None]:
+    """On the instance, past any ``__setattr__``."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes.keys() - before.keys():
+            own.pop(name, None)
+        own.update(before)
+
+
+def ignore(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _end_step(loss: Any, *_: Any, **__: Any) -> None:
+    raise StepEnded(loss)
+
+
+def _only_closure(closure: Any = None, *_: Any, **__: Any) -> Any:
+    return closure() if callable(closure) else None
+
+
+def _rebind(place: Place, value: Any) -> None:
+    if place.get() is not value:
+        place.set(value)

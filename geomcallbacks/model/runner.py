@@ -1,0 +1,201 @@
+"""Running the user's code on copies of the held-out examples, in isolation from training."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from geomcallbacks.errors import SetupError, near_matches
+from geomcallbacks.interrupts import give_way, signals_deferred
+
+from .data.held_out import HeldOut
+from .data.sampling import Drawn
+from .huggingface import count_positions_from_mask, is_causal_lm, without_padded_labels
+from .isolation.modules import isolated
+from .isolation.randomness import reseed
+from .isolation.writes import WriteWatch
+from .names import device_of, named_modules, uncompiled
+from .objective import MicroBatch, Objective, Program
+from .sharding import require_supported, require_whole_unit, resharded, sharded_modules
+
+Step = Callable[[int, Any], Any]
+"""Takes the index of a group, and a batch of it."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the training loop does around a forward pass."""
+
+    transfer: Callable[[Any, int], Any]
+    """Moves a batch of the group with this index to the model's device."""
+    evaluating: Callable[[], AbstractContextManager[Any]]
+    """Entered inside the isolation, to tell the user's code that this is not training."""
+    steps: Mapping[str, Step]
+    """The user's code that computes the loss, by name. The training's comes first."""
+    stepping: Callable[[], AbstractContextManager[Any]]
+    """Entered inside the isolation before one of those runs."""
+    helpers: Sequence[Any]
+    """Objects whose state is restored along with the model's."""
+    sets_default_dtype: bool
+
+
+@dataclass
+class Needs:
+    """What rehearsals have shown that a pass needs of its isolation."""
+
+    written: frozenset[int] = frozenset()
+    """The parameters that it writes to, by id."""
+    older_cudnn_flag: bool = False
+    training: bool = False
+    runs_steps: bool = False
+    positions_from_mask: bool = False
+
+
+class Runner:
+    """Holds a model and its examples.
+
+    Attributes:
+        root: The user's module, of which ``module`` is the part that is measured.
+        lockstep: Whether a pass talks to the other processes, so that all must make it together.
+        generators: The model's own, as of the latest isolation.
+    """
+
+    def __init__(
+        self, root: nn.Module, spec: HeldOut, drawn: Mapping[str, list[Drawn]], setting: Setting
+    ) -> None:
+        self.root, self.spec, self.drawn, self.setting = root, spec, drawn, setting
+        self.module = _submodule(root, spec.model)
+        require_supported(root)
+        require_whole_unit(root, self.module)
+        self.sharded = sharded_modules(root)
+        self.lockstep = bool(self.sharded)
+        self.needs = Needs(training=spec.training)
+        self.generators: list[Any] = []
+        self._buffers: Mapping[str, Tensor] = {}
+        self._masks_labels = spec.targets is None and is_causal_lm(self.module)
+
+    @contextmanager
+    def isolated(self, copied: Iterable[nn.Parameter] = (), steps: bool = False) -> Iterator[None]:
+        """The block in which the model may be run. ``copied`` parameters may be modified in it."""
+        needs, private = self.needs, self.needs.written | set(map(id, copied))
+        isolation = isolated(
+            self.root,
+            *self.setting.helpers,
+            seed=self.spec.seed,
+            copies=lambda parameter: id(parameter) in private,
+            older_cudnn_flag=needs.older_cudnn_flag,
+            training=needs.training,
+        )
+        with ExitStack() as stack:
+            # One rank can't drop a pass that all make together.
+            stack.enter_context(signals_deferred(() if self.lockstep else None))
+            stack.enter_context(resharded(self.sharded))
+            self.generators = stack.enter_context(isolation)
+            if steps or needs.runs_steps:
+                stack.enter_context(self.setting.stepping())
+            stack.enter_context(resharded(self.sharded))  # while FSDP still sees the stand-ins
+            stack.enter_context(self.setting.evaluating())
+            for name, value in self._buffers.items():
+                self.root.get_buffer(name).copy_(value)
+            if needs.positions_from_mask:
+                count_positions_from_mask(self.module)
+            yield
+
+    @contextmanager
+    def rehearsing(self, steps: bool = False) -> Iterator[WriteWatch]:
+        """Isolation for code that may write to any weight."""
+        watch = WriteWatch(self.root)
+        with self.isolated(steps=steps), ExitStack() as stack:
+            if not self.sharded:
+                stack.enter_context(watch)
+            yield watch
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The buffers that a checkpoint would hold. The others are caches."""
+        return {
+            f"{path}.{name}".lstrip("."): buffer
+            for path, module in self.root.named_modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if type(buffer) is Tensor and name not in module._non_persistent_buffers_set
+        }
+
+    @contextmanager
+    def using_buffers(self, buffers: Mapping[str, Tensor] | None) -> Iterator[None]:
+        """Within this block, isolated passes see these values of :meth:`buffers`."""
+        self._buffers = buffers or {}
+        try:
+            yield
+        finally:
+            self._buffers = {}
+
+    def program(self, name: str, function: Callable[[Any], Any]) -> Program:
+        """The function, called as the training loop would call it."""
+
+        def run(data: Any) -> Any:
+            give_way()
+            with ExitStack() as stack:
+                if self.needs.training:
+                    stack.enter_context(torch.enable_grad())
+                if self.setting.sets_default_dtype:
+                    stack.callback(torch.set_default_dtype, default := torch.get_default_dtype())
+                    # That of the weights as they are now: a pass with derivatives widens them.
+                    real = (each for each in self.module.parameters() if each.is_floating_point())
+                    torch.set_default_dtype(next((each.dtype for each in real), default))
+                return function(data)
+
+        return Program(name, run)
+
+    def on_device(self, drawn: Drawn, first: int, group_index: int) -> Any:
+        """A fresh copy, since a forward pass may modify its batch. Call when isolated."""
+        # Random batch-transfer hooks give the same result, whatever else was measured.
+        reseed(self.spec.seed + first, device_of(self.root))
+        data = self.setting.transfer(copy.deepcopy(drawn.data), group_index)
+        if self._masks_labels and isinstance(data, MutableMapping) and "labels" in data:
+            data["labels"] = without_padded_labels(data)
+        return data
+
+    def batches(
+        self, group: str, objective: Objective, start: int = 0, stride: int = 1
+    ) -> Iterator[MicroBatch]:
+        group_index, first = list(self.drawn).index(group), 0
+        for index, drawn in enumerate(self.drawn[group]):
+            if index % stride == start:
+                place = (first, group_index, index)
+                yield self.fresh_copy(MicroBatch(None, drawn.examples, None, *place, objective))
+            first += drawn.examples
+
+    def fresh_copy(self, batch: MicroBatch, rows: Sequence[int] | None = None) -> MicroBatch:
+        """A micro-batch as it was before any pass over it, or some of its examples."""
+        drawn = list(self.drawn.values())[batch.group_index][batch.index]
+        drawn = drawn if rows is None else drawn.take(rows)
+        data = self.on_device(drawn, batch.first, batch.group_index)
+        fresh = dataclasses.replace(batch, data=data, examples=drawn.examples, scored=None)
+        return batch.objective.read_targets(fresh)
+
+
+def _submodule(root: nn.Module, path: str | None) -> nn.Module:
+    if path is None:
+        return root
+    modules = named_modules(root, aliases=True)
+    if uncompiled(path) not in modules:
+        raise SetupError(f"HeldOut(model={path!r}) names no module. {near_matches(path, modules)}")
+    return modules[uncompiled(path)]
+
+
+@contextmanager
+def explained(action: str, remedy: str) -> Iterator[None]:
+    """Turns a failure of the user's code into an error with the line to write."""
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:
+        raise SetupError(
+            f"{action} on held-out data failed with {type(error).__name__}: {error}\n"
+            f"Say how to do it with HeldOut({remedy})."
+        ) from error
