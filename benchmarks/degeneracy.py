@@ -1,6 +1,6 @@
 """Whether runs that die are called degenerate in time, and runs that end well are left alone.
 
-    python benchmarks/degeneracy.py --seeds 10 11 12 --corpus corpus.jsonl.gz
+    python benchmarks/degeneracy.py --seeds 10 11 --corpus corpus.jsonl.gz
 
 What became of a run is judged from its outputs, by code that shares nothing with the detector.
 The detector's levels were chosen on seeds 0 and 1, without the networks in ``UNSEEN``.
@@ -157,15 +157,20 @@ class Run:
     """The first measured step from which it was dead to the end."""
     ends_well: bool
 
+    @property
+    def steps(self) -> list[int]:
+        return [entry.step for entry in self.history.measurements("rankme/val")]
+
     def delay(self) -> int | None:
         """In measurements, from its death to the alarm."""
         said = [e.detected_at for e in self.history.events if e.kind == "degenerate"]
-        steps = [entry.step for entry in self.history.measurements("rankme/val")]
-        return sum((self.died_at or 0) < step <= said[-1] for step in steps) if said else None
+        return sum((self.died_at or 0) < step <= said[-1] for step in self.steps) if said else None
 
 
 def train(name: str, model: nn.Module, optimizer: str, has_labels: bool, every: int | None) -> Run:
-    stepper, dead = OPTIMIZERS[optimizer](model.parameters()), {}
+    stepper = OPTIMIZERS[optimizer](model.parameters())
+    with torch.no_grad():
+        dead = {0: model.eval().is_dead()}
     held_out = HeldOut((X[TRAIN:], Y[TRAIN:])[: 1 + has_labels], batch_size=512)
     with Monitor(model, geometry_suite(held_out, every=every), total_steps=STEPS) as monitor:
         for step in range(1, STEPS + 1):
@@ -179,7 +184,7 @@ def train(name: str, model: nn.Module, optimizer: str, has_labels: bool, every: 
             if monitor.history.last_step("rankme/val") == step:
                 with torch.no_grad():
                     dead[step] = model.eval().is_dead()
-    alive = max((step for step in dead if not dead[step]), default=0)
+    alive = max((step for step in dead if not dead[step]), default=-1)
     with torch.no_grad():
         ends_well = model.eval().is_well()
     return Run(name, monitor.history, min((s for s in dead if s > alive), default=None), ends_well)
@@ -202,19 +207,25 @@ def sweep(seed: int, bodies: list[str]) -> Iterator[Run]:
 
 
 def tally(run: Run, counts: Counter[str]) -> None:
-    kinds, phase = [e.kind for e in run.history.events], summarize(run.history)[0].phase
-    found = {"runs": True, "die": run.died_at is not None, "end well": run.ends_well}
-    delay = run.delay()
-    faults = {
-        "die unannounced": found["die"] and delay is None,
-        "die, announced late": found["die"] and (delay or 0) > IN_TIME,
-        "end well, called degenerate": run.ends_well and "degenerate" in kinds,
-        "end well, as collapsed": run.ends_well and phase == "collapsed",
-        "end well, after a collapse": run.ends_well and "collapse" in kinds,
-    }
-    counts.update({name: int(holds) for name, holds in (found | faults).items()})
-    for fault in filter(faults.get, faults):
-        print(f"{run.name}: {fault}; {' '.join(kinds)}", flush=True)
+    kinds = [event.kind for event in run.history.events]
+    if run.died_at is not None:
+        delay = run.delay()
+        fate = "dies" if run.died_at else "dead from the start"
+        is_cut_short = delay is None and sum(step > run.died_at for step in run.steps) < IN_TIME
+        verdict = "announced late" if (delay or 0) > IN_TIME else "announced in time"
+        verdict = "not announced" if delay is None else verdict
+        verdict = "the run ended first" if is_cut_short else verdict
+    elif run.ends_well:
+        fate, verdict = "ends well", "a collapse on the way" if "collapse" in kinds else "no alarm"
+        verdict = "ends collapsed" if summarize(run.history)[0].phase == "collapsed" else verdict
+        verdict = "called degenerate" if "degenerate" in kinds else verdict
+    else:
+        fate, verdict = (
+            "neither",
+            "called degenerate" if "degenerate" in kinds else "not degenerate",
+        )
+    counts[f"{fate}: {verdict}"] += 1
+    print(f"{run.name}: {fate}, {verdict}; {' '.join(kinds)}", flush=True)
 
 
 def replay_corpus(path: Path) -> None:
@@ -234,13 +245,13 @@ def replay_corpus(path: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="*", default=[10])
+    parser.add_argument("--seeds", type=int, nargs="*", default=[10, 11])
     parser.add_argument("--corpus", type=Path)
     options = parser.parse_args()
     counts: Counter[str] = Counter()
     for seed in options.seeds:
         for run in sweep(seed, list(BODIES)):
             tally(run, counts)
-    print(dict(counts))
+    print(*(f"{count:4} {what}" for what, count in sorted(counts.items())), sep="\n")
     if options.corpus:
         replay_corpus(options.corpus)

@@ -98,6 +98,12 @@ MEASURES = {
     g.TaskAccuracy: {},
     g.TrainingAccuracy: {},
     g.LinearProbe: {"layers": "block"},
+    g.KNNProbe: {"layer": "block"},
+    g.LiDAR: {
+        "layer": "block",
+        "augment": lambda batch: (torch.randint_like(batch[0], 6), batch[1]),
+        "views": 2,
+    },
     g.SubspacePGA: {"layers": "block", "k": 2, "subspaces": 4},
     g.AttentionPatterns: {},
     g.EventFactorization: {"events": {"right": is_right}},

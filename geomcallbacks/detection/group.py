@@ -57,13 +57,14 @@ class GroupDetector:
         self._chance = known.get(CHANCE, self._chance)
         found, forecast = list(self._find(step, known, horizon, forecasts)), None
         if self._acquisition.step is None:
+            symptom = self._vitals.latest
             self.outlook.observe(step, known)
             if forecasts and BEHAVIOR in known and step != self._forecast_at:
                 self._forecast_at = step
                 met_at = next(iter(self._acquisition.streak), None)
                 forecast = self.outlook.forecast(step, horizon, self._chance, met_at)
                 found += self._alarms(forecast, horizon, met_at is not None)
-            elif forecasts and self._vitals.is_nan and step != self._forecast_at:
+            elif forecasts and symptom and symptom.kind == "nan" and step != self._forecast_at:
                 self._forecast_at = step
                 forecast = Forecast(self.group, step, reason="the model has diverged")
         return [Event(kind, self.group, at, step, text) for kind, at, text in found], forecast
@@ -143,6 +144,8 @@ class GroupDetector:
             return f"{change}. That is a good sign"
         if turn.kind == "compression":
             return f"{change}{f', while {turn.excuse}' if turn.excuse else ''}. No cause for worry"
+        if symptom := self._vitals.latest:
+            return f"{change}, and {symptom.text}. The model may be dying"
         return f"{change}. {self._progress.describe()}"
 
     def _describe_acquisition(self, step: int, horizon: int | None) -> str:

@@ -23,6 +23,8 @@ from .names import device_of, named_modules, uncompiled
 from .objective import MicroBatch, Objective, Program
 from .sharding import require_supported, require_whole_unit, resharded, sharded_modules
 
+_OWN_STREAM = 1_000_003
+
 Step = Callable[[int, Any], Any]
 """Takes the index of a group, and a batch of it."""
 
@@ -74,6 +76,8 @@ class Runner:
         require_whole_unit(root, self.module)
         self.sharded = sharded_modules(root)
         self.lockstep = bool(self.sharded)
+        # Not the seed itself, with which a user may have made the data: noise would equal it.
+        self.noise_seed = spec.seed + _OWN_STREAM
         self.needs = Needs(training=spec.training)
         self.generators: list[Any] = []
         self._buffers: Mapping[str, Tensor] = {}
@@ -153,7 +157,7 @@ class Runner:
     def on_device(self, drawn: Drawn, first: int, group_index: int) -> Any:
         """A fresh copy, since a forward pass may modify its batch. Call when isolated."""
         # Random batch-transfer hooks give the same result, whatever else was measured.
-        reseed(self.spec.seed + first, device_of(self.root))
+        reseed(self.noise_seed + first, device_of(self.root))
         data = self.setting.transfer(copy.deepcopy(drawn.data), group_index)
         if self._masks_labels and isinstance(data, MutableMapping) and "labels" in data:
             data["labels"] = without_padded_labels(data)

@@ -35,6 +35,7 @@ class Task:
         source, layout: Of the targets and of the output. Class indices have no feature axis.
         output: ``None`` is the main one.
         lead: Positions of the output before the first target. If negative, the reverse.
+        position: The only one of the output's that is scored, if there is one target an example.
         mask: Is nonzero at the positions that count.
     """
 
@@ -46,6 +47,7 @@ class Task:
     output: Leaf | None = None
     shift: bool = False
     lead: int = 0
+    position: int | None = None
     ignored: int = IGNORE
     mask: Leaf | None = None
 
@@ -62,6 +64,7 @@ class Task:
         parts = [
             f"{'distributions over ' * self.is_soft}{self.kind.value} from {self.where}",
             self.shift and "shifted by one",
+            self.position is not None and f"at the {'last' if self.position else 'first'} position",
             self.ignored != IGNORE and f"ignoring {self.ignored}",
             self.mask and f"where batch{self.mask}",
             self.output and f"against output{self.output}",
@@ -109,6 +112,7 @@ class Task:
         like = targets.scored if targets.exact is None else targets.exact
         if found is not None and found.is_floating_point():
             states = self.layout.states(found, len(like), segments_of(data))
+            states = states if self.position is None else states[:, self.position, None]
             if like.ndim == 2 and states.shape[:2] == like.shape and states.shape[2] > 1:
                 return states
             if like.ndim == 3 and len(states) == len(like) and states.numel() == like.numel():

@@ -44,18 +44,19 @@ class VitalsTracker:
         self.symptom: Symptom | None = None
         self._reads_rank = reads_rank
         self._best: dict[str, float] = {}
-        self._latest: dict[str, float] = {}
+        self._spreads: dict[str, float] = {}
         self._streak: list[Symptom] = []
         self._healthy = 0
 
     @property
-    def is_nan(self) -> bool:
-        return bool(self._streak) and self._streak[-1].kind == "nan"
+    def latest(self) -> Symptom | None:
+        """What the last measurement showed, sustained or not."""
+        return self._streak[-1] if self._streak else None
 
     @property
     def narrowing(self) -> float | None:
         """The least share of its best that a spread has kept. ``None`` if none is measured."""
-        shares = (self._latest[role] / best for role, best in self._best.items() if best)
+        shares = (self._spreads[role] / best for role, best in self._best.items() if best)
         return min(shares, default=None)
 
     def add(
@@ -65,14 +66,14 @@ class VitalsTracker:
         if not known.keys() & (VITALS if self._best else (*VITALS, SIGNAL)):
             return False
         for role in known.keys() & _LEVELS:
-            self._latest[role] = known[role]
+            self._spreads[role] = known[role]
             self._best[role] = max(known[role], self._best.get(role, 0))
         if known.get(NAN_SHARE, 0) > _MOST_ARE_NAN:
             found: Symptom | None = Symptom(step, "nan", "the activations are NaN or infinite")
         else:  # a task can be solved by the length of a single direction
             found = None if at_chance is False else self._symptom(step, known, spent)
         self._streak = [*self._streak, found] if found else []
-        is_clear = all(self._latest[k] > _ALIVE_AGAIN * _LEVELS[k] for k in self._latest)
+        is_clear = all(self._spreads[k] > _ALIVE_AGAIN * _LEVELS[k] for k in self._spreads)
         self._healthy = self._healthy + 1 if not found and (is_clear or at_chance is False) else 0
         before = self.symptom
         if before is None and found and self._is_sustained(found):

@@ -27,7 +27,7 @@ def usual_task(matcher: Matcher, source: Source, output: Any, hint: Layout) -> M
     usual = replace(matcher, shifts=matcher.shifts[:1])
     for criterion in criteria:
         for task in usual.readings(source, output, criterion, hint):
-            is_plain = not task.lead or task.shift
+            is_plain = (not task.lead or task.shift) and task.position is None
             if is_plain and matcher.fit(task, source.raw, output):
                 unsure = f"the {task} may be meant otherwise. {_GIVE_LOSS}"
                 is_unsure = doubt or (task.is_soft and not criterion.takes_probabilities)

@@ -35,6 +35,10 @@ class Finding:
         return not any(self.shortcomings) and task is not None and task.mask is None
 
     @property
+    def has_doubts(self) -> bool:
+        return bool(self.forward_doubt or self.task_doubt or self.loss_doubt)
+
+    @property
     def shortcomings(self) -> tuple[bool, ...]:
         """The gravest first."""
         faults = (self.refusal, self.forward_doubt, not self.checked_by, self.task_doubt)

@@ -55,15 +55,13 @@ def up_to(call: ModuleCall, step: Program, root: nn.Module, measured: nn.Module)
 def head_on(ours: Made, seen: Sighting) -> Program | None:
     """The module, such as a projector, to which the step hands on an output like ours."""
     own = main_output(ours.output)
-    modules = ours.run.calls[-1:] if ours.call is None else [ours.run.calls[ours.call]]
-    parts = {part for call in modules for part in call.module.modules()}
     for before, call in itertools.combinations(seen.calls, 2):
         made, given = main_output(before.output), first_tensor(call.args)
         if own is None or made is None or given is None or len(call.args) > 1 or call.kwargs:
             continue
-        is_ours = before.module in parts and made.shape[1:].numel() == own.shape[1:].numel()
-        is_new = not ours.run.inputs.keys() & set(call.module.modules()) or ours.call is not None
-        if is_ours and is_new and made.reshape(len(made), -1).equal(given):
+        is_ours = ours.last_layer in set(before.module.modules())
+        is_alike = made.shape[1:].numel() == own.shape[1:].numel()
+        if is_ours and is_alike and made.reshape(len(made), -1).equal(given):
             return Program(f"module.{call.name}", partial(_through, call.module))
     return None
 

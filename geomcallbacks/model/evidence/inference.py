@@ -88,7 +88,10 @@ class Inference:
             raise SetupError(f"The module has no {loss}. Give HeldOut({GIVE_LOSS}).")
         # A sharded model has no stand-ins for a training step to write to.
         names = [loss] if loss else [n for n in steps if not runner.sharded or n != "training_step"]
-        return [runner.program(name, partial(steps[name], index)) for name in names]
+        found = [runner.program(name, partial(steps[name], index)) for name in names]
+        # Inputs that are held out alone may come in a list of one when they are trained on.
+        is_bare = not loss and isinstance(self._witness.data, torch.Tensor)
+        return found + [Program(x.name, partial(_in_a_list, x)) for x in found if is_bare]
 
     def _watch(self, step: Program) -> Sighting:
         """A loss with a gradient in it, such as a force, may keep its graph in training alone."""
@@ -127,6 +130,8 @@ class Inference:
             match = self._search.match(seen, Made(seen, index))
             if match and (match.is_whole or not is_usual):
                 return self._following(step, seen, index, match)
+        if ours and is_single and self._search.is_used(seen) and head_on(Made(ours), seen):
+            return self._following(step, seen, len(calls) - 1, None)
         if is_usual or not measured:
             return None
         if ours is None or is_single or (overlaps(ours, seen) and self._why_unlike(step, seen)):
@@ -184,6 +189,7 @@ class Inference:
         # Such as a call on augmented inputs, or of the model behind an average.
         for index, call in enumerate(seen.calls):
             is_alike = _shape(call.output) == _shape(output)
+            is_alike &= is_other_model or made.last_layer in set(call.module.modules())
             if is_alike and (match := search.match(seen, Made(seen, index))):
                 match = match._replace(is_whole=match.is_whole or is_other_model)
                 finding = self._matched(step, seen, forward, call.output, match)
@@ -204,7 +210,8 @@ class Inference:
                 f"{step.name} isn't seen to reward an output that gives the {guess.task}. If they "
                 "are for probes alone, write HeldOut(targets=False, labels=lambda batch: ...)"
             )
-            is_rewarded = search.is_rewarded(guess.task, forward, step)
+            is_last = head_on(made, seen) is None  # or a random head may agree with it by chance
+            is_rewarded = is_last and search.is_rewarded(guess.task, forward, step)
             guess = Match(guess.task, False, None if is_rewarded else doubt)
         may_ask = (guess is None or guess.doubt) and is_steady and not seen.talks
         if may_ask and (own := search.match_own_targets(step, seen, made)):
@@ -236,6 +243,10 @@ class Inference:
         return Finding(
             objective, None, isinstance(loss, str), task_doubt=doubt, loss_doubt=loss_doubt
         )
+
+
+def _in_a_list(step: Program, data: Any) -> Any:
+    return step.run([data])
 
 
 def _shape(output: Any) -> Any:

@@ -123,6 +123,8 @@ class Matcher:
                 yield task
                 if lead := self._lead(task, raw, tensor):
                     yield replace(task, lead=lead)
+                if tensor.ndim == 3 and raw.ndim == 1 and layout.features == -1 and not shift:
+                    yield from (replace(task, position=position) for position in (-1, 0))
 
     def fit(self, task: Task, raw: Tensor, output: Any) -> Fit | None:
         """``None`` unless there is a score for each target, and the loss can be computed."""

@@ -15,7 +15,7 @@ def holds_for(group: str, finding: Finding, runner: Runner, output: Any) -> bool
     """Whether the step that bore it out comes to its loss of this ``output``, on this group too."""
     objective, step = finding.objective, runner.setting.steps.get(finding.checked_by or "")
     task, is_plain = objective.task, objective.loss_source is LossSource.CRITERION
-    if not (finding.is_final and step and task and is_plain) or finding.runs_steps:
+    if not (step and task and is_plain) or finding.has_doubts or finding.runs_steps:
         return False
     index, drawn = list(runner.drawn).index(group), runner.drawn[group][0]
     try:

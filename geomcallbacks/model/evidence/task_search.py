@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from ..calling import DefaultForward
 from ..criteria import Kind
@@ -89,7 +90,7 @@ class TaskSearch:
     def is_rewarded(self, task: Task, forward: Program, step: Program) -> bool:
         """Whether the step's loss falls if the targets are the model's answers, as we read them."""
         fit = self._plain_fit(task, forward)
-        if fit is None or not isinstance(task.read, Leaf) or task.is_soft or task.shift:
+        if fit is None or not isinstance(task.read, Leaf) or task.shift:
             return False
         logits, loss = class_logits(task.logits(fit.scores)), self._loss_with(None, step)
         try:
@@ -97,10 +98,15 @@ class TaskSearch:
                 return abs(self._loss_with(fit.scores, step)) < _NO_ERROR * abs(loss)
             if task.kind is Kind.CLASSES and logits.shape[1] > 1:  # it may leave out positions
                 return False
-            best, worst = (self._loss_with(x, step) for x in (logits.argmax(-1), logits.argmin(-1)))
+            right = logits.argmax(-1)
+            answers = [right, logits.argmin(-1), (right + 1) % logits.shape[-1]]
+            answers = [one_hot(x, logits.shape[-1]) for x in answers] if task.is_soft else answers
+            best, worst, renamed = (self._loss_with(each, step) for each in answers)
         except Exception:
             return False
-        return best < loss < worst
+        if are_close(best, renamed, logits):  # it only asks which examples belong together
+            return False
+        return best < worst if task.is_soft else best < loss < worst
 
     def with_labels(self, objective: Objective, inputs: frozenset[Leaf]) -> Objective:
         """Labels in the batch that the task makes no use of are for the probes."""

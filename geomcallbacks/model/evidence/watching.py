@@ -87,6 +87,15 @@ class Made(NamedTuple):
     def output(self) -> Any:
         return self.run.output if self.call is None else self.run.calls[self.call].output
 
+    @property
+    def last_layer(self) -> nn.Module | None:
+        """The last weighted one that had a part in it."""
+        layers = reversed(self.run.inputs)
+        if self.call is None:
+            return next(layers, None)
+        own = set(self.run.calls[self.call].module.modules())
+        return next((layer for layer in layers if layer in own), None)
+
 
 def watch(
     run: Callable[[Any], Any], data: Any, root: nn.Module, measured: nn.Module, noise: float = NOISE
@@ -100,7 +109,7 @@ def watch(
             if mixes and not isinstance(module, torch.jit.ScriptModule):
                 hook = partial(_note, seen, flow)
                 stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(partial(_stir, noise)))
+                stack.enter_context(module.register_forward_hook(partial(_stir, seen, noise)))
         stack.enter_context(outermost_calls(root, measured, seen.calls.append))
         with flow:
             seen.output = run(data)
@@ -187,9 +196,12 @@ def _note(
         seen.feeds |= flow.leaves((args, kwargs))
 
 
-def _stir(size: float, module: nn.Module, args: Any, output: Any) -> Any:
+def _stir(seen: Sighting, size: float, module: nn.Module, args: Any, output: Any) -> Any:
     if type(output) is not Tensor or not output.is_floating_point() or output.is_nested:
         return None
     noise = torch.arange(_PERIOD, dtype=torch.float64).square().sin().to(output)
     count = output.numel()
-    return output + size * noise.repeat(count // _PERIOD + 1)[:count].view(output.shape)
+    stirred = output + size * noise.repeat(count // _PERIOD + 1)[:count].view(output.shape)
+    if seen.calls and seen.calls[-1].output is output:  # the step has called this layer itself
+        seen.calls[-1] = seen.calls[-1]._replace(output=stirred)
+    return stirred

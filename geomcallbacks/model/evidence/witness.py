@@ -47,7 +47,7 @@ class Witness:
             warnings.simplefilter("ignore")
             change(data := runner.on_device(self.drawn, 0, self.index))
             devices = [device_of(runner.root)]
-            with private_randomness(runner.spec.seed + seed, runner.generators, devices):
+            with private_randomness(runner.noise_seed + seed, runner.generators, devices):
                 seen = watch(program.run, data, runner.root, self.measured, noise)
         runner.needs.written |= writes.written
         seen.talks = writes.saw_collective and not runner.lockstep

@@ -104,6 +104,8 @@ def test_every_callback_from_yaml(monkeypatch):
         },
         "TaskAccuracy": {"unit": "sequence", "every": {"class_path": "geomcallbacks.Epochs"}},
         "LinearProbe": {"every": 2, "name": "a"},
+        "KNNProbe": {"k": 3},
+        "LiDAR": {"augment": "copy.copy", "views": 2},
         "HessianSpectrum": {"k": 1, "parameters": "head"},
         "LLC": {"chains": 2, "draws": 20, "step_size": 1e-5, "parameters": "norm"},
         "GradientRank": {},
