@@ -48,7 +48,7 @@ class Recipe(LightningModule, ABC):
         """The callbacks that this experiment is about."""
 
     def loss(self, batch: Any) -> Tensor:
-        inputs, targets = batch
+        inputs, targets = batch[:2]
         return cross_entropy(self(inputs).flatten(0, -2), targets.flatten())
 
     def training_step(self, batch: Any, _: int) -> Tensor:

@@ -18,6 +18,7 @@ from .data.sampling import Drawn
 from .huggingface import count_positions_from_mask, is_causal_lm, without_padded_labels
 from .isolation.modules import isolated
 from .isolation.randomness import reseed
+from .isolation.steps import StepEnded
 from .isolation.writes import WriteWatch
 from .names import device_of, named_modules, uncompiled
 from .objective import MicroBatch, Objective, Program
@@ -150,7 +151,10 @@ class Runner:
                     # That of the weights as they are now: a pass with derivatives widens them.
                     real = (each for each in self.module.parameters() if each.is_floating_point())
                     torch.set_default_dtype(next((each.dtype for each in real), default))
-                return function(data)
+                try:
+                    return function(data)
+                except StepEnded as ended:
+                    return ended.result
 
         return Program(name, run)
 

@@ -41,3 +41,8 @@ def is_right(sampled: Batch, batch: Batch) -> Tensor:
 
 def repeated(batch: Batch, times: int) -> Batch:
     return batch[0].repeat_interleave(times, 0), batch[1].repeat_interleave(times, 0)
+
+
+def answer_loss(net: nn.Module, batch: Batch) -> Tensor:
+    """The cross-entropy of the right answers, whichever objective is trained."""
+    return cross_entropy(net(batch[0]).flatten(0, 1), batch[1].flatten())

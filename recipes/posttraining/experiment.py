@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..algorithmic.spelling import END, Style
 from ..algorithmic.tasks import select
 from ..recipe import Optimization
 from ..transformer import Size
-from .answers import Batch, sample_answers
+from .answers import Batch, answer_loss, sample_answers
 from .objectives import SFT, Models, Objective
 from .pass_at_k import ExactPassAtK, SampledPassAtK
 
@@ -128,7 +128,9 @@ class PostTraining(Algorithmic):
         exact, sampled = ExactPassAtK(self.ks), SampledPassAtK(self.ks, self.samples, self.end)
         callbacks: list[Callback] = [
             RankMe(self.held_out, every=self.every, spectrum="covariance"),
-            TaskAccuracy(self.held_out, every=self.every, unit="sequence"),
+            TaskAccuracy(
+                replace(self.held_out, loss=answer_loss), every=self.every, unit="sequence"
+            ),
             Measure(self.held_out, function=exact, metrics=exact.metrics, every=self.every),
         ]
         if sampled.metrics:

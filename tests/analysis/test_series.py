@@ -230,7 +230,7 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setattr(tqdm, "set_postfix_str", lambda _, text, refresh: shown.append(text))
     analyze({0: model, 5: model}, cheap())
-    assert shown[:3] == ["pass 1 of val", "pass 2 of val", "rankme/val"]
+    assert shown[:3] == ["pass 1 of val", "pass 2 of val", "nan_share/val"]
     printed = capsys.readouterr()
     assert "0/2" in printed.err
     assert "[2/2] step 5: TinyLM" in printed.out

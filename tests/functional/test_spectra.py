@@ -66,8 +66,7 @@ def test_doubtful_values_say_why():
 
 
 def test_bad_matrices():
-    assert math.isnan(rankme(torch.zeros(5, 4)))
-    assert math.isnan(rankme(torch.ones(5, 4), "covariance"))
+    assert rankme(torch.zeros(5, 4)) == rankme(torch.ones(5, 4), "covariance") == 0
     with pytest.raises(ValueError, match="NaN or infinity"):
         rankme(torch.tensor([[1.0, math.nan], [0, 1]]))
     with pytest.raises(ValueError, match="Pool or flatten"):

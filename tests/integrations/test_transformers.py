@@ -12,7 +12,6 @@ from reporting.logger_files import as_dict, tensorboard_events, wandb_records
 
 from geomcallbacks import (
     Epochs,
-    HeldOut,
     HessianSpectrum,
     MeasurementWarning,
     PhaseDetector,
@@ -152,16 +151,15 @@ def test_tensorboard_and_wandb_get_values_and_figures(tmp_path, monkeypatch):
     assert any("geometry/timeline" in row for row in rows)
 
 
-def test_a_loss_of_the_trainers_own_is_noted():
+def test_a_loss_of_the_trainers_own_is_the_one_that_is_measured():
     class Doubling(InOrder):
         def compute_loss(self, model, inputs, **_):
             return 2 * model(**inputs)["loss"]
 
-    _, history = train(geometry_suite(every=100), kind=Doubling)
-    assert "a loss of its own" in history.notes("heldout_loss/val")[0]
-    own = HeldOut(loss=lambda model, batch: 2 * model(**batch)["loss"])
-    _, history = train(geometry_suite(own, every=100), kind=Doubling)
-    assert not history.notes("heldout_loss/val")
+    plain, doubled = (train(geometry_suite(every=100), kind=k)[1] for k in (InOrder, Doubling))
+    key = "heldout_loss/val"
+    assert doubled.first(key)[1] == pytest.approx(2 * plain.first(key)[1])
+    assert not doubled.notes(key)
 
 
 def test_mistakes_name_the_line_to_write():

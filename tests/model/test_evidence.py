@@ -296,3 +296,16 @@ def test_noise_is_not_mistaken_for_data_that_was_made_with_the_same_seed():
 
     suite = g.geometry_suite(HeldOut(data))
     assert "heldout_r2/val" not in train(lambda: narrow(8), denoising, data, suite)[1]
+
+
+@pytest.mark.parametrize("rows", [lambda: torch.randint(96, (16,)), lambda: slice(16)])
+def test_a_step_that_fetches_its_own_data_is_not_followed(rows):
+    def own_data(model, *_):
+        chosen = rows()
+        return functional.cross_entropy(model(X[chosen]), Y[chosen])
+
+    x, y = blobs(32, 1).tensors
+    measure = g.TaskAccuracy(HeldOut((x, y), batch_size=16))
+    module, history = train(lambda: narrow(3), own_data, (X, Y), [measure])
+    expected = functional.cross_entropy(module(x), y).item()
+    assert last(history, "heldout_loss/val") == pytest.approx(expected, rel=1e-5)

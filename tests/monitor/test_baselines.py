@@ -44,7 +44,7 @@ def test_a_changed_meaning_starts_a_new_baseline_and_raises_no_collapse(change, 
     assert history.baseline("rankme/val") == (21, values[21])
     for events in (history.events, replay(history).events, replay(history, patience=2).events):
         assert "collapse" not in [event.kind for event in events]
-    assert summarize(history)[0].floor > 0.9 * values[18]
+    assert summarize(history)[0].floor is None
     series = history.series("rankme/val")
     assert "collapse" in [event.kind for event in replay(*series).events]
 

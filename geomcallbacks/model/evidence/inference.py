@@ -66,7 +66,9 @@ class Inference:
                         raise
                 failures.append(f"{step.name} failed on these examples ({describe_error(error)})")
                 continue
-            if (seen.calls or seen.value is not None) and (found := self._judge(step, seen)):
+            tells = bool(seen.calls) or seen.value is not None
+            tells = tells and not self._witness.ignores_batch(step, seen)
+            if tells and (found := self._judge(step, seen)):
                 findings.insert(0, found)  # of two that are as good, the validation's
                 if found.is_final:
                     break
@@ -168,6 +170,7 @@ class Inference:
         reported, is_whole = reported_loss(output), match is not None and match.is_whole
         if reported is not None and seen.value is not None:
             is_whole = are_close(float(reported), seen.value, reported) or math.isnan(seen.value)
+            is_whole |= self._spec.forward is not None  # that function chose to report it
         objective = Objective(forward, match.task if match else None, None, reported is not None)
         finding = Finding(
             objective, step.name, is_exact=True, task_doubt=match.doubt if match else None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..data.batches import Leaf, leaves_of
+from ..data.sampling import Drawn
 from ..isolation.randomness import private_randomness
 from ..names import device_of
 from ..objective import Program
@@ -41,11 +42,12 @@ class Witness:
         seed: int = 0,
         change: Callable[[Any], Any] = id,
         noise: float = NOISE,
+        drawn: Drawn | None = None,
     ) -> Sighting:
         runner = self.runner
         with runner.rehearsing(is_step) as writes, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            change(data := runner.on_device(self.drawn, 0, self.index))
+            change(data := runner.on_device(drawn or self.drawn, 0, self.index))
             devices = [device_of(runner.root)]
             with private_randomness(runner.noise_seed + seed, runner.generators, devices):
                 seen = watch(program.run, data, runner.root, self.measured, noise)
@@ -56,9 +58,16 @@ class Witness:
 
     def is_steady(self, step: Program, seen: Sighting) -> bool:
         """Whether it gives the model the same inputs whatever the random numbers."""
-        again = self.watch(step, True, seed=1)
-        entries = list(seen.first.items())[:1]
-        return all(_are_equal(sample, again.first.get(layer)) for layer, sample in entries)
+        return _begin_alike(seen, self.watch(step, True, seed=1))
+
+    def ignores_batch(self, step: Program, seen: Sighting) -> bool:
+        """Whether it runs the model on data of its own, whatever examples it is given."""
+        if seen.feeds or not seen.inputs:
+            return False
+        try:  # text, or a detour through NumPy, leaves no trail
+            return _begin_alike(seen, self.watch(step, True, drawn=self.drawn.with_first_again()))
+        except Exception:
+            return False
 
     def source(
         self, where: str, read: Callable[[Any], Any], is_step: bool = False
@@ -100,6 +109,14 @@ def resembles(ours: Sighting, theirs: Sighting) -> bool:
     layer, mine = next(iter(ours.first.items()))
     a, b = (float(each.square().mean().sqrt()) for each in (mine, theirs.inputs[layer][0]))
     return max(a, b) <= _ALIKE * min(a, b)
+
+
+def _begin_alike(one: Sighting, other: Sighting) -> bool:
+    if one.first:
+        layer, sample = next(iter(one.first.items()))
+        return _are_equal(sample, other.first.get(layer))
+    samples = ([each[0] for each in run.inputs.values()] for run in (one, other))
+    return len(one.inputs) == len(other.inputs) and all(map(_are_equal, *samples))
 
 
 def _are_equal(one: Tensor, other: Tensor | None) -> bool:

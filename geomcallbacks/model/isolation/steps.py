@@ -54,12 +54,9 @@ def steps_contained(
 
 
 def run_step(step: Any, *arguments: Any) -> Any:
-    """What it returns, or the loss on which it calls ``manual_backward``."""
-    try:
-        with redirect_stdout(io.StringIO()):
-            return step(*arguments)
-    except StepEnded as ended:
-        return ended.result
+    """Without what it prints."""
+    with redirect_stdout(io.StringIO()):
+        return step(*arguments)
 
 
 @contextmanager
