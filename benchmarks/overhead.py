@@ -1,10 +1,11 @@
-"""What the suite adds to training the nano model: on a step with nothing due, and under Budget."""
+"""What the suite adds to training: by default, on a step with nothing due, and under Budget."""
 
 import argparse
 import statistics
 import time
 from datetime import timedelta
 
+from language_run import LanguageModel, loaders
 from measuring import timed_fit
 
 from geomcallbacks import Budget, geometry_suite
@@ -15,6 +16,16 @@ def nano() -> Algorithmic:
     recipe = Algorithmic(style="terse", tasks=["ADD", "MOD", "SORT"])
     recipe.measures = list
     return recipe
+
+
+def by_default(steps: int) -> None:
+    suite, options = geometry_suite(), {"max_steps": steps, "limit_val_batches": 0, "logger": True}
+    spans, total = timed_fit(LanguageModel(), suite, *loaders(), **options)
+    spent, points = sum(map(sum, spans.values())), len(suite[0].history.series("rankme/val")[0])
+    print(
+        f"default, {steps} steps: {spent:.1f} s of {total:.1f} s, which adds "
+        f"{spent / (total - spent):.1%} to training, for {points} measurements"
+    )
 
 
 def idle_step() -> None:
@@ -39,7 +50,11 @@ def budget(minutes: float) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=10)
-    minutes = parser.parse_args().minutes
+    parser.add_argument("--steps", type=int, nargs="*", default=[1500, 15_000])
+    parser.add_argument("--minutes", type=float, default=10, help="under Budget; 0 skips it")
+    options = parser.parse_args()
+    for length in options.steps:
+        by_default(length)
     idle_step()
-    budget(minutes)
+    if options.minutes:
+        budget(options.minutes)

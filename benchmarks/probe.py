@@ -1,4 +1,4 @@
-"""The probe against scikit-learn, on a hidden layer at successive moments of a real training."""
+"""Probing twelve layers, against scikit-learn, at successive moments of a real training."""
 
 import time
 from collections import defaultdict
@@ -9,60 +9,69 @@ import torch
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
-from torch import nn
+from torch import Tensor, nn
 
-from geomcallbacks.functional.probe import ProbeFeatures
+from geomcallbacks.functional.probe import Probe, probe_scores, usual_l2
+
+LAYERS, FITTED, SCORED = 12, 1433, 615
 
 
-def moments(width: int) -> Iterator[tuple[torch.Tensor, ...]]:
-    """Features and labels to fit and to score on, every 20 steps, of 2,048 noisy digits."""
-    torch.manual_seed(0)
+def moments(width: int, seed: int) -> Iterator[tuple[list[Tensor], Tensor]]:
+    """Every 20 steps, a residual network's layers on 2,048 noisy digits, and the labels."""
+    torch.manual_seed(seed)
     x, y = map(torch.tensor, load_digits(return_X_y=True))
     x = x.float() / 16
-    rows = torch.cat([torch.randint(900, 1500, (1433,)), torch.randint(1500, len(x), (615,))])
-    inputs, labels = x[rows] + 0.3 * torch.randn(2048, 64), y[rows]
-    net = nn.Sequential(
-        nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, width), nn.ReLU(), nn.Linear(width, 10)
-    )
-    optimizer = torch.optim.Adam(net.parameters(), 3e-4)
-    for step in range(200):
+    rows = torch.cat([torch.randint(900, 1500, (FITTED,)), torch.randint(1500, len(x), (SCORED,))])
+    inputs, labels = x[rows] + 0.3 * torch.randn(len(rows), 64), y[rows]
+    first, last = nn.Linear(64, width), nn.Linear(width, 10)
+    blocks = [
+        nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU())
+        for _ in range(LAYERS)
+    ]
+
+    def layers(batch: Tensor) -> list[Tensor]:
+        states = [first(batch)]
+        for block in blocks:
+            states.append(states[-1] + block(states[-1]))
+        return states[1:]
+
+    optimizer = torch.optim.Adam(nn.ModuleList([first, *blocks, last]).parameters(), 3e-4)
+    for step in range(101):
         if step % 20 == 0:
-            z = net[:4](inputs).detach()
-            yield z[:1433], labels[:1433], z[1433:], labels[1433:]
+            with torch.no_grad():
+                found = layers(inputs)
+            yield found, labels
         batch = torch.randint(900, (64,))
         optimizer.zero_grad()
-        nn.functional.cross_entropy(net(x[batch]), y[batch]).backward()
+        nn.functional.cross_entropy(last(layers(x[batch])[-1]), y[batch]).backward()
         optimizer.step()
 
 
-def compare(width: int, l2: float) -> None:
-    seconds, scores, start = defaultdict(list), defaultdict(list), None
-    peers = {
-        "scikit-learn": LogisticRegression(C=1 / l2, max_iter=1000),
-        "scikit-learn, warm": LogisticRegression(C=1 / l2, max_iter=1000, warm_start=True),
-    }
-    for z, y, test_z, test_y in moments(width):
+def peer_score(peer: LogisticRegression, z: Tensor, labels: Tensor) -> float:
+    scaler, rows = StandardScaler(), z.numpy()
+    peer.fit(scaler.fit_transform(rows[:FITTED]), labels[:FITTED].numpy())
+    return peer.score(scaler.transform(rows[FITTED:]), labels[FITTED:].numpy())
+
+
+def compare(width: int, seed: int) -> None:
+    l2, seconds, scores = usual_l2(width), defaultdict(list), defaultdict(list)
+    peers = [LogisticRegression(C=1 / l2, max_iter=1000, warm_start=True) for _ in range(LAYERS)]
+    exact = LogisticRegression(C=1 / l2, max_iter=10_000, tol=1e-8, warm_start=True)
+    for layers, labels in moments(width, seed):
         began = time.process_time()
-        result = ProbeFeatures(z, test_z, l2=l2).classify(y, test_y, start)
-        seconds["ours, warm"].append(time.process_time() - began)
-        scores["ours, warm"].append(float(result.score))
-        start = result.weights
-        for name, peer in peers.items():
-            began = time.process_time()
-            scaler = StandardScaler().fit(z.numpy())
-            peer.fit(scaler.transform(z.numpy()), y.numpy())
-            scores[name].append(peer.score(scaler.transform(test_z.numpy()), test_y.numpy()))
-            seconds[name].append(time.process_time() - began)
-    for name, times in seconds.items():
-        mean, apart = (
-            np.mean(times[1:]),
-            np.abs(np.subtract(scores[name], scores["ours, warm"])).max(),
-        )
-        ratio = mean / np.mean(seconds["ours, warm"][1:])
-        speed = f"{1000 * mean:5.0f} ms  {ratio:.1f} × ours"
-        print(f"width {width}  {name:19} {speed}  accuracy within {apart:.3f}")
+        probes = [Probe(z[:FITTED], z[FITTED:], labels[:FITTED], l2) for z in layers]
+        scores["ours"] += probe_scores(probes, labels[FITTED:])
+        seconds["ours"].append(time.process_time() - began)
+        began = time.process_time()
+        scores["peer"] += [peer_score(*pair, labels) for pair in zip(peers, layers, strict=True)]
+        seconds["peer"].append(time.process_time() - began)
+        scores["exact"] += [peer_score(exact, z.double(), labels) for z in layers]
+    ours, peer = (np.mean(seconds[name][1:]) for name in ("ours", "peer"))  # the first is cold
+    print(f"width {width}: {ours:.3f} s, scikit-learn warm {peer:.3f} s, {peer / ours:.1f} × ours")
+    for a, b in (("ours", "peer"), ("ours", "exact"), ("peer", "exact")):
+        print(f"  {a} and {b} are within {np.abs(np.subtract(scores[a], scores[b])).max():.4f}")
 
 
 if __name__ == "__main__":
-    for width, l2 in ((128, 1.0), (768, 768 / 5)):  # the penalties that LinearProbe would choose
-        compare(width, l2)
+    for width in (128, 768):
+        compare(width, seed=1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from geomcallbacks import functional
-from geomcallbacks.functional.probe import ProbeFeatures, r_squared
+from geomcallbacks.functional.probe import Probe, probe_scores, r_squared, usual_l2
 from geomcallbacks.functional.ridge import ridge_readout
 
 from .planning import Group
@@ -21,7 +21,6 @@ from .tasks import IGNORE
 from .training import CLASS_SCORES, REAL_SCORES, Snapshots, Trained
 
 _PROBED_SHARE = 0.7
-_WIDE = 256  # as in LinearProbe
 
 
 def describe(run: Trained) -> dict[str, Any]:
@@ -71,7 +70,6 @@ class _Geometry:
         examples = group.rows // group.targets.shape[1]
         self._fitted = torch.from_numpy(examples <= np.quantile(examples, _PROBED_SHARE))
         self._labels = labels
-        self._start: Tensor | None = None
 
     def measure(self, first: Tensor, last: Tensor, answers: Tensor) -> Iterator[tuple[str, float]]:
         centered = functional.spectrum_of(last, centered=True)
@@ -88,16 +86,13 @@ class _Geometry:
         yield from self._probe(last, answers)
 
     def _probe(self, states: Tensor, answers: Tensor) -> Iterator[tuple[str, float]]:
-        fitted, labels, width = self._fitted, self._labels, states.shape[1]
-        l2 = 1.0 if width <= _WIDE else width / 5
-        features = ProbeFeatures(states[fitted], states[~fitted], l2=l2)
+        fitted, labels = self._fitted, self._labels
+        probe = Probe(states[fitted], states[~fitted], labels[fitted], usual_l2(states.shape[1]))
+        (score,) = probe_scores([probe], labels[~fitted])
         if labels.is_floating_point():
-            name, score = "probe_r2", features.regress(labels[fitted], labels[~fitted]).score
-            own = float(r_squared(answers[~fitted], labels[~fitted]))
+            name, own = "probe_r2", float(r_squared(answers[~fitted], labels[~fitted]))
         else:
-            result = features.classify(labels[fitted], labels[~fitted], self._start)
-            name, score, self._start = "probe_accuracy", result.score, result.weights
-            own = float((answers == labels)[~fitted].double().mean())
+            name, own = "probe_accuracy", float((answers == labels)[~fitted].double().mean())
         yield name, score
         yield "probe_gap", score - own
 

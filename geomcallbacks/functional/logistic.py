@@ -1,94 +1,136 @@
-"""Multinomial logistic regression by preconditioned Newton-CG."""
+"""Multinomial logistic regressions, fitted together by preconditioned L-BFGS.
 
-from collections.abc import Callable
+Classes run down and rows across, since products of that shape are several times faster.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
-_NEWTON_STEPS = 60
-_CG_STEPS = 100
-_HALVINGS = 30
+from geomcallbacks.interrupts import give_way
+
+_STEPS_A_ROUND, _ROUNDS = 6, 80  # the host reads which fits are done once a round
+_MEMORY = 8
+_AXES = 32
+_TOLERANCE = 1e-5  # of the loss of a row: what a further step is expected to gain
 _NEGLIGIBLE = -28.0  # a log-probability; smaller ones lead to denormal numbers, which are slow
-# Newton's decrement per row at which to stop. It bounds the distance from the one optimum, so
-# the starting point doesn't show in the predictions.
-_TOLERANCE = 1e-7
 
 
-def fit_logistic(x: Tensor, y: Tensor, penalty: Tensor, start: Tensor) -> tuple[Tensor, bool]:
-    """Minimise the summed cross-entropy of ``x @ w`` plus ``½ Σ penalty · w²``.
+class LogisticFits:
+    """Regressions of one shape. Each minimises its summed cross-entropy plus ``l2 / 2 · |w|²``.
 
     Args:
-        x: ``(rows, features)``. The solver is fastest when the features are uncorrelated.
-        y: ``(rows,)`` class indices.
-        penalty: ``(features, 1)``.
-        start: ``(features, classes)`` weights to start from, if they beat zero.
+        x: ``(fits, features, rows)``, centred.
+        y: ``(fits, rows)`` class indices. Every class occurs.
 
-    Returns:
-        The weights, and whether they converged.
+    Attributes:
+        converged: By fit, after ``solve``.
     """
-    # Inside, classes run down and rows across: products of that shape are several times faster.
-    truth, penalty = one_hot(y, start.shape[1]).T.to(x.dtype), penalty.T
-    across = x.T.contiguous()
-    # Newton's direction needs few digits. The gradient, which decides where it ends, keeps all.
-    rough, rough_across, rough_penalty = x.float(), across.float(), penalty.float()
-    squares = rough.square()
 
-    def evaluate(w: Tensor) -> tuple[float, Tensor, Tensor]:
-        log_p = (w @ across).log_softmax(0)
-        return float((penalty * w.square()).sum() / 2 - log_p.gather(0, y[None]).sum()), w, log_p
+    def __init__(self, x: Tensor, y: Tensor, classes: int, l2: float) -> None:
+        self._x, self._y, self._l2, self.converged = x, y[:, None], l2, [False] * len(x)
+        self._axes = _leading_axes(x)
+        along = (self._axes @ x).square_()
+        lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True).square_()
+        rest = (lengths - along.sum(1, keepdim=True)) / max(1, x.shape[1] - along.shape[1])
+        # By row: its squares along those axes, the mean along the others, and the intercept's 1.
+        self._squares = torch.cat([along, rest.clamp_min(0), torch.ones_like(rest)], 1).mT
+        self._w = x.new_zeros(len(x), classes, x.shape[1] + 1)  # the last is the intercept
+        counts = x.new_zeros(len(x), classes).scatter_add_(1, y, x.new_ones(y.shape))
+        self._w[..., -1] = counts.log()
+        self._moves = self._turns = x.new_zeros(len(x), 0, self._w[0].numel())
+        self._loss, self._gradient, self._p = self._evaluate(self._w)
 
-    warm = (start - start.mean(1, keepdim=True)).T.contiguous()
-    loss, w, log_p = min(map(evaluate, (warm, torch.zeros_like(warm))), key=lambda found: found[0])
-    for _ in range(_NEWTON_STEPS):
-        p = log_p.clamp(min=_NEGLIGIBLE).exp()
-        gradient = (p - truth) @ x + penalty * w
-        p = p.float()
+    def logits(self, x: Tensor) -> Tensor:
+        """``(fits, classes, rows)``, of ``(fits, features, rows)``."""
+        return (self._w[..., :-1].contiguous() @ x).add_(self._w[..., -1:])
 
-        def hessian_times(v: Tensor, p: Tensor = p) -> Tensor:
-            change = (v @ rough_across).mul_(p)
-            change.addcmul_(p, change.sum(0), value=-1)
-            return (change @ rough).addcmul_(rough_penalty, v)
+    def advance(self) -> Tensor:
+        """One round. It says of each fit whether next to nothing is left to gain."""
+        ease, length = self._ease(), torch.ones_like(self._loss)
+        for _ in range(_STEPS_A_ROUND):
+            direction = self._direction(ease)
+            slope, move = direction @ self._gradient.mT, direction * -length
+            tried = self._w + move.view_as(self._w)
+            loss, gradient, self._p = self._evaluate(tried)
+            self._moves = torch.cat([self._moves[:, 1 - _MEMORY :], move], 1)
+            self._turns = torch.cat([self._turns[:, 1 - _MEMORY :], gradient - self._gradient], 1)
+            # A step that overshot is taken back. What it showed of the curvature is kept.
+            is_better = loss <= self._loss
+            self._w = tried.where(is_better, self._w)
+            self._loss = loss.where(is_better, self._loss)
+            self._gradient = gradient.where(is_better, self._gradient)
+            length = (length / 2).where(~is_better, 1)
+        return slope.flatten() < _TOLERANCE * self._x.shape[2]
 
-        diagonal = (p * (1 - p)) @ squares + rough_penalty
-        step = _conjugate_gradient(hessian_times, gradient.float(), diagonal).to(x.dtype)
-        decrement = _dot(gradient, step)
-        if decrement < _TOLERANCE * len(x):
-            return (w - step).T, True
-        for halvings in range(_HALVINGS):
-            length = 0.5**halvings
-            if (tried := evaluate(w - length * step))[0] < loss - 1e-4 * length * decrement:
-                break
-        loss, w, log_p = tried
-    return w.T, False
+    def _evaluate(self, w: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss, the flat gradient and the probabilities."""
+        weights = w[..., :-1].contiguous()
+        log_p = (weights @ self._x).add_(w[..., -1:]).log_softmax(1)
+        loss = self._l2 / 2 * weights.square().sum((1, 2), keepdim=True)
+        loss -= log_p.gather(1, self._y).sum(2, keepdim=True)
+        p = log_p.clamp_(min=_NEGLIGIBLE).exp_()
+        errors = p.scatter(1, self._y, p.gather(1, self._y) - 1)
+        parts = (errors @ self._x.mT).add_(weights, alpha=self._l2), errors.sum(2, keepdim=True)
+        return loss, torch.cat(parts, 2).flatten(1)[:, None], p
+
+    def _ease(self) -> Tensor:
+        """One over the curvature, for each class and each column of the squares."""
+        curvature = (self._p * (1 - self._p)) @ self._squares
+        curvature[..., :-1] += self._l2
+        return 1 / (curvature + 1e-6)
+
+    def _precondition(self, vector: Tensor, ease: Tensor) -> Tensor:
+        vector = vector.view_as(self._w)
+        weights, rest = vector[..., :-1].contiguous(), ease[..., -2:-1]
+        along = weights @ self._axes.mT
+        scaled = (_scaled(along, ease[..., :-2]) - _scaled(along, rest)) @ self._axes
+        parts = scaled.add_(_scaled(weights, rest)), _scaled(vector[..., -1:], ease[..., -1:])
+        return torch.cat(parts, 2).flatten(1)[:, None]
+
+    def _direction(self, ease: Tensor) -> Tensor:
+        """The two loops of L-BFGS, as two triangular systems."""
+        moves, turns, gradient = self._moves, self._turns, self._gradient
+        if not moves.shape[1]:
+            return self._precondition(gradient, ease)
+        bends = moves @ turns.mT
+        own = bends.diagonal(dim1=1, dim2=2)
+        is_bent = (own > 1e-20)[:, None]
+        scale = own[:, -1:, None] / (self._precondition(turns[:, -1], ease) @ turns[:, -1:].mT)
+        own.copy_(own.where(is_bent[:, 0], 1e30))  # such a pair then counts for nothing
+        shares = torch.linalg.solve_triangular(
+            bends.mT, gradient @ moves.mT, upper=False, left=False
+        )
+        vector = self._precondition(gradient - shares @ turns, ease) * scale.where(scale > 0, 1)
+        lacking = shares * own[:, None] * is_bent - vector @ turns.mT
+        return (
+            vector + torch.linalg.solve_triangular(bends, lacking, upper=True, left=False) @ moves
+        )
 
 
-def _conjugate_gradient(times: Callable[[Tensor], Tensor], b: Tensor, diagonal: Tensor) -> Tensor:
-    """Solve ``times(x) = b`` until the residual has shrunk about threefold."""
-    inverse = 1 / diagonal
-    shares = inverse / inverse.sum(0)
-
-    def precondition(v: Tensor) -> Tensor:
-        # Adding the same to all classes changes no prediction. Such flat directions slow CG down.
-        scaled = v * inverse
-        return scaled.addcmul_(shares, scaled.sum(0), value=-1)
-
-    x, residual, direction = torch.zeros_like(b), b.clone(), precondition(b)
-    size = initial = _dot(residual, direction)
-    for _ in range(_CG_STEPS):
-        if size <= 0.1 * initial:
-            break
-        product = times(direction)
-        if (curvature := _dot(direction, product)) <= 0:  # rounding, along a flat direction
-            return x if x.any() else direction
-        length = size / curvature
-        x.add_(direction, alpha=length)
-        residual.sub_(product, alpha=length)
-        scaled = precondition(residual)
-        size, previous = _dot(residual, scaled), size
-        direction = scaled.add_(direction, alpha=size / previous)
-    return x
+def solve(batches: Sequence[LogisticFits]) -> None:
+    """However many they are, the host waits for the device once a round."""
+    for _ in range(_ROUNDS):
+        give_way()
+        if not (running := [fits for fits in batches if not all(fits.converged)]):
+            return
+        found = [fits.advance() for fits in running]
+        are_done = iter(torch.cat([each.to(found[0].device) for each in found]).tolist())
+        for fits in running:
+            fits.converged = [next(are_done) or before for before in fits.converged]
 
 
-def _dot(a: Tensor, b: Tensor) -> float:
-    return float(a.flatten() @ b.flatten())
+def _scaled(vector: Tensor, ease: Tensor) -> Tensor:
+    """Without the part that all classes share: it changes no prediction, and slows the search."""
+    scaled = vector * ease
+    return scaled.addcmul_(ease / ease.sum(1, keepdim=True), scaled.sum(1, keepdim=True), value=-1)
+
+
+def _leading_axes(x: Tensor) -> Tensor:
+    """``(fits, axes, features)``, nearly principal, by one step of subspace iteration."""
+    count = min(_AXES, *x.shape[1:])
+    sample = x[..., :: max(1, x.shape[2] // count)][..., :count].mT
+    basis = torch.linalg.qr(((sample @ x) @ x.mT).mT)[0].mT
+    along = basis @ x
+    return torch.linalg.eigh(along @ along.mT)[1].mT @ basis

@@ -1,36 +1,81 @@
 """Linear probes: what a linear map can read from a representation."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .estimate import Estimate
-from .logistic import fit_logistic
-from .precision import as_float64, require_finite
+from .host import on_host
+from .logistic import LogisticFits, solve
+from .precision import NOT_FINITE, as_float64, require_finite
 
 _FEW_TEST_ROWS = 30
-_INTERCEPT_PENALTY = 1e-6  # only to keep the optimum unique
+_WIDE = 256
+# Entries in one batch of probes. On a CPU they should stay in the cache.
+_TOGETHER = {"cpu": 2**20}
+_TOGETHER_ELSEWHERE = 2**27
 
 
-@dataclass(frozen=True)
-class ProbeResult:
-    """A probe's score on the test rows, and its weights on the standardised features."""
+class Probe(NamedTuple):
+    """``(rows, columns)`` features to fit and to score on, and the labels to fit."""
 
-    score: Estimate
-    weights: Tensor
+    train: Tensor
+    test: Tensor
+    labels: Tensor
+    l2: float = 1.0
 
 
-class ProbeFeatures:
-    """Train and test rows, standardised and decorrelated once for any number of probes.
+def usual_l2(width: int) -> float:
+    """On a wide layer, a penalty of 1 overfits and converges slowly."""
+    return 1.0 if width <= _WIDE else width / 5
 
-    Both probes minimise the summed loss plus ``l2 / 2`` times the squared weights, like
-    scikit-learn's ``LogisticRegression(C=1 / l2)`` and ``Ridge(alpha=l2)`` after a
-    ``StandardScaler``.
+
+def probe_scores(probes: Sequence[Probe], test_labels: Tensor) -> list[Estimate]:
+    """The accuracy of logistic regression, or for real labels the R² of ridge regression.
+
+    Both minimise the summed loss plus ``l2 / 2`` times the squared weights, like scikit-learn's
+    ``LogisticRegression(C=1 / l2)`` and ``Ridge(alpha=l2)`` after a ``StandardScaler``.
+    Every probe has the same classes among its labels. Features that aren't finite give a gap.
     """
+    batches = list(_batches(probes))
+    together = [_Together([probes[index] for index in batch]) for batch in batches]
+    found = (_regress if test_labels.is_floating_point() else _classify)(together, test_labels)
+    are_finite = torch.cat(on_host([each.is_finite for each in together])).tolist()
+    order = (index for batch in batches for index in batch)
+    scores = dict(zip(order, zip(found, are_finite, strict=True), strict=True))
+    few = few_rows_note(len(test_labels))
+    return [
+        Estimate(score, score.note, few)
+        if is_finite
+        else Estimate.gap(f"The activations {NOT_FINITE}")
+        for score, is_finite in map(scores.__getitem__, range(len(probes)))
+    ]
 
-    def __init__(self, train: Tensor, test: Tensor, *, l2: float = 1.0) -> None:
+
+class _Together:
+    """Probes of one shape, standardised, as ``(probes, columns, rows)``."""
+
+    def __init__(self, probes: Sequence[Probe]) -> None:
+        self.l2, self.labels = probes[0].l2, torch.stack([probe.labels for probe in probes])
+        train = torch.stack([probe.train.detach() for probe in probes])
+        test = torch.stack([probe.test.detach() for probe in probes])
+        wide = torch.promote_types(train.dtype, torch.float32)
+        train, test = train.to(wide), test.to(wide)
+        mean = train.mean(1, keepdim=True)
+        train, test = train.sub_(mean), test.sub_(mean)
+        spread = torch.linalg.vecdot(train, train, dim=1)[:, None].div_(train.shape[1]).sqrt_()
+        self.is_finite = (spread.sum((1, 2)) + test.sum((1, 2))).isfinite()
+        # Scaling up a feature that is constant but for rounding would make noise a signal.
+        scale = (1 / spread).where(spread > 1e-6 * mean.abs(), 0)
+        self.train, self.test = (x.mul_(scale).nan_to_num_(0, 0, 0).mT for x in (train, test))
+
+
+def _batches(probes: Sequence[Probe]) -> Iterator[list[int]]:
+    alike = defaultdict(list)
+    for index, (train, test, _, l2) in enumerate(probes):
         if l2 <= 0:
             raise ValueError(f"l2 must be positive, not {l2}.")
         if len(train) < 2 or not len(test):
@@ -38,62 +83,52 @@ class ProbeFeatures:
                 f"A probe needs rows to fit and to score, but has {len(train)} and {len(test)}. "
                 "Use more examples."
             )
-        train, test = as_float64(train), as_float64(test)
-        for rows in (train, test):
-            require_finite(rows, "The activations")
-        mean, spread = train.mean(0), train.std(0, correction=0)
-        # Scaling up a feature that is constant but for rounding would make noise a signal.
-        spread = spread.where(spread > 1e-6 * mean.abs(), 1)
-        train, test = (train - mean) / spread, (test - mean) / spread
-        self._variances, self._basis = principal_axes(train)
-        self._train, self._test = train @ self._basis, test @ self._basis
-        self._l2 = l2
+        alike[train.numel(), train.device, l2].append(index)
+    for (entries, device, _), indices in alike.items():
+        size = max(1, _TOGETHER.get(device.type, _TOGETHER_ELSEWHERE) // max(1, entries))
+        yield from (indices[start : start + size] for start in range(0, len(indices), size))
 
-    def classify(self, train_y: Tensor, test_y: Tensor, start: Tensor | None = None) -> ProbeResult:
-        """Logistic regression and its accuracy. ``start`` is an earlier result's ``weights``."""
-        classes, y = train_y.to(self._train.device).unique(return_inverse=True)
-        x, test_x = pad(self._train, (0, 1), value=1), pad(self._test, (0, 1), value=1)
-        penalty = x.new_full((x.shape[1], 1), self._l2)
-        penalty[-1] = _INTERCEPT_PENALTY
-        if start is None:
-            start = x.new_zeros(len(self._basis) + 1, len(classes))
-        w, converged = fit_logistic(
-            x, y, penalty, torch.cat([self._basis.T @ start[:-1], start[-1:]])
-        )
-        correct = classes[(test_x @ w).argmax(1)] == test_y.to(x.device)
-        score = Estimate(
-            float(correct.double().mean()),
-            None if converged else "the probe did not converge",
-            "the training rows hold a single class" if len(classes) < 2 else None,
-            few_rows_note(len(self._test)),
-        )
-        return ProbeResult(score, torch.cat([self._basis @ w[:-1], w[-1:]]))
 
-    def regress(self, train_y: Tensor, test_y: Tensor) -> ProbeResult:
-        """Ridge regression and its R², with the outputs weighted by their variance."""
-        train_y, test_y = (
-            as_float64(y).reshape(len(y), -1).to(self._train.device) for y in (train_y, test_y)
+def _classify(batches: Sequence[_Together], test_labels: Tensor) -> list[Estimate]:
+    classes = batches[0].labels.cpu().unique()
+    fits = []
+    for each in batches:
+        y = torch.searchsorted(classes, each.labels.cpu()).to(each.train.device)
+        fits.append(LogisticFits(each.train.float(), y, len(classes), each.l2))
+    solve(fits)
+    answers = [f.logits(each.test.float()).max(1)[1] for f, each in zip(fits, batches, strict=True)]
+    shares = (classes[torch.cat(on_host(answers))] == test_labels.cpu()).double().mean(1)
+    single = "the training rows hold a single class" if len(classes) < 2 else None
+    return [
+        Estimate(share, None if converged else "the probe did not converge", single)
+        for share, converged in zip(
+            shares.numpy(), (done for each in fits for done in each.converged), strict=True
         )
-        mean = train_y.mean(0)
-        w = self._train.T @ (train_y - mean) / (self._variances[:, None] + self._l2)
-        score = r_squared(self._test @ w + mean, test_y)
-        return ProbeResult(
-            Estimate(score, score.note, few_rows_note(len(self._test))),
-            torch.cat([self._basis @ w, mean[None]]),
-        )
+    ]
+
+
+def _regress(batches: Sequence[_Together], test_labels: Tensor) -> list[Estimate]:
+    predictions = []
+    for each in batches:
+        train, test = as_float64(each.train), as_float64(each.test)
+        y = as_float64(each.labels).reshape(*each.labels.shape[:2], -1).to(train.device)
+        mean = y.mean(1, keepdim=True)
+        if train.shape[1] <= train.shape[2]:
+            weights = _solved(train @ train.mT, each.l2, train @ (y - mean))
+        else:
+            weights = train @ _solved(train.mT @ train, each.l2, y - mean)
+        predictions.append(test.mT @ weights + mean)
+    targets = test_labels.cpu().reshape(len(test_labels), -1)
+    return [r_squared(each, targets) for each in torch.cat(on_host(predictions))]
+
+
+def _solved(gram: Tensor, l2: float, right: Tensor) -> Tensor:
+    gram.diagonal(dim1=1, dim2=2).add_(l2)
+    return torch.linalg.solve_ex(gram, right)[0]
 
 
 def few_rows_note(rows: int) -> str | None:
     return f"scored on only {rows} rows" if rows < _FEW_TEST_ROWS else None
-
-
-def principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The non-zero eigenvalues of ``xᵀx`` and their axes, in whose span the optimum lies."""
-    wide = x.shape[0] < x.shape[1]
-    values, vectors = torch.linalg.eigh(x @ x.T if wide else x.T @ x)
-    kept = values > 1e-12 * values[-1]
-    values, vectors = values[kept], vectors[:, kept]
-    return values, x.T @ vectors / values.sqrt() if wide else vectors
 
 
 def r_squared(predictions: Tensor, targets: Tensor) -> Estimate:
@@ -116,11 +151,17 @@ def probe_accuracy(
     >>> probe_accuracy(z[::2].abs(), y[::2], z[1::2].abs(), y[1::2])
     1.0
     """
-    return ProbeFeatures(train_z, test_z, l2=l2).classify(train_y, test_y).score
+    return _single(Probe(train_z, test_z, train_y.long(), l2), test_y.long())
 
 
 def probe_r2(
     train_z: Tensor, train_y: Tensor, test_z: Tensor, test_y: Tensor, *, l2: float = 1.0
 ) -> Estimate:
     """The test R² of ridge regression from ``(rows, columns)`` features to real targets."""
-    return ProbeFeatures(train_z, test_z, l2=l2).regress(train_y, test_y).score
+    return _single(Probe(train_z, test_z, train_y, l2), as_float64(test_y))
+
+
+def _single(probe: Probe, test_labels: Tensor) -> Estimate:
+    for rows in (probe.train, probe.test):
+        require_finite(rows, "The activations")
+    return probe_scores([probe], test_labels)[0]

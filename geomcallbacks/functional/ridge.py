@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from .estimate import Estimate
 from .precision import as_float64, require_finite
-from .probe import few_rows_note, principal_axes
+from .probe import few_rows_note
 
 _PENALTY_PER_ROW = 0.1
 
@@ -25,24 +26,30 @@ def ridge_readout(z: Tensor, y: Tensor) -> RidgeReadout:
     """From standardised ``(rows, columns)`` features to one-hot classes, or to real targets."""
     z, real = as_float64(z), y.is_floating_point()
     require_finite(z, "The activations")
-    y = y.to(z.device)
-    y = (y.reshape(len(y), -1) if real else one_hot(y.unique(return_inverse=True)[1])).to(z)
+    y = y.reshape(len(y), -1) if real else one_hot(y.unique(return_inverse=True)[1])
     if not (y != y[0]).any():
         same = Estimate.gap("the targets are all the same")
         return RidgeReadout(same, None if real else same, same)
-    z = (z - z.mean(0)) / z.std(0).clamp(min=1e-6)
-    centered = y - y.mean(0)
-    variances, axes = principal_axes(z)
-    z = z @ axes
-    shrunk = z / (variances + _PENALTY_PER_ROW * len(z))
-    leverage = (z * shrunk).sum(1, keepdim=True) + 1 / len(z)
-    covariance = z.T @ centered
-    errors = (centered - shrunk @ covariance) / (1 - leverage)
-    hits = (y - errors).argmax(1) == y.argmax(1)
-    alignment = covariance.square().sum() / (variances.norm() * (centered.T @ centered).norm())
+    z, y = (z - z.mean(0)) / z.std(0).clamp(min=1e-6), y.to(z)
+    centered, is_wide = y - y.mean(0), len(z) < z.shape[1]
+    gram = z @ z.T if is_wide else z.T @ z
+    penalty = _PENALTY_PER_ROW * len(z) * torch.eye(len(gram)).to(gram)
+    factor = torch.linalg.cholesky_ex(gram + penalty)[0]
+    if is_wide:
+        hat = torch.cholesky_solve(gram, factor)
+        leverage, fitted = hat.diagonal(), hat @ centered
+    else:
+        whitened = torch.linalg.solve_triangular(factor, z.T, upper=False)
+        leverage, fitted = whitened.square().sum(0), whitened.T @ (whitened @ centered)
+    errors = (centered - fitted) / (1 - 1 / len(z) - leverage[:, None])
+    r2, accuracy, alignment = torch.stack(
+        [
+            1 - errors.square().sum() / centered.square().sum(),
+            ((y - errors).argmax(1) == y.argmax(1)).double().mean(),
+            (z.T @ centered).square().sum() / (gram.norm() * (centered.T @ centered).norm()),
+        ]
+    ).tolist()
     note = few_rows_note(len(z))
     return RidgeReadout(
-        Estimate(float(1 - errors.square().sum() / centered.square().sum()), note),
-        None if real else Estimate(float(hits.double().mean()), note),
-        Estimate(float(alignment), note),
+        Estimate(r2, note), None if real else Estimate(accuracy, note), Estimate(alignment, note)
     )

@@ -164,6 +164,10 @@ class TransformersHost(LoopHost):
     def current_step(self) -> int:
         return self.trainer.state.global_step
 
+    def batch_size(self) -> int:
+        args = self.trainer.args
+        return args.train_batch_size * args.gradient_accumulation_steps
+
     def take_logged(self, followed: Collection[str]) -> dict[str, float]:
         logged = super().take_logged(followed)
         return {key: logged[key] for key in followed if key in logged}

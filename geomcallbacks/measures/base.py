@@ -14,7 +14,7 @@ from geomcallbacks.history.metrics import key_of
 from geomcallbacks.model import BoundModel, Group, HeldOut, Site
 from geomcallbacks.model.sharding import WAY_OUT
 
-from .schedules import Every, LogSpaced, Schedule, as_schedule
+from .schedules import Every, Planned, Schedule, as_schedule
 from .shared_pass import SharedPass
 
 Readings = Iterator[tuple[str, Any]]
@@ -74,6 +74,7 @@ class BaseMeasure(Observer):
     Args:
         held_out: What to measure on. ``None`` takes the training loop's validation data.
         every: A number of steps, a list of steps, ``LogSpaced``, ``Epochs`` or ``Budget``.
+            The default is planned from the run's length and batch size.
         name: A prefix for the keys, as ``<name>/``.
         dirpath: Where the run's ``geometry.jsonl`` goes, instead of the logger's folder.
         strict: Raise when a measurement fails, instead of leaving a gap.
@@ -90,11 +91,13 @@ class BaseMeasure(Observer):
 
     titles: ClassVar[Mapping[str, str]] = {}
     """By metric, what figures and tables call it."""
-    default_schedule: ClassVar[Schedule] = LogSpaced()
+    default_schedule: ClassVar[Schedule] = Planned()
     works_alone: ClassVar[bool] = False
     """True for a measure with passes of its own, which are timed and budgeted apart."""
     runs_on_all_ranks: ClassVar[bool] = False
     """True if those passes are all a collector's, which lets them work on a sharded model."""
+    is_detail = False
+    """True for a part that the detector can do without. A plan or a budget gives it less."""
     incidental: ClassVar[Sequence[str]] = ()
     """The settings that a resume may change without changing what the values mean."""
 
@@ -173,6 +176,10 @@ class BaseMeasure(Observer):
         bound._attach(self, model, history, memory)
         return bound
 
+    def parts(self) -> list[Self]:
+        """A bound measure as parts that can be due at different steps. Each has its own keys."""
+        return [self]
+
     def _attach(
         self, settings: Observer, model: BoundModel, history: History, memory: dict[str, Any]
     ) -> None:
@@ -186,10 +193,13 @@ class BaseMeasure(Observer):
         description = self.prepare() or ", ".join(self.titles)
         skipped = ", ".join(name for name in reasons if name not in self.groups)
         self.description = f"{description}; idle on {skipped}" if skipped else description
-        if not (keys := self.keys(next(iter(self.groups)))):
+        if not self.keys(next(iter(self.groups))):
             raise SetupError(f"{self.label} names no metric. Give it titles = {{name: title}}.")
-        self._headline = keys[0]
-        self.unconfirmed = {
+
+    @property
+    def unconfirmed(self) -> dict[str, str]:
+        """By key, what nothing has confirmed about it."""
+        return {
             self.key(metric, name): doubt
             for name, group in self.groups.items()
             for metric in self.metric_names(group)
@@ -212,7 +222,7 @@ class BaseMeasure(Observer):
 
     @property
     def measured_at(self) -> int | None:
-        return self.history.last_step(self._headline)
+        return self.history.last_step(self.keys(next(iter(self.groups)))[0])
 
     def describe_sites(self, sites: Sequence[Site]) -> str:
         """A line for ``prepare`` that names layers, and how they are pooled."""

@@ -1,7 +1,9 @@
 """When to measure. Step 0 and the last step are measured under every schedule."""
 
+import bisect
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from numbers import Integral
 from typing import NamedTuple
 
@@ -73,8 +75,31 @@ class LogSpaced(Schedule):
             return (step // self.max_gap + 1) * self.max_gap
         return round(self._exact(index))
 
+    def marks(self, last: float = math.inf) -> Iterator[int]:
+        """The steps to measure between 0 and ``last``, without those two."""
+        step = 0
+        while (step := self.next_mark(step)) < last:
+            yield step
+
     def _exact(self, index: int) -> float:
         return self.start * 10 ** (index / self.per_decade)
+
+
+class Planned(LogSpaced):
+    """The default. A Monitor thins it to suit the run's length and batch size."""
+
+
+class EveryNth(Schedule):
+    """Some of the steps of another schedule, so that the two share their passes."""
+
+    def __init__(self, schedule: LogSpaced, n: int) -> None:
+        self._marks = itertools.islice(schedule.marks(), n - 1, None, n)
+        self._known = [0]
+
+    def is_due(self, tick: Tick) -> bool:
+        while self._known[-1] <= tick.previous:
+            self._known.append(next(self._marks))
+        return self._known[bisect.bisect_right(self._known, tick.previous)] <= tick.step
 
 
 class Epochs(Schedule):

@@ -9,6 +9,7 @@ from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.history import History, topics
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.measures.base import BaseMeasure
+from geomcallbacks.measures.schedules import Schedule
 from geomcallbacks.model import BoundModel, HeldOut
 from geomcallbacks.model.data.held_out import is_the_loops
 from geomcallbacks.model.data.sampling import draw
@@ -47,9 +48,9 @@ class BoundMeasures:
             if identity not in models:
                 models[identity] = host.bind(spec, self._examples[identity])
                 facts[identity] = models[identity].describe()
-            facts[identity][measure.label] = self._enrol(measure, models[identity], history)
-            if measure.bound and measure.every is None:
-                measure.bound.schedule = lender.schedule
+            schedule = (lender if measure.every is None else measure).schedule
+            described = self._enrol(measure, models[identity], history, schedule)
+            facts[identity][measure.label] = described
         self.inferred = list(facts.values())
 
     def release(self) -> None:
@@ -75,21 +76,28 @@ class BoundMeasures:
         groups = dict.fromkeys(group for measure in own for group in measure.groups)
         return {"titles": titles, "groups": list(groups)} if own else None
 
-    def _enrol(self, measure: BaseMeasure, model: BoundModel, history: History) -> str:
+    def _enrol(
+        self, measure: BaseMeasure, model: BoundModel, history: History, schedule: Schedule
+    ) -> str:
         try:
             bound = measure.bound = measure.bind(model, history, self._memories[id(measure)])
         except NotApplicableError as error:
             if measure.required:
                 raise
             return f"idle. {error}"
+        bound.schedule = schedule
+        for part in bound.parts():
+            self._claim_keys(part)
+            self.active.append(part)
+        return bound.description
+
+    def _claim_keys(self, bound: BaseMeasure) -> None:
         for key in (key for group in bound.groups for key in bound.keys(group)):
             if (owner := self.owners.setdefault(key, bound)) is not bound:
                 raise SetupError(
                     f"{owner.label} and {bound.label} would both record {key!r}. Give one "
                     f"a prefix, as in {type(bound).__name__}(..., name='second')."
                 )
-        self.active.append(bound)
-        return bound.description
 
 
 def announce_doubts(measures: BoundMeasures, archive: Archive, step: int, console: Console) -> None:

@@ -96,6 +96,10 @@ class Host:
         """The step at which training will end, if that is known."""
         return None
 
+    def batch_size(self) -> int | None:
+        """The examples that this rank trains on in one step, if that is known."""
+        return None
+
     def take_logged(self, followed: Collection[str]) -> dict[str, float]:
         """The user's own metrics that are new since the last call."""
         return {}

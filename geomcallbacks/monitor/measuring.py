@@ -109,7 +109,7 @@ class Measurer:
         with self._attempt(index, group):
             for name, value in measure.compute(shared):
                 key = measure.key(name, group)
-                self._record(key, value, measure.unconfirmed.get(key))
+                self._record(key, value, measure.doubt_about(name, shared.group))
                 give_way()
         self._leave_gaps(measure, group, "the measure yielded no value")
 

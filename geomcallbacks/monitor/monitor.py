@@ -22,6 +22,7 @@ from .binding import BoundMeasures, announce_doubts
 from .host import Host
 from .measuring import Measurer
 from .phase_detector import BoundDetector, PhaseDetector
+from .planning import plan_defaults
 from .publisher import Publisher
 from .scheduler import Scheduler
 
@@ -91,7 +92,6 @@ class Monitor:
         self.measures.bind(host, self.history)
         for observer in self.observers:
             observer.history = self.history
-        self._scheduler = Scheduler(self.measures.active, step, began, host.ranks)
         self._publisher = Publisher(host, self.history, self.console)
         if self.measures.inferred:
             self.console.say(self.measures.describe(), once=True)
@@ -107,8 +107,13 @@ class Monitor:
                 self.measures, host, self.archive, self.console
             )
             self._publisher.foreign.update(self._detector.followed)
+            for key in self._detector.read_keys & self.measures.owners.keys():
+                self.measures.owners[key].is_detail = False
+        if host.is_training and (planned := plan_defaults(self.measures.active, host)):
+            self.console.say(f"Schedule: {planned}.", once=True)
+        self._scheduler = Scheduler(self.measures.active, host, began, self.console)
         self._is_strict = bool(settings and settings.strict)
-        self._scheduler.charge({}, time.perf_counter() - began)
+        self._scheduler.charge({}, time.perf_counter() - began, 0)
         self.is_running = True
 
     def start(self) -> None:
@@ -192,14 +197,12 @@ class Monitor:
             if self._detector:
                 self._detector.update(self.measure)
                 self._detector.warn_of_missing(self.host, final=False)
-        if not self._publisher.has_news:
-            return
-        self.archive.write()
-        active = self.measures.active
-        costs = {f"measuring_seconds/{active[n].label}": s for n, s in self._seconds.items()}
-        with self.console.guarded("Publishing"):
-            self._publisher.publish(costs if self.host.is_training else {})
-        self._scheduler.charge(self._seconds, unpaid + time.perf_counter() - began)
+        if self._publisher.has_news:
+            self.archive.write()
+            with self.console.guarded("Publishing"):
+                self._publisher.publish(self._costs() if self.host.is_training else {})
+        total = unpaid + time.perf_counter() - began
+        self._scheduler.charge(self._seconds, total, self._publisher.closing_seconds)
         self._seconds, self._unpaid = defaultdict(float), 0.0
 
     def record_logged(self) -> None:
@@ -221,6 +224,7 @@ class Monitor:
             self.update(self.measures.active if measure else ())
             if measure:
                 self._insist()
+                self._scheduler.finish()
             with self.console.guarded("PhaseDetector", self._is_strict):
                 if self._detector:
                     self._detector.warn_of_missing(self.host, final=True)
@@ -239,6 +243,12 @@ class Monitor:
             self._publisher.close()
         if self._detector:
             self._detector.responder.close()
+
+    def _costs(self) -> dict[str, float]:
+        costs: defaultdict[str, float] = defaultdict(float)
+        for index, seconds in self._seconds.items():
+            costs[f"measuring_seconds/{self.measures.active[index].label}"] += seconds
+        return costs
 
     def _insist(self) -> None:
         """Take what is owed, however often it is interrupted, unless the run has to end."""

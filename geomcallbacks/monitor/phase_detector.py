@@ -193,7 +193,8 @@ class BoundDetector:
 
     def __post_init__(self) -> None:
         keys = (key for wiring in self.plan.wirings.values() for key in wiring.keys.values())
-        self.followed = [key for key in dict.fromkeys(keys) if key not in self.produced]
+        self.read_keys = dict.fromkeys(keys).keys()
+        self.followed = [key for key in self.read_keys if key not in self.produced]
         """The keys that the user has to log."""
         self._is_introduced = False
 

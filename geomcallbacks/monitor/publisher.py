@@ -18,6 +18,7 @@ from .host import Host
 if TYPE_CHECKING:
     from geomcallbacks.reporting.dashboards.refreshing import Dashboards
 
+_TWO_FIGURES = 1.0  # seconds, with the tables and matplotlib's first use
 _ADVICE = "The measurements are still in the history."
 
 
@@ -39,6 +40,11 @@ class Publisher:
     @property
     def has_news(self) -> bool:
         return len(self._history.entries) > self._published
+
+    @property
+    def closing_seconds(self) -> float:
+        """What a brief ``finish`` is expected to take."""
+        return _TWO_FIGURES if self._dashboards else 0.0
 
     def show_latest(self) -> None:
         """After a resume, the loop's own monitors would otherwise miss their keys."""

@@ -1,84 +1,74 @@
 """Which measures are due, and keeping those under a ``Budget`` to their share of the time."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
+from geomcallbacks.console import Console
 from geomcallbacks.measures.base import BaseMeasure
 from geomcallbacks.measures.schedules import Budget, Tick
-from geomcallbacks.model import Ranks
 
+from .allowance import Allowance
+from .host import Host
 from .measuring import cohorts_of
+from .planning import ENOUGH_POINTS
 
-_LONGEST_WAIT = 200  # steps; the speed of training is estimated again at least this often
+_STEPS_TO_KNOW_THE_PACE = 20
 
 
 class Scheduler:
     """Gives the same answer on every rank: what depends on the clock comes from the first."""
 
     def __init__(
-        self, measures: Sequence[BaseMeasure], step: int, began: float, ranks: Ranks
+        self, measures: Sequence[BaseMeasure], host: Host, began: float, console: Console
     ) -> None:
-        self._measures, self._began, self._ranks = measures, began, ranks
+        self._measures, self._host, self._began, self._console = measures, host, began, console
         shares = {
             n: m.schedule.share for n, m in enumerate(measures) if isinstance(m.schedule, Budget)
         }
-        self._cohorts = {n: cohort for n, cohort in enumerate(cohorts_of(measures)) if n in shares}
-        payers = list(dict.fromkeys(self._cohorts.values()))
-        self.allowance = Allowance(min(shares.values()), payers, step) if shares else None
-        self._next_decision = step + 1
+        # In this order, the shared pass for the detector comes first.
+        payers = [(c, m.is_detail) for c, m in zip(cohorts_of(measures), measures, strict=True)]
+        self._cohorts = {index: payers[index] for index in shares}
+        order, step = sorted(set(self._cohorts.values())), host.current_step()
+        self.allowance = Allowance(min(shares.values()), order, step) if shares else None
+        self._feeds_detector = (-1, False) in order
+        self._next_decision, self._first_step = step + 1, step
 
     def due(self, tick: Tick) -> list[BaseMeasure]:
         affordable: list[Hashable] = []
         if self.allowance is not None and tick.step >= self._next_decision:
-            decision = self.allowance.decide(tick.step, time.perf_counter() - self._began)
-            affordable, self._next_decision = self._ranks.from_first(decision)
+            self.allowance.horizon = self._host.horizon()
+            elapsed = time.perf_counter() - self._began
+            decision = self.allowance.decide(tick.step, elapsed)
+            affordable, self._next_decision = self._host.ranks.from_first(decision)
+            if tick.step >= self._first_step + _STEPS_TO_KNOW_THE_PACE:
+                self._warn_of_few(self.allowance.expected_points(tick.step, elapsed))
         return [
             measure
             for index, measure in enumerate(self._measures)
             if measure.schedule.is_due(tick) or self._cohorts.get(index) in affordable
         ]
 
-    def charge(self, by_index: Mapping[int, float], total: float) -> None:
+    def charge(self, by_index: Mapping[int, float], total: float, closing: float) -> None:
         """Account for ``total`` seconds, of which the measures took a known part."""
         if self.allowance is None:
             return
         costs: defaultdict[Hashable, float] = defaultdict(float)
-        # Writing and logging are part of what a measurement costs.
-        scale = total / (sum(by_index.values()) or 1)
         for index, seconds in by_index.items():
-            costs[self._cohorts.get(index)] += seconds * scale
-        self.allowance.charge(costs or {None: total})
+            costs[self._cohorts.get(index, index)] += seconds
+        costs[None] = total - sum(by_index.values())
+        self.allowance.charge(costs)
+        self.allowance.closing = closing
 
+    def finish(self) -> None:
+        if self.allowance is not None and not self._first_step:
+            self._warn_of_few(self.allowance.points)
 
-class Allowance:
-    """Splits a share of the wall time evenly among cohorts: measures that run together.
-
-    It is told the time, and reads no clock.
-    """
-
-    def __init__(self, share: float, cohorts: Sequence[Hashable], step: int) -> None:
-        self._share, self._cohorts, self._first_step = share, cohorts, step
-        self._spent: defaultdict[Hashable, float] = defaultdict(float)
-        self._latest: defaultdict[Hashable, float] = defaultdict(float)
-
-    def charge(self, seconds: Mapping[Hashable, float]) -> None:
-        """Time spent by cohorts. Any other key, such as setup, is paid by all."""
-        for payer, cost in seconds.items():
-            self._spent[payer] += cost
-            self._latest[payer] = cost
-
-    def decide(self, step: int, elapsed: float) -> tuple[list[Hashable], int]:
-        """The cohorts that can afford to measure now, and the step at which to ask again."""
-        common = sum(cost for payer, cost in self._spent.items() if payer not in self._cohorts)
-        each = (self._share * elapsed - common) / len(self._cohorts)
-        # Twice the cost, because the last step is measured whatever is left.
-        lacking = {c: self._spent[c] + 2 * self._latest[c] - each for c in self._cohorts}
-        due = [cohort for cohort, seconds in lacking.items() if seconds <= 0]
-        soonest = min(lacking[c] + (self._latest[c] if c in due else 0) for c in self._cohorts)
-        steps = max(1, step - self._first_step)
-        training = max(elapsed - sum(self._spent.values()), 1e-9)
-        earned_per_step = self._share * training / steps / len(self._cohorts)
-        wait = min(math.ceil(soonest / earned_per_step), steps, _LONGEST_WAIT)
-        return due, step + max(1, wait)
+    def _warn_of_few(self, points: int | None) -> None:
+        if self.allowance and self._feeds_detector and points and points < ENOUGH_POINTS / 2:
+            self._console.warn_once(
+                "budget",
+                f"Budget({self.allowance.share:g}) pays for about {points} measurements in this "
+                f"run. PhaseDetector needs about {ENOUGH_POINTS}, so it may miss events. Raise the "
+                "share, use fewer examples with HeldOut(size=...), or leave out every=.",
+            )

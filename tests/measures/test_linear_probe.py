@@ -1,5 +1,7 @@
 """Probes against scikit-learn, and as a callback."""
 
+import math
+
 import pytest
 import torch
 from kit import Classifier, blobs, fit, last
@@ -12,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 from geomcallbacks import HeldOut, LinearProbe
 from geomcallbacks.functional import probe_accuracy, probe_r2
-from geomcallbacks.functional.probe import ProbeFeatures
+from geomcallbacks.functional.probe import Probe, probe_scores
 from geomcallbacks.functional.ridge import ridge_readout
 from geomcallbacks.measures.probes.rows import choose_rows
 
@@ -35,14 +37,33 @@ def test_r2_is_that_of_scikit_learns_ridge():
     assert probe_r2(*data) == pytest.approx(peer.score(test_x, test_y), rel=1e-6)
 
 
-def test_the_start_does_not_show():
+def test_probes_fitted_together_score_as_scikit_learn_does_on_each():
     x, y, test_x, test_y = split(load_digits, 600)
-    features = ProbeFeatures(x, test_x)
-    cold = features.classify(y, test_y)
-    for start in (cold.weights * 0.8, features.classify(y.flip(0), test_y).weights):
-        warm = features.classify(y, test_y, start)
-        assert warm.score == cold.score
-        torch.testing.assert_close(warm.weights[:-1], cold.weights[:-1], atol=5e-3, rtol=0)
+    columns = [slice(0, 32), slice(0, 64), slice(32, 64), slice(16, 48)]
+    probes = [Probe(x[:, each], test_x[:, each], y) for each in columns]
+    broken = Probe(x[:, :32] / 0, test_x[:, :32], y)
+    gap, *scores = probe_scores([broken, *probes], test_y)
+    assert math.isnan(gap) and "NaN" in gap.note
+    peer = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000, tol=1e-8))
+    expected = [peer.fit(each.train, y).score(each.test, test_y) for each in probes]
+    assert scores == pytest.approx(expected, abs=0.003)
+
+
+def test_by_default_the_layers_and_the_control_come_less_often():
+    probe = LinearProbe()
+    fit([probe], max_steps=60)
+    steps = {key: probe.history.series(key)[0] for key in probe.history.keys()}  # noqa: SIM118
+    headline = steps["probe_accuracy/val"]
+    details = [found for key, found in steps.items() if "layers" in key or "control" in key]
+    assert len(headline) > 14 and len(details) > 1
+    assert all(found == [0, *headline[7:-1:7], 60] for found in details)
+
+
+def test_an_explicit_schedule_holds_for_every_key():
+    probe = LinearProbe(every=3)
+    fit([probe])
+    keys = probe.history.keys()
+    assert {tuple(probe.history.series(key)[0]) for key in keys} == {(0, 3, 6, 8)}
 
 
 def test_rows_are_split_by_example_and_cover_the_commonest_classes():

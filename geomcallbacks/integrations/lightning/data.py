@@ -30,6 +30,13 @@ def draw_from_trainer(trainer: Any, training: bool, spec: HeldOut) -> Examples:
     return {name: draw_batches(loader, spec) for name, loader in loaders.items()}
 
 
+def batch_size_of(loaders: Any) -> int | None:
+    """Of the batches that one loader or several give together, if each of them tells it."""
+    found = _by_name(loaders, "train").values()
+    sizes: list[Any] = [getattr(getattr(x, "batch_sampler", x), "batch_size", None) for x in found]
+    return sum(sizes) if sizes and all(isinstance(size, int) for size in sizes) else None
+
+
 def _by_name(found: Any, split: str) -> dict[str, Any]:
     if isinstance(found, Mapping):
         return {str(name): loader for name, loader in found.items()}

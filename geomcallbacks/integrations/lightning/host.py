@@ -20,7 +20,7 @@ from geomcallbacks.model.sharding import unsupported
 from geomcallbacks.monitor.host import Examples, Host
 from geomcallbacks.reporting.dashboards.board import Logger
 
-from .data import draw_from_trainer
+from .data import batch_size_of, draw_from_trainer
 from .horizon import Horizon
 from .loggers import adapt, log_folder
 
@@ -123,6 +123,10 @@ class TrainerHost(Host):
 
     def horizon(self) -> int | None:
         return self.ending.step
+
+    def batch_size(self) -> int | None:
+        size = batch_size_of(self.trainer.train_dataloader)
+        return size and size * self.trainer.accumulate_grad_batches
 
     def revise_horizon(self, done: int) -> None:
         """With ``done`` batches of this epoch behind. This runs a collective."""

@@ -1,14 +1,17 @@
 """What a linear map can read from the layers, beside what the model itself answers."""
 
+import copy
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from geomcallbacks.checks import is_within, require, require_count
 from geomcallbacks.errors import NotApplicableError
 from geomcallbacks.functional import Estimate
-from geomcallbacks.functional.probe import ProbeFeatures, r_squared
+from geomcallbacks.functional.precision import require_finite
+from geomcallbacks.functional.probe import probe_scores, r_squared
 from geomcallbacks.functional.ridge import ridge_readout
 from geomcallbacks.model import Group, Layers
 
@@ -17,7 +20,6 @@ from ..collectors import NO_LABELS, Predictions
 from ..shared_pass import SharedPass
 from .rows import ProbeRows, RowChoice, choose_rows
 
-_WIDE = 256
 _RIDGE_ROWS = 512  # as in the runs that the forecast was fitted on
 
 
@@ -29,6 +31,7 @@ class LinearProbe(BaseMeasure):
     headline. Beside it stand its first value, a control fitted to shuffled labels, the model's
     own score on the same rows, and the gap between the probe and the model. A ridge regression
     on the last layer, scored on each row left out in turn, is a steadier second opinion.
+    Under the default schedule or a ``Budget``, the layers and the control come less often.
 
     Args:
         layers: Names, globs or module types. Defaults to the repeated blocks.
@@ -43,6 +46,8 @@ class LinearProbe(BaseMeasure):
     max_rows: int = 2048
     l2: float | None = None
 
+    _is_rest = False
+
     def check_settings(self) -> None:
         require_count("max_classes", self.max_classes, least=2)
         require_count("max_rows", self.max_rows, least=4)
@@ -53,7 +58,6 @@ class LinearProbe(BaseMeasure):
 
     def prepare(self) -> str:
         model, spec = self.model, self.model.spec
-        self._starts: dict[tuple[str, str], Tensor] = {}
         self._choices = {
             name: choose_rows(group.labels, spec, self.max_classes, self.max_rows)
             for name, group in self.groups.items()
@@ -68,11 +72,17 @@ class LinearProbe(BaseMeasure):
             )
         return self.describe_sites(self._sites)
 
+    def parts(self) -> list[Self]:
+        rest = copy.copy(self)
+        rest.history = self.history  # which a copy leaves behind
+        rest.is_detail = rest._is_rest = True
+        return [self, rest]
+
     def metric_names(self, group: Group) -> list[str]:
+        if self._is_rest:
+            return ["probe_control", *(f"probe_layers/{site.name}" for site in self._sites)]
         score = self._choices[group.name].score
-        names = [score, "initial", "control", "coverage"]
-        names += [f"model_{score}", "gap"] if group.probes_its_task else []
-        names += [f"layers/{site.name}" for site in self._sites]
+        names = [score, "initial", "coverage", *[f"model_{score}", "gap"] * group.probes_its_task]
         ridge = [f"ridge_{name}" for name in dict.fromkeys(["r2", score])]
         return [*(f"probe_{name}" for name in names), *ridge]
 
@@ -81,44 +91,42 @@ class LinearProbe(BaseMeasure):
         return super().doubt_about(metric, group) or (group.task_doubt if is_of_model else None)
 
     def collect(self, shared: SharedPass) -> None:
-        for site in self._sites:
+        for site in self._sites if self._is_rest else self._sites[-1:]:
             shared.request(ProbeRows, site, self._choices[shared.group.name])
-        if shared.group.probes_its_task:
+        if shared.group.probes_its_task and not self._is_rest:
             shared.request(Predictions)
 
     def compute(self, shared: SharedPass) -> Readings:
+        return self._every_layer(shared) if self._is_rest else self._last_layer(shared)
+
+    def _last_layer(self, shared: SharedPass) -> Readings:
         group, choice = shared.group.name, self._choices[shared.group.name]
         yield "probe_coverage", choice.coverage
-        for site in self._sites:
-            rows = shared.result(ProbeRows, site, choice).rows()
-            l2 = self.l2 or (1.0 if rows.shape[1] <= _WIDE else rows.shape[1] / 5)
-            features = ProbeFeatures(rows[choice.is_train], rows[~choice.is_train], l2=l2)
-            name = f"probe_layers/{site.name}"
-            score = self._fit(features, choice.labels[choice.is_train], group, name)
-            yield name, score
+        rows = shared.result(ProbeRows, self._sites[-1], choice)
+        require_finite(rows.rows(), "The activations")
+        score = rows.probed(self.l2)
         yield (headline := f"probe_{choice.score}"), score
         step, first = self.history.baseline(self.key(headline, group)) or (shared.step, score)
         note = f"first measured at step {step}, not 0" if step else None
         yield "probe_initial", Estimate(first, note)
-        yield "probe_control", self._fit(features, choice.shuffled, group, "probe_control")
         if shared.group.probes_its_task:
             own = _model_score(shared.result(Predictions).all(), choice)
             yield f"probe_model_{choice.score}", own
             yield "probe_gap", Estimate(score - own, score.note)
-        sample = torch.linspace(0, len(rows) - 1, min(len(rows), _RIDGE_ROWS)).round().long()
-        readout = ridge_readout(rows[sample], choice.labels[sample])
+        count = len(choice.labels)
+        sample = torch.linspace(0, count - 1, min(count, _RIDGE_ROWS)).round().long()
+        readout = ridge_readout(rows.rows()[sample], choice.labels[sample])
         yield "ridge_r2", readout.r2
         if readout.accuracy is not None:
             yield "ridge_accuracy", readout.accuracy
 
-    def _fit(self, features: ProbeFeatures, labels: Tensor, group: str, name: str) -> Estimate:
-        choice = self._choices[group]
-        test_labels = choice.labels[~choice.is_train]
-        if labels.is_floating_point():
-            return features.regress(labels, test_labels).score
-        result = features.classify(labels, test_labels, self._starts.get((group, name)))
-        self._starts[group, name] = result.weights
-        return result.score
+    def _every_layer(self, shared: SharedPass) -> Readings:
+        choice = self._choices[shared.group.name]
+        *earlier, last = (shared.result(ProbeRows, site, choice) for site in self._sites)
+        control = last.probe(self.l2)._replace(labels=choice.shuffled)
+        probes = [control, *(rows.probe(self.l2) for rows in earlier)]
+        scores = [*probe_scores(probes, choice.test_labels), last.probed(self.l2)]
+        return zip(self.metric_names(shared.group), scores, strict=True)
 
 
 def _model_score(predictions: Tensor, choice: RowChoice) -> float:

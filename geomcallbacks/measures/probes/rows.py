@@ -1,12 +1,15 @@
 """The rows that probes read: which targets are sampled, and a layer's states there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from geomcallbacks.errors import NotApplicableError, SetupError
-from geomcallbacks.model import Activation, HeldOut
+from geomcallbacks.functional import Estimate
+from geomcallbacks.functional.probe import Probe, probe_scores, usual_l2
+from geomcallbacks.model import Activation, HeldOut, MicroBatch
 from geomcallbacks.model.data.targets import has_target
 
 from ..shared_pass import LayerCollector
@@ -31,6 +34,20 @@ class RowChoice:
     @property
     def score(self) -> str:
         return "r2" if self.labels.is_floating_point() else "accuracy"
+
+    @property
+    def test_labels(self) -> Tensor:
+        return self.labels[~self.is_train]
+
+    @cached_property
+    def sides(self) -> tuple[Tensor, Tensor]:
+        """The rows to fit and to score on. As masks, each use would wait for a device."""
+        return self.is_train.nonzero()[:, 0], (~self.is_train).nonzero()[:, 0]
+
+    def among(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """The examples, counted from this micro-batch's first, and the positions."""
+        start, end = self.examples.numpy().searchsorted([batch.first, batch.first + batch.examples])
+        return self.examples[start:end] - batch.first, self.positions[start:end]
 
 
 def choose_rows(targets: Tensor, spec: HeldOut, max_classes: int, max_rows: int) -> RowChoice:
@@ -66,17 +83,27 @@ def choose_rows(targets: Tensor, spec: HeldOut, max_classes: int, max_rows: int)
 @dataclass(eq=False)
 class ProbeRows(LayerCollector):
     choice: RowChoice
+    _scores: dict[float | None, Estimate] = field(default_factory=dict, init=False)
 
     def read(self, activation: Activation) -> None:
-        batch, choice = activation.batch, self.choice
-        inside = (choice.examples >= batch.first) & (choice.examples < batch.first + batch.examples)
-        examples = choice.examples[inside] - batch.first
+        batch = activation.batch
         # A layer that runs several times is read at its last call.
-        self.parts[batch.index] = self._states(activation)[examples, choice.positions[inside]]
+        self.parts[batch.index] = self._states(activation)[self.choice.among(batch)]
 
     def rows(self) -> Tensor:
         parts = self.in_order()
         return torch.cat([part.to(parts[0].device) for part in parts])
+
+    def probe(self, l2: float | None) -> Probe:
+        rows, (train, test) = self.rows(), self.choice.sides
+        penalty = l2 or usual_l2(rows.shape[1])
+        return Probe(rows[train], rows[test], self.choice.labels[train], penalty)
+
+    def probed(self, l2: float | None) -> Estimate:
+        """Of this layer's probe, which is fitted once."""
+        if l2 not in self._scores:
+            (self._scores[l2],) = probe_scores([self.probe(l2)], self.choice.test_labels)
+        return self._scores[l2]
 
     def _states(self, activation: Activation) -> Tensor:
         """``(examples, positions, features)``, with the positions of the targets."""

@@ -11,7 +11,7 @@ from ..gallery import dashboard_sections
 from ..view import RunView
 from .board import Board, Drawing
 
-_SHORTEST_INTERVAL = 30.0  # seconds
+_SHORTEST_INTERVAL = 60.0  # seconds
 _GROWTH = 1.25  # of the run's age from one full refresh to the next, so that they stay few
 # A figure takes about 0.1 s, so each of these comes to about 1% of the run's time.
 _AGE_PER_LIVE_FIGURE, _AGE_PER_LAST_FIGURE = 60.0, 10.0  # seconds

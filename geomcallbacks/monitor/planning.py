@@ -1,0 +1,67 @@
+"""The default schedule: it follows from the run's length and batch size, and reads no clock."""
+
+import math
+from collections.abc import Sequence
+
+from geomcallbacks.measures.base import BaseMeasure
+from geomcallbacks.measures.schedules import EveryNth, LogSpaced, Planned
+
+from .host import Host
+
+ENOUGH_POINTS = 20
+"""With the first and the last. With fewer, the detector misses dips and forecasts worse."""
+
+_SHARE = 0.015  # of training, for the forward passes. What is computed from them comes on top.
+_FORWARDS_IN_A_STEP = 3  # a backward pass costs two
+_POINTS_TO_A_DETAIL = 7
+_EARLIEST, _LATEST_START = 1 / 300, 10
+
+
+def plan(horizon: int, pass_in_steps: float) -> LogSpaced:
+    """As many points as the share pays for, but enough, and no more than ``LogSpaced()`` has.
+
+    >>> list(plan(1500, 512 / 96).marks(1500))
+    [5, 7, 11, 16, 23, 34, 50, 73, 108, 158, 232, 341, 500, 564, 752, 940, 1128, 1316]
+    """
+    wanted = max(ENOUGH_POINTS, _SHARE * horizon / pass_in_steps)
+    if _points(densest := LogSpaced(), horizon) <= wanted:
+        return densest
+    start = max(1, min(round(_EARLIEST * horizon), _LATEST_START))
+    decades = max(math.log10(horizon / start), -math.log10(_EARLIEST))
+    per_decade = min(densest.per_decade, round(wanted / (decades + 1)))
+    # A forecast needs late points, however many the early decades take.
+    for stretches in range(round(wanted / 4), horizon + 1):
+        schedule = LogSpaced(per_decade, math.ceil(horizon / stretches), start)
+        if _points(schedule, horizon) >= wanted:
+            break
+    return schedule
+
+
+def plan_defaults(measures: Sequence[BaseMeasure], host: Host) -> str | None:
+    """Give the measures without a schedule of the user's the planned one, and describe it."""
+    if not (planned := [each for each in measures if isinstance(each.schedule, Planned)]):
+        return None
+    horizon, cost = host.horizon(), _pass_in_steps(planned, host)
+    schedule = plan(horizon, cost) if horizon else LogSpaced()
+    for measure in planned:
+        measure.schedule = (
+            EveryNth(schedule, _POINTS_TO_A_DETAIL) if measure.is_detail else schedule
+        )
+    if not horizon:
+        return f"the last step is unknown, so ten a decade, and at least every {schedule.max_gap}"
+    points = _points(schedule, horizon)
+    return f"{points} measurements, whose passes cost about {points * cost:.0f} of {horizon} steps"
+
+
+def _pass_in_steps(measures: Sequence[BaseMeasure], host: Host) -> float:
+    """Ranks share a pass as they share a batch."""
+    groups = {
+        (each.model, name): each.model.drawn[name] for each in measures for name in each.groups
+    }
+    sizes = [drawn.examples for group in groups.values() for drawn in group]
+    batch = host.ranks.from_first(host.batch_size()) or max(sizes)
+    return sum(sizes) / (_FORWARDS_IN_A_STEP * batch * host.ranks.size)
+
+
+def _points(schedule: LogSpaced, horizon: int) -> int:
+    return 2 + sum(1 for _ in schedule.marks(horizon))
