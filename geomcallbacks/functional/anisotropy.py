@@ -25,7 +25,7 @@ def isotropy(z: Tensor | Spectrum) -> Estimate:
     # Sampling adds about 1 / rows to the reciprocal of the participation ratio.
     low = participation > found.rows / 10
     note = f"reads low, with {found.rows} rows for {found.columns} columns" if low else None
-    return Estimate((participation - 1) / (found.columns - 1), note)
+    return Estimate((participation - 1) / (found.columns - 1), note, found.note)
 
 
 def condition_number(z: Tensor | Spectrum) -> Estimate:
@@ -38,6 +38,8 @@ def condition_number(z: Tensor | Spectrum) -> Estimate:
     found = spectrum_of(z, centered=True)
     if not len(values := found.resolved):
         return Estimate.gap(_NO_VARIATION)
+    if found.note:
+        return Estimate.gap("the layer is too wide for its smallest singular value to be found")
     note = None
     if found.rows < 2 * len(values):
         note = f"depends on the sample count ({found.rows} rows for {found.columns} columns)"

@@ -52,7 +52,7 @@ def lidar_of_moments(means: Tensor, scatter: Tensor, views: int) -> Estimate:
     is_noise = ratios.sum() < _CLEAR * (ratios > _RIDGE).sum() / views
     few = f"rank is capped by the sample count ({examples} rows for {columns} columns)"
     return Estimate(
-        effective_rank(ratios),
+        effective_rank(ratios.cpu()),
         "examples hardly differ by more than their views, so it counts noise" if is_noise else None,
         few if examples <= columns else None,
         "the views of an example are all the same" if within.trace() <= rounding else None,

@@ -1,6 +1,7 @@
 """How many directions a representation uses."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -23,8 +24,8 @@ def is_centered(spectrum: SpectrumForm) -> bool:
 
 
 def effective_rank(weights: Tensor) -> float:
-    """``exp`` of the entropy of non-negative weights divided by their sum."""
-    return float(torch.special.entr(weights / weights.sum()).sum().exp())
+    """``exp`` of the entropy of non-negative weights on the host, divided by their sum."""
+    return math.exp(torch.special.entr(weights / weights.sum()).detach().numpy().sum())
 
 
 def rankme(z: Tensor | Spectrum, spectrum: SpectrumForm = "singular") -> Estimate:
@@ -49,7 +50,7 @@ def rankme(z: Tensor | Spectrum, spectrum: SpectrumForm = "singular") -> Estimat
     power = 2 if centered else 1
     rank = effective_rank(found.values**power)
     without_noise = effective_rank(found.resolved**power)
-    notes = []
+    notes = [found.note]
     fills_its_rows = len(found.resolved) >= found.rows - centered and rank > found.rows / 10
     if found.rows < found.columns and fills_its_rows:
         notes.append(

@@ -1,13 +1,17 @@
 """Singular values of a matrix whose rows arrive in pieces."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .precision import as_float64, require_finite
+from .host import on_host
+from .precision import NOT_FINITE, as_float64
+from .sketch import SKETCHED, sketched_values
 
 # Even float64 activations are rarely better than a few float32 roundings.
 _FINEST_RESOLUTION = 8 * torch.finfo(torch.float32).eps
@@ -16,6 +20,9 @@ _GRAM_RESOLUTION = 8 * torch.finfo(torch.float64).eps
 # This many singular values at that noise can move RankMe by about 1e-5.
 _HARMLESS_UNRESOLVED = 16
 _GRAM_BAND = 128  # columns
+_LARGEST_EXACT = 4096  # the shorter side; a decomposition's cost grows with its cube
+_SKETCHED_ROWS_PER_COLUMN = 4  # more rows than that take too much memory, and are folded
+_ENTRIES_TOGETHER = 2**25
 
 
 @dataclass(frozen=True)
@@ -28,11 +35,13 @@ class Spectrum:
     centered: bool
     noise: float
     """Rounding the entries could by itself produce singular values up to this size."""
+    note: str | None = None
+    """It goes on whatever is computed from all the values."""
 
     @property
     def resolved(self) -> Tensor:
         """The singular values that stand above rounding noise."""
-        return self.values[self.values > self.noise]
+        return self.values[: int((self.values.numpy() > self.noise).sum())]
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ class _Moments:
 class SpectrumAccumulator:
     """Collects rows, and folds them into moments once they outnumber the columns.
 
-    Memory is therefore bounded by the width squared, however many rows are added.
+    Memory is therefore of the order of the width squared, however many rows are added.
 
     >>> accumulator = SpectrumAccumulator()
     >>> accumulator.add(torch.tensor([[3.0, 0.0]]))
@@ -77,7 +86,7 @@ class SpectrumAccumulator:
         self._pending: list[Tensor] = []
         self._moments: _Moments | None = None
         self._resolution = _FINEST_RESOLUTION
-        self._spectra: dict[bool, Spectrum] = {}
+        self._spectra: dict[bool, Spectrum | None] = {}  # None if a row isn't finite
 
     def add(self, rows: Tensor) -> None:
         """Add a ``(rows, columns)`` matrix, which must not be modified afterwards."""
@@ -88,7 +97,9 @@ class SpectrumAccumulator:
             )
         if rows.is_floating_point():
             self._resolution = max(self._resolution, torch.finfo(rows.dtype).eps)
-        if sum(map(len, self._pending)) > rows.shape[1]:
+        is_wide = rows.shape[1] > _LARGEST_EXACT and self._moments is None
+        kept = rows.shape[1] * (_SKETCHED_ROWS_PER_COLUMN if is_wide else 1)
+        if sum(map(len, self._pending)) > kept:
             self._fold()
         if rows.numel():
             self._pending.append(rows.detach())
@@ -100,8 +111,7 @@ class SpectrumAccumulator:
         return {"pending": self._pending, "moments": moments, "resolution": self._resolution}
 
     def merge(self, state: dict[str, Any]) -> None:
-        own = [self._moments.mean] if self._moments else self._pending
-        device = own[0].device if own else None
+        device = self._device()
         for rows in state["pending"]:
             self.add(rows.to(device))
         if found := state["moments"]:
@@ -112,9 +122,42 @@ class SpectrumAccumulator:
 
     def spectrum(self, centered: bool) -> Spectrum:
         """The singular values, decomposed at most once for each centring."""
-        if centered not in self._spectra:
-            self._spectra[centered] = self._decompose(centered)
-        return self._spectra[centered]
+        if self._moments is None and not self._pending:
+            raise ValueError("There are no rows to decompose.")
+        self.decompose_together([self], centered)
+        if (found := self._spectra[centered]) is None:
+            raise ValueError(f"The activations {NOT_FINITE}")
+        return found
+
+    @classmethod
+    def decompose_together(cls, layers: Sequence["SpectrumAccumulator"], centered: bool) -> None:
+        """Prepare their ``spectrum``. Those of one shape wait for the device together."""
+        alike = defaultdict(list)
+        for layer in layers:
+            if centered not in layer._spectra and (layer._moments or layer._pending):
+                alike[layer._shape(), layer._device(), layer._moments is None].append(layer)
+        for (shape, _, has_rows), similar in alike.items():
+            if has_rows and min(shape) > _LARGEST_EXACT:
+                for layer in similar:
+                    layer._sketch()
+                continue
+            size = max(1, _ENTRIES_TOGETHER // (math.prod(shape) if has_rows else shape[1] ** 2))
+            for start in range(0, len(similar), size):
+                cls._decompose(similar[start : start + size], centered)
+
+    @staticmethod
+    def _decompose(layers: Sequence["SpectrumAccumulator"], centered: bool) -> None:
+        grams, energies = zip(*(layer._gram_and_energy(centered) for layer in layers), strict=True)
+        found = torch.linalg.eigvalsh(torch.stack(grams).nan_to_num_(0, 0, 0)).flip(1)
+        found = found.where(found > _GRAM_RESOLUTION * found[:, :1], 0).sqrt()
+        found, energy = on_host([found, torch.stack(energies)])
+        # Squaring costs half the digits, which matters only when many values are tiny.
+        is_coarse = (found == 0).sum(1).gt(_HARMLESS_UNRESOLVED) & energy.isfinite()
+        if layers[0]._moments is None and len(again := is_coarse.numpy().nonzero()[0]):
+            matrices = torch.stack([layers[index]._tall(centered)[0] for index in again])
+            found[again] = torch.linalg.svdvals(matrices).cpu()
+        for layer, values, total in zip(layers, found, energy.numpy(), strict=True):
+            layer._keep(values, total, centered)
 
     def _fold(self) -> None:
         if self._pending:
@@ -124,33 +167,46 @@ class SpectrumAccumulator:
     def _absorb(self, moments: _Moments) -> None:
         self._moments = moments if self._moments is None else self._moments + moments
 
-    def _decompose(self, centered: bool) -> Spectrum:
-        if self._moments is not None:
-            self._fold()
-            moments = self._moments
-            rows, columns = moments.count, len(moments.mean)
-            energy = moments.scatter.trace() + rows * moments.mean.square().sum()
-            values = _singular_values_from_gram(moments.gram(centered))
-        elif self._pending:
-            matrix = as_float64(torch.cat(self._pending))
-            rows, columns = matrix.shape
-            energy = torch.linalg.vector_norm(matrix).square()
-            values = _singular_values(matrix - matrix.mean(0) if centered else matrix)
-        else:
-            raise ValueError("There are no rows to decompose.")
+    def _device(self) -> torch.device | None:
+        own = [self._moments.mean] if self._moments else self._pending
+        return own[0].device if own else None
+
+    def _shape(self) -> tuple[int, int]:
+        if self._moments is None:
+            return sum(map(len, self._pending)), self._pending[0].shape[1]
+        self._fold()
+        return self._moments.count, len(self._moments.mean)
+
+    def _tall(self, centered: bool) -> tuple[Tensor, Tensor]:
+        """The rows or their transpose, and the sum of their squares before centring."""
+        matrix = as_float64(torch.cat(self._pending))
+        energy = torch.linalg.vector_norm(matrix).square()
+        matrix = matrix - matrix.mean(0) if centered else matrix
+        return matrix if len(matrix) >= matrix.shape[1] else matrix.T, energy
+
+    def _gram_and_energy(self, centered: bool) -> tuple[Tensor, Tensor]:
+        if (moments := self._moments) is None:
+            tall, energy = self._tall(centered)
+            return _gram(tall), energy
+        energy = moments.scatter.trace() + moments.count * moments.mean.square().sum()
+        return moments.gram(centered), energy
+
+    def _sketch(self) -> None:
+        energy = float(sum(as_float64(part).square().sum() for part in self._pending))
+        if not math.isfinite(energy):
+            self._spectra = {True: None, False: None}
+            return
+        scale = math.sqrt(energy / math.prod(self._shape())) or 1  # or float32 could overflow
+        for centered, values in sketched_values(torch.cat(self._pending).float() / scale).items():
+            self._keep(values * scale, energy, centered, SKETCHED)
+
+    def _keep(self, values: Tensor, energy: float, centered: bool, note: str | None = None) -> None:
+        rows, columns = self._shape()
         # A random matrix with entries of size s has singular values up to s (√rows + √columns).
-        entry = math.sqrt(float(energy) / (rows * columns))
+        entry = math.sqrt(energy / (rows * columns))
         noise = self._resolution * entry * (math.sqrt(rows) + math.sqrt(columns))
-        return Spectrum(values.cpu(), rows, columns, centered, noise)
-
-
-def _singular_values(matrix: Tensor) -> Tensor:
-    tall = matrix if matrix.shape[0] >= matrix.shape[1] else matrix.T
-    values = _singular_values_from_gram(_gram(tall))
-    # Squaring costs half the digits, which matters only when many values are tiny.
-    if int((values == 0).sum()) > _HARMLESS_UNRESOLVED:
-        return torch.linalg.svdvals(tall)
-    return values
+        spectrum = Spectrum(values, rows, columns, centered, noise, note)
+        self._spectra[centered] = spectrum if math.isfinite(energy) else None
 
 
 def _gram(matrix: Tensor) -> Tensor:
@@ -162,12 +218,6 @@ def _gram(matrix: Tensor) -> Tensor:
         product = matrix[:, band].T @ matrix[:, start:]
         gram[band, start:], gram[start:, band] = product, product.T
     return gram
-
-
-def _singular_values_from_gram(gram: Tensor) -> Tensor:
-    require_finite(gram.diagonal(), "The activations")
-    eigenvalues = torch.linalg.eigvalsh(gram).flip(0)
-    return eigenvalues.where(eigenvalues > _GRAM_RESOLUTION * eigenvalues[0], 0).sqrt()
 
 
 def spectrum_of(z: Tensor | Spectrum, *, centered: bool) -> Spectrum:

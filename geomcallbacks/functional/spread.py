@@ -27,7 +27,7 @@ def row_sums(z: Tensor, each: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows = as_float64(z)
     if each:
         rows = rows / rows.norm(dim=1, keepdim=True).clamp_min(torch.finfo(rows.dtype).tiny)
-    count, squares = rows.new_tensor(len(rows)), rows.square().sum()
+    count, squares = rows.new_full((), len(rows)), rows.square().sum()
     return count, rows.sum(0), squares, count if each else squares
 
 

@@ -1,6 +1,7 @@
 """The collectors that several measures share."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from geomcallbacks.functional import Estimate, rankme
+from geomcallbacks.functional.host import on_host
 from geomcallbacks.functional.precision import require_finite
 from geomcallbacks.functional.rank import SpectrumForm, is_centered
 from geomcallbacks.functional.spectrum import Spectrum, SpectrumAccumulator
@@ -41,6 +43,10 @@ class LayerSpectrum(LayerCollector):
 
     def spectrum(self, centered: bool) -> Spectrum:
         return self._rows.spectrum(centered)
+
+    @staticmethod
+    def decompose_together(layers: Sequence["LayerSpectrum"], centered: bool) -> None:
+        SpectrumAccumulator.decompose_together([layer._rows for layer in layers], centered)
 
     def rankme(self, form: SpectrumForm) -> Estimate:
         rank, calls = rankme(self.spectrum(is_centered(form)), form), self.site.calls
@@ -98,7 +104,7 @@ class Predictions(Collector):
         targets = self.group.targets
         assert targets is not None
         later_axes = (0, 0) * (targets.ndim - 2)
-        parts = [part.cpu() for part in self.in_order()]
+        parts = on_host(self.in_order())
         found = torch.cat([pad(p, (*later_axes, 0, targets.shape[1] - p.shape[1])) for p in parts])
         require_finite(found[has_target(targets)], "The model's outputs")
         return found

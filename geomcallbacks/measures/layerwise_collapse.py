@@ -44,6 +44,7 @@ class LayerwiseCollapse(BaseMeasure):
             shared.request(LayerSpectrum, site)
 
     def compute(self, shared: SharedPass) -> Readings:
+        LayerSpectrum.decompose_together(shared.results(LayerSpectrum), is_centered(self.spectrum))
         kept, errors = [], []
         for site in self._sites:
             try:

@@ -94,6 +94,11 @@ class SharedPass:
             raise self._errors[collector]
         return cast(C, collector)
 
+    def results(self, kind: type[C]) -> list[C]:
+        """All the collectors of this class that didn't fail, for work that they can share."""
+        found = (each for each in self._collectors.values() if each not in self._errors)
+        return [each for each in found if isinstance(each, kind)]
+
     def run(self, ranks: Ranks, on_activity: Callable[[str], Any] = id) -> None:
         if self.model.lockstep:  # every rank makes the whole pass
             ranks = Ranks()

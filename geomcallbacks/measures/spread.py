@@ -1,12 +1,14 @@
 """Collecting the signs of life of a layer or an output."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from geomcallbacks.functional import Estimate
+from geomcallbacks.functional.host import on_host
 from geomcallbacks.functional.spread import row_sums, spread_of_sums
 from geomcallbacks.model import Activation
 
@@ -31,16 +33,15 @@ class Spread(LayerCollector):
         self.parts[activation.batch.index, len(self.parts)] = *sums, lost, zeros
 
     def value(self) -> Estimate:
-        return spread_of_sums(*self._sums()[:-2])
+        return spread_of_sums(*self._sums[:-2])
 
     def nan_share(self) -> float:
-        sums = self._sums()
-        return float(sums[-2] / sums[0])
+        return float(self._sums[-2] / self._sums[0])
 
     def zero_share(self) -> float:
-        sums = self._sums()
-        return float(sums[-1] / sums[0])
+        return float(self._sums[-1] / self._sums[0])
 
+    @cached_property
     def _sums(self) -> list[Tensor]:
         columns = zip(*self.in_order(), strict=True)
-        return [torch.stack([part.cpu() for part in each]).sum(0) for each in columns]
+        return [torch.stack(on_host(each)).sum(0) for each in columns]

@@ -10,6 +10,7 @@ from geomcallbacks.checks import require
 from geomcallbacks.errors import SetupError
 from geomcallbacks.functional import Estimate, accuracy, chance_level
 from geomcallbacks.functional.accuracy import Unit, average_precision, check_unit, prevalence
+from geomcallbacks.functional.host import on_host
 from geomcallbacks.functional.precision import require_finite
 from geomcallbacks.functional.probe import r_squared
 from geomcallbacks.model import Group, HeldOut, MicroBatch
@@ -166,7 +167,7 @@ class Probabilities(Collector):
 
     def r_squared(self) -> Estimate:
         columns = zip(*self.in_order(), strict=True)
-        return r_squared(*(torch.cat([part.cpu() for part in each]) for each in columns))
+        return r_squared(*(torch.cat(on_host(each)) for each in columns))
 
 
 class MeanLoss(Collector):
@@ -177,6 +178,6 @@ class MeanLoss(Collector):
         self.parts[batch.index] = torch.stack([total, weight.to(total)]).detach()
 
     def mean(self) -> float:
-        total, weight = torch.stack([part.cpu() for part in self.in_order()]).double().sum(0)
+        total, weight = torch.stack(on_host(self.in_order())).double().sum(0)
         require_finite(total, "The losses")
         return float(total / weight)

@@ -71,7 +71,7 @@ def _rank(gradients: Tensor, shares: Tensor | None, rows: str) -> Estimate:
     eigenvalues = torch.linalg.eigvalsh(_gram(gradients.detach(), largest, shares)).clamp(min=0)
     if eigenvalues.sum() <= 1e-12:  # of the largest entry squared: only rounding is left
         return Estimate.gap("the gradients are all the same")
-    rank, most = effective_rank(eigenvalues), len(gradients) - (shares is not None)
+    rank, most = effective_rank(eigenvalues.cpu()), len(gradients) - (shares is not None)
     capped = most < gradients.shape[1] and rank > most / 2
     note = f"rank is capped by the sample count ({len(gradients)} {rows})"
     return Estimate(rank, note if capped else None)

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
@@ -271,9 +272,18 @@ def _restore_mapping(mapping: Any, saved: dict[Any, Any]) -> None:
 
 
 def _restore_weights(saved: list[tuple[Tensor, Tensor]]) -> None:
-    for weight, before in saved:
-        if not torch.equal(weight, before):
+    """Each read waits for a device, so each device is asked once which weights changed."""
+    for device in {weight.device for weight, _ in saved}:
+        pairs = [pair for pair in saved if pair[0].device == device]
+        changed = torch.stack([_differs(*pair) for pair in pairs]).tolist()
+        for weight, before in itertools.compress(pairs, changed):
             weight.copy_(before)
+
+
+def _differs(weight: Tensor, before: Tensor) -> Tensor:
+    if type(weight) is Tensor:
+        return weight.ne(before).any()
+    return torch.tensor(not torch.equal(weight, before), device=weight.device)
 
 
 def _restore_array(array: Any, saved: Any) -> None:
