@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
-from geomcallbacks.functional.probe import Probe, probe_scores, usual_l2
+from geomcallbacks.functional.probes.linear import Probe, probe_scores, usual_l2
 
 LAYERS, FITTED, SCORED = 12, 1433, 615
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from geomcallbacks import functional
-from geomcallbacks.functional.probe import Probe, probe_scores, r_squared, usual_l2
-from geomcallbacks.functional.ridge import ridge_readout
+from geomcallbacks.functional.probes.linear import Probe, probe_scores, r_squared, usual_l2
+from geomcallbacks.functional.probes.ridge import ridge_readout
 
 from .planning import Group
 from .settings import Settings

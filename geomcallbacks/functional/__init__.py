@@ -8,10 +8,10 @@ from .landscape.gradients import gradient_covariance_rank, gradient_rank
 from .landscape.hessian import Eigenspectrum, hessian_spectrum
 from .landscape.learning_coefficient import LearningCoefficient, llc
 from .lidar import lidar
-from .neighbours import knn_accuracy
 from .pga import Agreement, Alignment, readout_agreement, subspace_pga
 from .power_law import PowerLawFit, alpha_req, fit_power_law
-from .probe import probe_accuracy, probe_r2
+from .probes.linear import probe_accuracy, probe_r2
+from .probes.neighbours import knn_accuracy
 from .rank import rankme, top_direction_share, top_down_score
 from .readout import random_subspaces
 from .spectrum import Spectrum, spectrum_of

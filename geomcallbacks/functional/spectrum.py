@@ -153,7 +153,8 @@ class SpectrumAccumulator:
         found, energy = on_host([found, torch.stack(energies)])
         # Squaring costs half the digits, which matters only when many values are tiny.
         is_coarse = (found == 0).sum(1).gt(_HARMLESS_UNRESOLVED) & energy.isfinite()
-        if layers[0]._moments is None and len(again := is_coarse.numpy().nonzero()[0]):
+        again = is_coarse.numpy().nonzero()[0].tolist()
+        if again and layers[0]._moments is None:
             matrices = torch.stack([layers[index]._tall(centered)[0] for index in again])
             found[again] = torch.linalg.svdvals(matrices).cpu()
         for layer, values, total in zip(layers, found, energy.numpy(), strict=True):

@@ -12,7 +12,7 @@ from geomcallbacks.functional import Estimate, accuracy, chance_level
 from geomcallbacks.functional.accuracy import Unit, average_precision, check_unit, prevalence
 from geomcallbacks.functional.host import on_host
 from geomcallbacks.functional.precision import require_finite
-from geomcallbacks.functional.probe import r_squared
+from geomcallbacks.functional.probes.linear import r_squared
 from geomcallbacks.model import Group, HeldOut, MicroBatch
 from geomcallbacks.model.criteria import Kind
 from geomcallbacks.model.data.targets import class_logits, has_target

@@ -14,8 +14,8 @@ from sklearn.preprocessing import StandardScaler
 
 from geomcallbacks import HeldOut, LinearProbe
 from geomcallbacks.functional import probe_accuracy, probe_r2
-from geomcallbacks.functional.probe import Probe, probe_scores
-from geomcallbacks.functional.ridge import ridge_readout
+from geomcallbacks.functional.probes.linear import Probe, probe_scores
+from geomcallbacks.functional.probes.ridge import ridge_readout
 from geomcallbacks.measures.probes.rows import choose_rows
 
 

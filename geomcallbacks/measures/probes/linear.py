@@ -11,8 +11,8 @@ from geomcallbacks.checks import is_within, require, require_count
 from geomcallbacks.errors import NotApplicableError
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.precision import require_finite
-from geomcallbacks.functional.probe import probe_scores, r_squared
-from geomcallbacks.functional.ridge import ridge_readout
+from geomcallbacks.functional.probes.linear import probe_scores, r_squared
+from geomcallbacks.functional.probes.ridge import ridge_readout
 from geomcallbacks.model import Group, Layers
 
 from ..base import BaseMeasure, Readings

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.functional import Estimate
-from geomcallbacks.functional.probe import Probe, probe_scores, usual_l2
+from geomcallbacks.functional.probes.linear import Probe, probe_scores, usual_l2
 from geomcallbacks.model import Activation, HeldOut, MicroBatch
 from geomcallbacks.model.data.targets import has_target
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from .estimate import Estimate
-from .precision import as_float64, require_finite
-from .probe import few_rows_note
+from ..estimate import Estimate
+from ..precision import as_float64, require_finite
+from .linear import few_rows_note
 
 _PENALTY_PER_ROW = 0.1
 

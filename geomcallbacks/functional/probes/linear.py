@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .estimate import Estimate
-from .host import on_host
+from ..estimate import Estimate
+from ..host import on_host
+from ..precision import NOT_FINITE, as_float64, require_finite
 from .logistic import LogisticFits, solve
-from .precision import NOT_FINITE, as_float64, require_finite
 
 _FEW_TEST_ROWS = 30
 _WIDE = 256

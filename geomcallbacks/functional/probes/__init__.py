@@ -1,0 +1,1 @@
+"""What can be read from a representation: linear probes and nearest neighbours."""
