@@ -15,6 +15,8 @@ SPECTRA = {
     "power law, α = 2.5": lambda ranks: ranks**-1.25,
     "nearly flat": lambda ranks: 1.05 - ranks / ranks[-1],
     "rank 3 over noise": lambda ranks: np.where(ranks <= 3, 1, 1e-4),
+    "rank 400": lambda ranks: (ranks <= 400) * 1.0,
+    "rank 600 over noise": lambda ranks: np.where(ranks <= 600, 1, 1e-3),
     "rank 1,000": lambda ranks: (ranks <= 1000) * 1.0,
 }
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from geomcallbacks.interrupts import give_way
 
+from .precision import as_float64
+
 SKETCHED = "estimated from a sketch of a wide layer, to about 1%"
 
 _LEADING, _ITERATIONS = 256, 3
@@ -48,10 +50,11 @@ def _quantiles(matrix: Tensor, basis: Tensor, generator: torch.Generator) -> Ten
     count, size = len(basis) - basis.shape[1], torch.linalg.vector_norm(matrix, dim=1).norm()
     if not size:
         return torch.zeros(count, dtype=torch.float64)
-    probes = torch.randn(_PROBES, len(basis), generator=generator).to(matrix.device)
-    eigenvalues, vectors = torch.linalg.eigh(
-        _tridiagonal(matrix.div_(size), probes - probes @ basis @ basis.T)
-    )
+    # In float32, the squares' rounding would give each unused direction a small value.
+    matrix, basis = as_float64(matrix).div_(float(size)), as_float64(basis)
+    probes = torch.randn(_PROBES, len(basis), generator=generator).to(matrix)
+    found = _tridiagonal(matrix, probes - probes @ basis @ basis.T)
+    eigenvalues, vectors = torch.linalg.eigh(found)
     nodes, order = eigenvalues.flatten().clamp_min(0).sort()
     below = vectors[:, 0].square().flatten()[order].cumsum(0) / _PROBES
     levels = (torch.arange(count, dtype=torch.float64) + 0.5) / count
@@ -71,4 +74,4 @@ def _tridiagonal(matrix: Tensor, probes: Tensor) -> Tensor:
         beside.append(image.norm(dim=1, keepdim=True))
         previous, vector = vector, image / beside[-1].clamp_min(1e-30)
     lower = torch.cat(diagonal, 1).diag_embed() + torch.cat(beside[1:-1], 1).diag_embed(-1)
-    return lower.cpu().double()
+    return lower.cpu()

@@ -47,6 +47,11 @@ def test_a_collapse_is_over_when_the_task_improves_although_the_rank_stays_low()
     assert kinds(replay(STEPS, FALLING, behavior, chance=0.1)) == ["collapse", "compression"]
 
 
+def test_a_plateau_just_above_chance_does_not_excuse_a_fall():
+    behavior = through({0: 0.0, 50: 0.22})
+    assert kinds(replay(STEPS, FALLING, behavior, chance=0.1)) == ["collapse"]
+
+
 def test_compression_becomes_a_collapse_when_the_task_is_lost():
     behavior = through({0: 0.1, 400: 0.4, 2000: 0.4, 2200: 0.1})
     assert kinds(replay(STEPS, FALLING, behavior, chance=0.1)) == ["compression", "collapse"]

@@ -15,6 +15,7 @@ def activations(kind, rows, columns):
         "relu": lambda: (noise @ weights).relu(),
         "decaying": lambda: (noise / torch.arange(1, 601) @ weights).tanh() + 3,
         "collapsed": lambda: noise[:, :3] @ weights[:3] + 1e-3 * (noise @ weights).sin(),
+        "low rank": lambda: noise[:, :300] @ weights[:300],
         "huge": lambda: 1e25 * (noise @ weights).relu(),
     }[kind]()
 
@@ -29,7 +30,7 @@ def _narrow_limit(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(1200, 900), (800, 1300)])
-@pytest.mark.parametrize("kind", ["relu", "decaying", "collapsed", "huge"])
+@pytest.mark.parametrize("kind", ["relu", "decaying", "collapsed", "low rank", "huge"])
 def test_a_sketch_is_within_its_stated_error(kind, shape):
     z = activations(kind, *shape)
     plain, centered = (

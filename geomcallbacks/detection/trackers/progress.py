@@ -8,6 +8,7 @@ from .smoothing import Point
 
 _PROBES = ("probe_accuracy", "knn_accuracy")
 _CLEAR = 0.1  # of the way to a perfect score
+_STILL_RISING = 0.025  # of that way, in the latest half of the steps
 _CLEAR_FOR_A_LOSS = 0.5  # of the way to the target: at first it falls by learning the prior alone
 _KEPT_SPREAD = 0.5
 _KEPT_SCORE = 0.8  # of the most by which the probe beat its control
@@ -68,7 +69,10 @@ class ProgressTracker:
         before, latest = self._around(BEHAVIOR, since)
         level = self._criterion.level(self._chance)
         if self._is_bounded:
-            improves = _gained(max(before, self._chance), latest, 1) >= _CLEAR
+            # A small gain that has stopped is a shortcut, such as a hard task waits on.
+            halfway = self._around(BEHAVIOR, self._scores[BEHAVIOR][-1].step // 2)[0]
+            needed = _CLEAR if _gained(halfway, latest, 1) >= _STILL_RISING else 2 * _CLEAR
+            improves = _gained(max(before, self._chance), latest, 1) >= needed
         else:
             was_short = not self._criterion.is_met(before, self._chance)
             improves = was_short and _gained(before, latest, level) >= _CLEAR_FOR_A_LOSS
