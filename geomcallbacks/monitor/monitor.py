@@ -107,7 +107,7 @@ class Monitor:
                 self.measures, host, self.archive, self.console
             )
             self._publisher.foreign.update(self._detector.followed)
-            for key in self._detector.read_keys & self.measures.owners.keys():
+            for key in self._detector.main_keys & self.measures.owners.keys():
                 self.measures.owners[key].is_detail = False
         if host.is_training and (planned := plan_defaults(self.measures.active, host)):
             self.console.say(f"Schedule: {planned}.", once=True)

@@ -193,9 +193,11 @@ class BoundDetector:
 
     def __post_init__(self) -> None:
         keys = (key for wiring in self.plan.wirings.values() for key in wiring.keys.values())
-        self.read_keys = dict.fromkeys(keys).keys()
-        self.followed = [key for key in self.read_keys if key not in self.produced]
+        self.followed = [key for key in dict.fromkeys(keys) if key not in self.produced]
         """The keys that the user has to log."""
+        roles = (pair for wiring in self.plan.wirings.values() for pair in wiring.keys.items())
+        self.main_keys = {key for role, key in roles if role in (SIGNAL, BEHAVIOR)}
+        """Those that it needs at every point."""
         self._is_introduced = False
 
     def update(self, measure_all: Callable[[], None]) -> None:

@@ -12,7 +12,7 @@ from sklearn.model_selection import LeaveOneOut, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from geomcallbacks import HeldOut, LinearProbe
+from geomcallbacks import HeldOut, LinearProbe, PhaseDetector, geometry_suite
 from geomcallbacks.functional import probe_accuracy, probe_r2
 from geomcallbacks.functional.probes.linear import Probe, probe_scores
 from geomcallbacks.functional.probes.ridge import ridge_readout
@@ -50,13 +50,19 @@ def test_probes_fitted_together_score_as_scikit_learn_does_on_each():
 
 
 def test_by_default_the_layers_and_the_control_come_less_often():
-    probe = LinearProbe()
-    fit([probe], max_steps=60)
+    probe, *_ = suite = geometry_suite()
+    fit(suite, max_steps=60)
     steps = {key: probe.history.series(key)[0] for key in probe.history.keys()}  # noqa: SIM118
     headline = steps["probe_accuracy/val"]
-    details = [found for key, found in steps.items() if "layers" in key or "control" in key]
+    details = [found for key, found in steps.items() if "probe_layers" in key or "control" in key]
     assert len(headline) > 14 and len(details) > 1
     assert all(found == [0, *headline[7:-1:7], 60] for found in details)
+
+
+def test_a_layer_that_the_detector_follows_is_probed_at_every_point():
+    probe, key = LinearProbe(), "probe_layers/val/net.2.input"
+    fit([probe, PhaseDetector(signal=key, behavior="probe_accuracy")], max_steps=20)
+    assert probe.history.series(key)[0] == probe.history.series("probe_accuracy/val")[0]
 
 
 def test_an_explicit_schedule_holds_for_every_key():
