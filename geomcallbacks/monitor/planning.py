@@ -14,23 +14,25 @@ ENOUGH_POINTS = 20
 _SHARE = 0.015  # of training, for the forward passes. What is computed from them comes on top.
 _FORWARDS_IN_A_STEP = 3  # a backward pass costs two
 _POINTS_TO_A_DETAIL = 7
-_EARLIEST, _LATEST_START = 1 / 300, 10
+_DECADES = 2  # at least; a dip within the first 1% of a run says nothing of the task
+_LOG_SPACED = 0.7  # of the points, where there are plenty; the others shorten the late gaps
+_FEWEST_STRETCHES = 4
 
 
 def plan(horizon: int, pass_in_steps: float) -> LogSpaced:
     """As many points as the share pays for, but enough, and no more than ``LogSpaced()`` has.
 
     >>> list(plan(1500, 512 / 96).marks(1500))
-    [5, 7, 11, 16, 23, 34, 50, 73, 108, 158, 232, 341, 500, 564, 752, 940, 1128, 1316]
+    [15, 19, 25, 32, 42, 54, 70, 90, 116, 150, 194, 250, 323, 417, 539, 696, 899, 1161]
     """
     wanted = max(ENOUGH_POINTS, _SHARE * horizon / pass_in_steps)
     if _points(densest := LogSpaced(), horizon) <= wanted:
         return densest
-    start = max(1, min(round(_EARLIEST * horizon), _LATEST_START))
-    decades = max(math.log10(horizon / start), -math.log10(_EARLIEST))
-    per_decade = min(densest.per_decade, round(wanted / (decades + 1)))
-    # A forecast needs late points, however many the early decades take.
-    for stretches in range(round(wanted / 4), horizon + 1):
+    # A precursor comes in time only if points are dense in log time, so the first decades go.
+    decades = max(_DECADES, _LOG_SPACED * wanted / densest.per_decade)
+    start = max(1, round(horizon / 10**decades))
+    per_decade = min(densest.per_decade, round((wanted - 2) / decades))
+    for stretches in range(_FEWEST_STRETCHES, horizon + 1):
         schedule = LogSpaced(per_decade, math.ceil(horizon / stretches), start)
         if _points(schedule, horizon) >= wanted:
             break

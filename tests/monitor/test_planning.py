@@ -20,7 +20,7 @@ STEP_SECONDS = 0.02
 def test_a_plan_has_enough_points_both_early_and_late(horizon, pass_in_steps):
     steps = [0, *plan(horizon, pass_in_steps).marks(horizon), horizon]
     assert 20 <= len(steps) <= 2 + len(list(LogSpaced().marks(horizon)))
-    assert steps[1] <= 10
+    assert steps[1] <= horizon / 100 + 1
     assert max(b - a for a, b in itertools.pairwise(steps)) <= horizon / 4 + 1
     assert len(steps) <= 28 or len(steps) * pass_in_steps <= 0.02 * horizon
 
