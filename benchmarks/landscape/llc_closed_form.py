@@ -1,9 +1,11 @@
 """The LLC of reduced-rank regressions against the closed form, and its error against reruns.
 
 python benchmarks/landscape/llc_closed_form.py [--momentum 0 --draws 2000] [--reruns 8]
+python benchmarks/landscape/llc_closed_form.py --grid
 """
 
 import argparse
+import itertools
 import statistics
 
 import torch
@@ -13,11 +15,25 @@ from regressions import SHAPES, held_out, regression
 from geomcallbacks import LLC
 
 
+def grid(settings, seed):
+    for noise, batch_size in itertools.product((0.1, 1), (64, 128, 256, 512)):
+        errors, seconds = [], 0
+        for shape in SHAPES:
+            net, x, y = regression(shape, seed, noise)
+            found, took = timed(measure_once, net, LLC(held_out(x, y, batch_size), **settings))
+            errors.append(found["llc"] / shape.learning_coefficient - 1)
+            seconds += took / len(SHAPES)
+        listed = " ".join(f"{error:+4.0%}" for error in errors)
+        print(f"Noise {noise:<3}  batches of {batch_size:3}: {listed}  {seconds:.1f} s", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--momentum", type=float, default=0.6)
     parser.add_argument("--draws", type=int, default=400)
     parser.add_argument("--reruns", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=21, help="of the regressions")
+    parser.add_argument("--grid", action="store_true", help="vary the noise and the batch size")
     parser.add_argument("--sweep", metavar="PNG", help="draw one regression's ε × γ sweep instead")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -27,9 +43,12 @@ def main():
         callback = LLC(held_out(x, y), chains=3, draws=200)
         callback.sweep([3e-6, 2e-5, 1e-4, 5e-4], [1, 100, 1000], model=net).plot(options.sweep)
         return
+    if options.grid:
+        grid(settings, options.seed)
+        return
     variances, squared_errors = [], []
     for shape in SHAPES:
-        net, x, y = regression(shape, seed=3)
+        net, x, y = regression(shape, options.seed)
         callbacks = (LLC(held_out(x, y), seed=seed, **settings) for seed in range(options.reruns))
         runs = [timed(measure_once, net, callback) for callback in callbacks]
         (found, seconds), exact = runs[0], shape.learning_coefficient

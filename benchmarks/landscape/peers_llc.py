@@ -20,9 +20,9 @@ from torch.utils.data import DataLoader
 from geomcallbacks import LLC
 
 NBETA, LOCALIZATION = EXAMPLES / math.log(EXAMPLES), 1.0
-SEEDS, TARGETS = (1,), (0.15, 0.1, 0.07, 0.05)
-DRAWS = (50, 100, 200, 400)
-STEP_SIZES, LENGTHS = (2e-5, 5e-5, 1e-4, 2e-4), (125, 250, 500, 1000, 2000, 4000)
+SEEDS, TARGETS = (22, 23), (0.15, 0.1, 0.07, 0.05)
+DRAWS = (20, 28, 40, 56, 80, 112, 160, 224, 320)
+STEP_SIZES, LENGTHS = (2e-5, 5e-5, 1e-4, 2e-4), (250, 350, 500, 700, 1000, 1400, 2000, 2800, 4000)
 
 
 class Batches(DataLoader):
@@ -69,10 +69,11 @@ def compare(shape, seed):
     def loss(model, batch):
         return mse_loss(model(batch[0]), batch[1])
 
-    for draws, step_size in zip(DRAWS, STEP_SIZES, strict=True):
+    for draws in DRAWS:
         settings = {"localization": LOCALIZATION, "momentum": 0.6, "draws": draws, "seed": seed}
         found, seconds = timed(measure_once, net, LLC(held_out(x, y), **settings))
         yield ("geomcallbacks", f"draws={draws}"), found["llc"], seconds
+    for step_size in STEP_SIZES:
         settings = (step_size, NBETA, LOCALIZATION, LENGTHS[-1], seed)
         try:
             trace, seconds = timed(devinterp_trace, net, batches, loss, *settings)

@@ -50,7 +50,9 @@ SHAPES = [
 ]
 
 
-def regression(shape: Shape, seed: int = 0) -> tuple[nn.Module, Tensor, Tensor]:
+def regression(
+    shape: Shape, seed: int = 0, noise: float = NOISE
+) -> tuple[nn.Module, Tensor, Tensor]:
     """A network at true weights of this rank, drawn from a Gaussian, and data made by it."""
     generator = torch.Generator().manual_seed(seed)
     m, h, n, r = shape
@@ -60,9 +62,9 @@ def regression(shape: Shape, seed: int = 0) -> tuple[nn.Module, Tensor, Tensor]:
         first[:r].normal_(std=m**-0.5, generator=generator)
         second[:, :r].normal_(generator=generator)
         x = torch.randn(EXAMPLES, m, generator=generator)
-        return net, x, net(x) + NOISE * torch.randn(EXAMPLES, n, generator=generator)
+        return net, x, net(x) + noise * torch.randn(EXAMPLES, n, generator=generator)
 
 
-def held_out(x: Tensor, y: Tensor) -> HeldOut:
+def held_out(x: Tensor, y: Tensor, batch_size: int = BATCH_SIZE) -> HeldOut:
     # Real values of the inputs' shape would otherwise be taken for a second view.
-    return HeldOut((x, y), size=EXAMPLES, batch_size=BATCH_SIZE, targets=lambda batch: batch[1])
+    return HeldOut((x, y), size=EXAMPLES, batch_size=batch_size, targets=lambda batch: batch[1])

@@ -61,6 +61,12 @@ def rankme(z: Tensor | Spectrum, spectrum: SpectrumForm = "singular") -> Estimat
     return Estimate(rank, *notes)
 
 
+def noise_in_rank(spectrum: Spectrum, error: float) -> float:
+    """The share of singular RankMe that independent errors of this size in each entry explain."""
+    squares = spectrum.values.square() - error**2 * max(spectrum.rows, spectrum.columns)
+    return 1 - effective_rank(squares.clamp_min(0).sqrt()) / effective_rank(spectrum.values)
+
+
 def top_direction_share(z: Tensor | Spectrum) -> Estimate:
     """The share of the variance that lies along the first principal component.
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -85,7 +85,7 @@ class SpectrumAccumulator:
     def __init__(self) -> None:
         self._pending: list[Tensor] = []
         self._moments: _Moments | None = None
-        self._resolution = _FINEST_RESOLUTION
+        self._resolution, self._error = _FINEST_RESOLUTION, 0.0
         self._spectra: dict[bool, Spectrum | None] = {}  # None if a row isn't finite
 
     def add(self, rows: Tensor) -> None:
@@ -104,6 +104,12 @@ class SpectrumAccumulator:
         if rows.numel():
             self._pending.append(rows.detach())
         self._spectra.clear()
+
+    def know_error(self, error: float) -> None:
+        """The entries' measured error, in place of what their dtype suggests."""
+        self._error = error
+        for centered, found in self._spectra.items():
+            self._spectra[centered] = found and replace(found, noise=error * self._reach())
 
     def state(self) -> dict[str, Any]:
         """What was added, for another accumulator to ``merge``."""
@@ -203,11 +209,13 @@ class SpectrumAccumulator:
 
     def _keep(self, values: Tensor, energy: float, centered: bool, note: str | None = None) -> None:
         rows, columns = self._shape()
-        # A random matrix with entries of size s has singular values up to s (√rows + √columns).
-        entry = math.sqrt(energy / (rows * columns))
-        noise = self._resolution * entry * (math.sqrt(rows) + math.sqrt(columns))
-        spectrum = Spectrum(values, rows, columns, centered, noise, note)
+        error = self._error or self._resolution * math.sqrt(energy / (rows * columns))
+        spectrum = Spectrum(values, rows, columns, centered, error * self._reach(), note)
         self._spectra[centered] = spectrum if math.isfinite(energy) else None
+
+    def _reach(self) -> float:
+        """The largest singular value of a random matrix of this shape, with entries of size 1."""
+        return sum(map(math.sqrt, self._shape()))
 
 
 def _gram(matrix: Tensor) -> Tensor:

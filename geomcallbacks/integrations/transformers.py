@@ -18,8 +18,8 @@ from geomcallbacks.model import HeldOut, Ranks
 from geomcallbacks.model.data.sampling import draw_batches
 from geomcallbacks.model.isolation.randomness import private_randomness
 from geomcallbacks.model.isolation.steps import attributes_set, ignore, run_step, steps_contained
+from geomcallbacks.model.parallel.sharding import unsupported
 from geomcallbacks.model.runner import Step
-from geomcallbacks.model.sharding import unsupported
 from geomcallbacks.monitor import STATE_KEY, Monitor
 from geomcallbacks.monitor.host import Examples, no_data
 from geomcallbacks.monitor.loop_host import LoopHost

@@ -12,7 +12,7 @@ from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.history import History
 from geomcallbacks.history.metrics import key_of
 from geomcallbacks.model import BoundModel, Group, HeldOut, Site
-from geomcallbacks.model.sharding import WAY_OUT
+from geomcallbacks.model.parallel.sharding import WAY_OUT
 
 from .schedules import Every, Planned, Schedule, as_schedule
 from .shared_pass import SharedPass

@@ -13,12 +13,15 @@ from torch.nn.functional import pad
 from geomcallbacks.functional import Estimate, rankme
 from geomcallbacks.functional.host import on_host
 from geomcallbacks.functional.precision import require_finite
-from geomcallbacks.functional.rank import SpectrumForm, is_centered
+from geomcallbacks.functional.rank import SpectrumForm, is_centered, noise_in_rank
 from geomcallbacks.functional.spectrum import Spectrum, SpectrumAccumulator
 from geomcallbacks.model import Activation, MicroBatch
 from geomcallbacks.model.data.targets import class_logits, has_target
+from geomcallbacks.model.rounding import Rounding
 
-from .shared_pass import Collector, LayerCollector
+from .shared_pass import Collector, LayerCollector, SharedPass
+
+_RANK_TOLERANCE = 0.005
 
 NO_TARGETS = "The data has no targets. If it does, write HeldOut(targets=lambda batch: ...)."
 NO_LABELS = (
@@ -32,8 +35,19 @@ class LayerSpectrum(LayerCollector):
 
     _rows: SpectrumAccumulator = field(default_factory=SpectrumAccumulator, init=False)
 
+    may_round = True
+
     def read(self, activation: Activation) -> None:
         self._rows.add(activation.rows(self.model.pool(self.site)))
+
+    def withstands(self, rounding: Rounding, shared: SharedPass) -> bool:
+        """Noise lifts small singular values, and in a collapsed layer those are most of them."""
+        self.decompose_together(shared.results(LayerSpectrum), centered=False)
+        error, spectrum = rounding.errors[self.site], self.spectrum(centered=False)
+        if not rounding.spares(self.site) or noise_in_rank(spectrum, error) > _RANK_TOLERANCE:
+            return False
+        self._rows.know_error(error)
+        return True
 
     def state(self) -> Any:
         return self._rows.state()
@@ -84,6 +98,8 @@ class RowSample(LayerCollector):
 
 class Predictions(Collector):
     """The predicted classes or values, in the layout of the group's targets."""
+
+    may_round = True
 
     def score(self, batch: MicroBatch, output: Any) -> None:
         assert batch.targets is not None

@@ -62,13 +62,17 @@ class CustomMetric(Collector):
             return logits.squeeze(-1), targets.squeeze(-1)
         return logits.softmax(-1), targets
 
-    def finish(self, ranks: Ranks) -> None:
-        """A metric whose states can't be merged sees all the examples on the first rank."""
+    @property
+    def can_merge(self) -> bool:
         metric = self.metric
         adds_up = all(each in _EXACT for each in metric._reductions.values())
-        merges = adds_up and metric.full_state_update is False and not metric.dist_sync_on_step
-        if ranks.size == 1 or merges:
+        return adds_up and metric.full_state_update is False and not metric.dist_sync_on_step
+
+    def finish(self, ranks: Ranks) -> None:
+        """A metric whose states can't be merged sees all the examples on the first rank."""
+        if ranks.size == 1 or self.can_merge:
             return
+        metric = self.metric
         self._scored, self._guess = _private_copy(metric), _private_copy(metric)
         if ranks.is_first:
             with self.model.isolated():

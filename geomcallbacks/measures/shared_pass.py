@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from geomcallbacks.errors import describe_error
 from geomcallbacks.interrupts import GaveWay
 from geomcallbacks.model import Activation, BoundModel, Group, MicroBatch, Ranks, Site
+from geomcallbacks.model.parallel.team import OtherRankError
+from geomcallbacks.model.rounding import Rounding, RoundingWatch, is_worth_rounding
 
 
 @dataclass(eq=False)
@@ -25,10 +28,17 @@ class Collector:
     parts: dict[Any, Any] = field(default_factory=dict, init=False)
 
     needs_forward = True
+    may_round = False
+    """True if a pass in training's precision will do, as long as it ``withstands`` that."""
 
     @property
     def sites(self) -> Sequence[Site]:
         return ()
+
+    @property
+    def can_merge(self) -> bool:
+        """Whether the ranks' ``state`` is enough, without another pass on the first."""
+        return True
 
     def read(self, activation: Activation) -> None:
         """Called as each of ``sites`` runs."""
@@ -38,6 +48,10 @@ class Collector:
 
     def finish(self, ranks: Ranks) -> None:
         """Called after the pass, outside isolation, for this rank's share of any other work."""
+
+    def withstands(self, rounding: Rounding, shared: "SharedPass") -> bool:
+        """Whether to keep what it got in training's precision. The first rank asks, at the end."""
+        return all(map(rounding.spares, self.sites)) if self.sites else rounding.spares_loss
 
     def state(self) -> Any:
         """What this rank sends to the first."""
@@ -64,10 +78,6 @@ class LayerCollector(Collector):
 C = TypeVar("C", bound=Collector)
 
 
-class OtherRankError(RuntimeError):
-    """Collecting failed in another process."""
-
-
 class SharedPass:
     """Measures ``request`` collectors, the pass is run once, and they fetch each ``result``.
 
@@ -80,7 +90,7 @@ class SharedPass:
     def __init__(self, model: BoundModel, group: Group, step: int) -> None:
         self.model, self.group, self.step = model, group, step
         self.gave_way = False
-        self._collectors: dict[Hashable, Collector] = {}
+        self._collectors: dict[tuple[Callable[..., Collector], tuple[Any, ...]], Collector] = {}
         self._errors: dict[Collector, Exception] = {}
 
     def request(self, kind: Callable[..., Collector], *arguments: Hashable) -> None:
@@ -100,27 +110,66 @@ class SharedPass:
         return [each for each in found if isinstance(each, kind)]
 
     def run(self, ranks: Ranks, on_activity: Callable[[str], Any] = id) -> None:
-        if self.model.lockstep:  # every rank makes the whole pass
-            ranks = Ranks()
+        """In training's precision first, and then in float32 for whatever that didn't suit."""
+        self._on_activity, left = on_activity, dict(self._collectors)
+        rough = {request: each for request, each in left.items() if each.may_round}
+        if rough and is_worth_rounding(self.model, self.group.name):
+            are_kept = self._run_roughly(list(rough.values()), ranks)
+            for (kind, arguments), is_kept in zip(rough, are_kept, strict=True):
+                del left[kind, arguments]
+                if not is_kept:
+                    left[kind, arguments] = kind(self.model, self.group, *arguments)
+            self._collectors |= left
+        if left and not self.gave_way:
+            self._run(list(left.values()), ranks)
+
+    def _run_roughly(self, collectors: list[Collector], ranks: Ranks) -> list[bool]:
+        """Which of them rounding has spared."""
+        sites = list(dict.fromkeys(site for each in collectors for site in each.sites))
+        watch = RoundingWatch(self.model, sites, not all(each.sites for each in collectors))
+        self._run(collectors, ranks, watch)
+        are_finite, are_kept = ranks.gather(watch.is_finite()), [False] * len(collectors)
+        if ranks.is_first and all(are_finite) and not self.gave_way:
+            with suppress(Exception):  # the pass in float32 will say what is wrong
+                rounding = watch.rounding()
+                are_kept = [
+                    bool(self._attempt(each, each.withstands, rounding, self))
+                    for each in collectors
+                ]
+        are_kept, self.gave_way = ranks.from_first((are_kept, self.gave_way))
+        return are_kept
+
+    def _run(
+        self, collectors: list[Collector], ranks: Ranks, watch: RoundingWatch | None = None
+    ) -> None:
+        shared = [each for each in collectors if self._is_shared(each)]
         try:
-            self._collect(ranks, on_activity)
+            self._collect(shared, ranks, watch)
+            self._collect([each for each in collectors if each not in shared], Ranks(), watch)
         except GaveWay:
             self.gave_way = True
         if ranks.size > 1:
-            self._merge(ranks)
+            self._merge(shared, ranks)
 
-    def _collect(self, ranks: Ranks, on_activity: Callable[[str], Any]) -> None:
-        collectors = list(self._collectors.values())
+    def _is_shared(self, collector: Collector) -> bool:
+        """If not, every rank does all of its work."""
+        if self.model.sharded and not self.model.why_in_step:
+            return collector.needs_forward and collector.can_merge
+        return not self.model.lockstep
+
+    def _collect(
+        self, collectors: list[Collector], ranks: Ranks, watch: RoundingWatch | None
+    ) -> None:
         if watching := [collector for collector in collectors if collector.needs_forward]:
             try:
-                self._forward(watching, ranks, on_activity)
+                self._forward(watching, ranks, watch)
             except Exception as error:
                 self._errors = dict.fromkeys(watching, error) | self._errors
         for collector in collectors:
             self._attempt(collector, collector.finish, ranks)
 
     def _forward(
-        self, collectors: list[Collector], ranks: Ranks, on_activity: Callable[[str], Any]
+        self, collectors: list[Collector], ranks: Ranks, watch: RoundingWatch | None
     ) -> None:
         readers = defaultdict(list)
         for collector in collectors:
@@ -128,16 +177,23 @@ class SharedPass:
                 readers[site].append(collector)
 
         def read(activation: Activation) -> None:
+            if watch:
+                watch.read(activation)
             for collector in readers[activation.site]:
                 self._attempt(collector, collector.read, activation)
 
-        with self.model.isolated():
+        with self.model.on_own_examples(ranks, keeps_tf32=bool(watch)):
             for batch in self.model.micro_batches(self.group.name, ranks.rank, ranks.size):
-                on_activity(f"pass {batch.index + 1} of {self.group.name}")
-                output = self.model.run(batch, readers, read)
-                for collector in collectors:
-                    self._attempt(collector, collector.score, batch, output)
+                self._on_activity(f"pass {batch.index + 1} of {self.group.name}")
+                with watch.autocast() if watch else nullcontext():
+                    output = self.model.run(batch, readers, read)
+                    for collector in collectors:
+                        self._attempt(collector, collector.score, batch, output)
+                    if watch:
+                        watch.score(batch, output)
                 del output  # or two micro-batches' logits would be alive at once
+            if watch:
+                watch.repeat_first()
 
     def _attempt(self, collector: Collector, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -146,16 +202,16 @@ class SharedPass:
             self._errors[collector] = error
             return None
 
-    def _merge(self, ranks: Ranks) -> None:
+    def _merge(self, collectors: list[Collector], ranks: Ranks) -> None:
         parts, sends = {}, not (ranks.is_first or self.gave_way)
-        for index, collector in enumerate(self._collectors.values() if sends else ()):
+        for index, collector in enumerate(collectors if sends else ()):
             state = self._attempt(collector, collector.state)
             error = self._errors.get(collector)
             parts[index] = (state, error and describe_error(error))
         others = ranks.gather((parts, self.gave_way))[1:]
         self.gave_way |= any(gave_way for _, gave_way in others)
         for rank, (found, _) in enumerate(() if self.gave_way else others, start=1):
-            for index, collector in enumerate(self._collectors.values()):
+            for index, collector in enumerate(collectors):
                 state, failure = found.get(index, (None, "it did not collect this"))
                 if failure:
                     self._errors.setdefault(collector, OtherRankError(f"rank {rank}: {failure}"))

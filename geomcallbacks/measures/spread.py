@@ -22,6 +22,8 @@ Role = Literal["layer", "embedding", "scores"]
 class Spread(LayerCollector):
     role: Role
 
+    may_round = True
+
     def read(self, activation: Activation) -> None:
         head = self.group.objective.head
         if head and self.role == "embedding":

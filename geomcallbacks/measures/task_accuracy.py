@@ -159,6 +159,8 @@ class Odds(Predictions):
 class Probabilities(Collector):
     """The model's, beside those that the targets give."""
 
+    may_round = True
+
     def score(self, batch: MicroBatch, output: Any) -> None:
         assert batch.exact is not None
         logits, known = batch.logits(output).float(), has_target(batch.exact)
@@ -171,6 +173,8 @@ class Probabilities(Collector):
 
 
 class MeanLoss(Collector):
+    may_round = True
+
     def score(self, batch: MicroBatch, output: Any) -> None:
         if batch.objective.own_loss:
             batch = self.model.fresh_copy(batch)  # the forward pass may have modified it

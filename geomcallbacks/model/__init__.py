@@ -7,7 +7,7 @@ from .data.held_out import HeldOut
 from .group import Group
 from .names import Layer, Layers
 from .objective import MicroBatch
-from .ranks import Ranks
+from .parallel.ranks import Ranks
 
 __all__ = [
     "Activation",

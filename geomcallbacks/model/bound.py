@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from torch import nn
+
+from geomcallbacks.errors import SetupError, describe_error
 
 from .activations.layers import LayerIndex
 from .activations.padding import PaddingWatch, own_masks
@@ -18,9 +20,14 @@ from .data.held_out import HeldOut
 from .data.sampling import Drawn
 from .data.targets import IGNORE, main_output
 from .group import Group
+from .isolation.writes import WriteWatch
 from .objective import MicroBatch
+from .parallel.gathering import Gathering
+from .parallel.ranks import Ranks
 from .rehearsal import Rehearsal
 from .runner import Runner, Setting
+
+_TALKS = "it talks to other processes as it runs"
 
 
 class BoundModel(Runner):
@@ -30,6 +37,7 @@ class BoundModel(Runner):
 
     Attributes:
         layers: The places where activations can be read.
+        why_in_step: Why the ranks can't work on different examples, if they can't.
     """
 
     def __init__(
@@ -54,6 +62,37 @@ class BoundModel(Runner):
                     self._lined_up.add(site.name)
         has_task = any(group.kind for group in self.groups.values())
         self.layers = LayerIndex(self.module, sites, last_leaf, path=spec.model, has_task=has_task)
+        self.why_in_step = _TALKS if self.lockstep else None
+        if self.sharded:
+            self.why_in_step = self._try_gathering()
+
+    def _try_gathering(self) -> str | None:
+        try:
+            with self.teamwork(is_shared=True) as team:
+                Gathering(self.root, team, [])
+                before = team.collectives
+                with WriteWatch(nn.Module()) as watch:
+                    for group in self.groups.values():
+                        batch = next(self.micro_batches(group.name))
+                        batch.forward()
+                        if batch.objective.own_loss:
+                            self.fresh_copy(batch).loss()
+                return _TALKS if watch.collectives > team.collectives - before else None
+        except SetupError as error:
+            return str(error)
+        except Exception as error:
+            return f"it fails without FSDP's own hooks ({describe_error(error)})"
+
+    @contextmanager
+    def on_own_examples(self, ranks: Ranks, keeps_tf32: bool) -> Iterator[None]:
+        """Isolation in which each of these ranks may run any number of passes."""
+        if not self.sharded or ranks.size == 1:
+            with self.isolated(keeps_tf32=keeps_tf32):
+                yield
+            return
+        with self.teamwork(is_shared=True, keeps_tf32=keeps_tf32) as team:
+            Gathering(self.root, team, [])
+            yield
 
     def micro_batches(self, group: str, start: int = 0, stride: int = 1) -> Iterator[MicroBatch]:
         """Fresh copies, since a forward pass may modify its batch. Call when isolated."""

@@ -22,7 +22,9 @@ from .isolation.steps import StepEnded
 from .isolation.writes import WriteWatch
 from .names import device_of, named_modules, uncompiled
 from .objective import MicroBatch, Objective, Program
-from .sharding import require_supported, require_whole_unit, resharded, sharded_modules
+from .parallel.sharding import require_supported, require_whole_unit, resharded, sharded_modules
+from .parallel.shards import shard_group
+from .parallel.team import Team
 
 _OWN_STREAM = 1_000_003
 
@@ -45,6 +47,10 @@ class Setting:
     helpers: Sequence[Any]
     """Objects whose state is restored along with the model's."""
     sets_default_dtype: bool
+    autocast: torch.dtype | None
+    """Training's."""
+    needs_autocast: bool
+    """Whether the model fails without it. ``evaluating`` then enters it."""
 
 
 @dataclass
@@ -85,7 +91,13 @@ class Runner:
         self._masks_labels = spec.targets is None and is_causal_lm(self.module)
 
     @contextmanager
-    def isolated(self, copied: Iterable[nn.Parameter] = (), steps: bool = False) -> Iterator[None]:
+    def isolated(
+        self,
+        copied: Iterable[nn.Parameter] = (),
+        steps: bool = False,
+        in_team: bool = False,
+        keeps_tf32: bool = False,
+    ) -> Iterator[None]:
         """The block in which the model may be run. ``copied`` parameters may be modified in it."""
         needs, private = self.needs, self.needs.written | set(map(id, copied))
         isolation = isolated(
@@ -95,10 +107,11 @@ class Runner:
             copies=lambda parameter: id(parameter) in private,
             older_cudnn_flag=needs.older_cudnn_flag,
             training=needs.training,
+            keeps_tf32=keeps_tf32,
         )
         with ExitStack() as stack:
-            # One rank can't drop a pass that all make together.
-            stack.enter_context(signals_deferred(() if self.lockstep else None))
+            # One rank can't drop a pass that all make together, unless a team tells the others.
+            stack.enter_context(signals_deferred(() if self.lockstep and not in_team else None))
             stack.enter_context(resharded(self.sharded))
             self.generators = stack.enter_context(isolation)
             if steps or needs.runs_steps:
@@ -110,6 +123,15 @@ class Runner:
             if needs.positions_from_mask:
                 count_positions_from_mask(self.module)
             yield
+
+    @contextmanager
+    def teamwork(self, is_shared: bool, keeps_tf32: bool = False) -> Iterator[Team]:
+        """Isolation with the ranks that hold the shards; else with all if ``is_shared``."""
+        everyone = torch.distributed.group.WORLD if is_shared else None
+        place = shard_group(self.root) if self.sharded else (everyone, device_of(self.root))
+        team = Team(*place)
+        with team.together(), self.isolated(in_team=True, keeps_tf32=keeps_tf32):
+            yield team
 
     @contextmanager
     def rehearsing(self, steps: bool = False) -> Iterator[WriteWatch]:

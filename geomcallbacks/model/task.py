@@ -16,6 +16,8 @@ from .data.layout import Layout
 from .data.targets import IGNORE, main_output
 from .losses import Loss, at_least_float32
 
+_SCORES_AT_ONCE = 2**24
+
 
 class Targets(NamedTuple):
     """Those of one micro-batch."""
@@ -139,14 +141,22 @@ class Task:
         return scores.flatten(1)[..., None] if self.kind is Kind.LABELS else scores
 
     def loss(self, scores: Tensor, targets: Targets) -> Loss:
-        scores, (scored, exact) = at_least_float32(scores), targets
+        scored, exact = targets
         if self.kind is Kind.CLASSES:
             given = scored.flatten() if exact is None else exact.nan_to_num(0).flatten(0, 1)
-            each = self.criterion.each(scores.flatten(0, 1), given)
+            each = self._by_row(scores.flatten(0, 1), given)
         else:
+            scores = at_least_float32(scores)
             given = (scored if exact is None else exact).to(scores.dtype)
             each = self.criterion.each(scores, given.nan_to_num(0)).where(~given.isnan(), 0)
         return Loss(each.sum(), self.weight(targets).to(each.device))
+
+    def _by_row(self, scores: Tensor, given: Tensor) -> Tensor:
+        """In chunks: over a large vocabulary, the softmax would hold two more copies of them."""
+        rows = max(1, _SCORES_AT_ONCE // scores.shape[1])
+        if len(scores) <= rows or scores.requires_grad:  # a graph would keep every chunk
+            return self.criterion.each(at_least_float32(scores), given)
+        return torch.cat(list(map(self._by_row, scores.split(rows), given.split(rows))))
 
     def weight(self, targets: Targets) -> Tensor:
         """What the criterion's mean divides by."""

@@ -46,7 +46,7 @@ class Host:
         self.module, self.ranks, self.step = module, Ranks(), 0
 
     def bind(self, spec: HeldOut, own: Examples) -> BoundModel:
-        """In float32, unless the model runs only under autocast."""
+        """Rehearsed in float32, unless the model runs only under autocast."""
         examples = common_examples(self._completed(own, spec), spec.size, self.ranks)
         try:
             return BoundModel(self.module, spec, examples, self._setting(spec, None))
@@ -152,6 +152,8 @@ class Host:
             partial(self.stepping, spec),
             self.helpers(),
             self.sets_default_dtype(),
+            self.half_precision(),
+            needs_autocast=half is not None,
         )
 
     @contextmanager

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from geomcallbacks import AttentionPatterns, HeldOut, SetupError
 from geomcallbacks.functional import repeated_tokens
 from geomcallbacks.measures.attention_patterns import HeadScores
-from geomcallbacks.model.ranks import Ranks
+from geomcallbacks.model.parallel.ranks import Ranks
 
 TOKENS = torch.randint(1, 6, (6, 12), generator=torch.Generator().manual_seed(0))
 CAUSAL = torch.ones(12, 12, dtype=torch.bool).tril()

@@ -13,7 +13,7 @@ from geomcallbacks.functional.pga import readout_agreement
 from geomcallbacks.functional.readout import random_subspaces
 from geomcallbacks.measures import RowSample
 from geomcallbacks.measures.shared_pass import SharedPass
-from geomcallbacks.model.ranks import Ranks
+from geomcallbacks.model.parallel.ranks import Ranks
 
 DATA = pairs(40, 1)
 TOKENS = DATA.tensors[0]

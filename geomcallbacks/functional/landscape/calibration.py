@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .langevin import Langevin, Walk
+from .langevin import PILOT_CHAIN, Langevin, Walk
 
 # Step size times stiffness. At 4 the stiffest direction blows up.
 _AIM, _TOLERATED_IN_PILOT, _TOLERATED = 1.5, 2.0, 3.0
+# Minibatch noise, as a share of the value.
+_HEAT_AIM, NOTABLE_HEAT = 0.055, 0.08
+_STEP_DIGITS = (1, 1.5, 2, 3, 4, 5, 7)
 _PILOT_STEPS = 48
-_PILOT_CHAIN = 2**31
 _ATTEMPTS = 8
 
 
@@ -26,19 +28,20 @@ def default_localization(weights: Sequence[Tensor]) -> float:
     >>> default_localization([torch.full((10,), 0.04)]), default_localization([torch.zeros(10)])
     (500.0, 1.0)
     """
-    total = sum(float(part.detach().float().norm()) ** 2 for part in weights)
+    norms = (part.detach().float().norm() for part in weights)
+    total = sum(float(getattr(norm, "full_tensor", norm.clone)()) ** 2 for norm in norms)
     mean_square = total / sum(part.numel() for part in weights)
     return round_down(1 / mean_square) if 1e-8 < mean_square < math.inf else 1.0
 
 
-def round_down(value: float) -> float:
-    """To 1, 2 or 5 times a power of ten, so that ranks and reruns agree on a setting.
+def round_down(value: float, grid: Sequence[float] = (1, 2, 5)) -> float:
+    """To one of ``grid`` times a power of ten, so that ranks and reruns agree on a setting.
 
     >>> round_down(0.00047), round_down(5.0)
     (0.0002, 5.0)
     """
     digits, exponent = f"{value:.6e}".split("e")
-    return float(f"{max(d for d in (1, 2, 5) if d <= float(digits))}e{exponent}")
+    return float(f"{max(d for d in grid if d <= float(digits))}e{exponent}")
 
 
 def settle_step_size(sampler: Langevin, held: float | None) -> float:
@@ -48,10 +51,10 @@ def settle_step_size(sampler: Langevin, held: float | None) -> float:
         raise ValueError("The gradients next to the weights contain NaN or infinity.")
     if held is not None and held * stiffness <= _TOLERATED:
         return held
-    step_size = round_down(_AIM / stiffness)
+    step_size = round_down(_AIM / stiffness, _STEP_DIGITS)
     # The curvature where chains go can be far higher than where they start.
     for _ in range(_ATTEMPTS):
-        pilot = sampler.walk([_PILOT_CHAIN], _pilot_steps(sampler), step_size)
+        pilot = sampler.walk([PILOT_CHAIN], _pilot_steps(sampler), step_size)
         reached = stiffness_reached(sampler, pilot)
         if step_size * reached <= _TOLERATED_IN_PILOT:
             break
@@ -65,11 +68,15 @@ def precondition(sampler: Langevin) -> None:
     It is frozen afterwards, since a scaling that follows the chain changes what is sampled.
     """
     step_size = settle_step_size(sampler, None)
-    pilot = sampler.walk([_PILOT_CHAIN], _pilot_steps(sampler), step_size, track_force=True)
+    pilot = sampler.walk([PILOT_CHAIN], _pilot_steps(sampler), step_size, track_force=True)
     assert pilot.mean_square_force is not None
+
+    def mean(vector: Tensor) -> Tensor:
+        return sampler.space.total(vector.sum()) / sampler.size
+
     root = (pilot.mean_square_force + sampler.sampling.localization).sqrt()
-    scale = 1 / (root + 1e-2 * root.mean() + 1e-12)
-    sampler.preconditioner = scale / scale.mean()
+    scale = 1 / (root + 1e-2 * mean(root) + 1e-12)
+    sampler.preconditioner = scale / mean(scale)
 
 
 def stiffness_reached(sampler: Langevin, walk: Walk) -> float:
@@ -83,7 +90,15 @@ def is_stable(step_size: float, stiffness: float) -> bool:
 
 
 def safer_step_size(step_size: float, stiffness: float) -> float:
-    return round_down(min(step_size / 2, max(step_size / 5, _AIM / stiffness)))
+    return round_down(min(step_size / 2, max(step_size / 5, _AIM / stiffness)), _STEP_DIGITS)
+
+
+def cooler_step_size(step_size: float, heat: float) -> float:
+    """For chains whose ``heat`` is this share of their value.
+
+    Smaller steps also go less far, where there is less noise, so heat falls faster than they do.
+    """
+    return round_down(step_size * max((_HEAT_AIM / heat) ** 0.75, 1 / 20), _STEP_DIGITS)
 
 
 def _pilot_steps(sampler: Langevin) -> int:

@@ -1,9 +1,12 @@
 """How far to trust the mean of ``(chains, draws)`` correlated draws."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+_FAR_OUTSIDE, _NOTICEABLE = 6, 0.02
 
 
 def split_r_hat(draws: Tensor) -> float:
@@ -14,6 +17,24 @@ def split_r_hat(draws: Tensor) -> float:
     if within == 0:
         return 1.0 if between == 0 else math.inf
     return math.sqrt((length - 1) / length + between / within)
+
+
+def balanced(draws: Tensor, order: Sequence[int], batches: int) -> tuple[Tensor, float]:
+    """The draws without each minibatch's own level, if that can be told, and their mean's error.
+
+    Args:
+        order: The minibatch of each draw.
+    """
+    index = torch.tensor(order)
+    visits = index.bincount(minlength=batches)
+    if visits.min() < 2:
+        imbalance = (visits / len(order) - 1 / batches).square().sum()
+        return draws, standard_error(draws, float(imbalance))
+    levels = index.bincount(draws.mean(0)) / visits
+    draws = draws - (levels - levels.mean())[index]
+    # The levels were fitted, which takes some of a lone chain's noise away.
+    fitted = (batches - 1) / len(order) if len(draws) == 1 else 0
+    return draws, standard_error(draws) / math.sqrt(1 - fitted)
 
 
 def standard_error(draws: Tensor, imbalance: float = 0.0) -> float:
@@ -34,6 +55,16 @@ def standard_error(draws: Tensor, imbalance: float = 0.0) -> float:
     changes = draws.diff()
     common = float(changes.mean(0).var() - changes.var(0).mean() / chains) / 2
     return math.sqrt(own + imbalance * max(0.0, common))
+
+
+def has_spikes(draws: Tensor) -> bool:
+    """Whether bursts far outside the usual scatter add noticeably to the mean.
+
+    A chain that strays where its steps are unstable blows up for a while, and then recovers.
+    """
+    rises = draws - (draws.median(0).values if len(draws) > 1 else draws.median())
+    bursts = rises.where(rises > _FAR_OUTSIDE * rises.abs().quantile(0.9), 0)
+    return bool(bursts.mean() > _NOTICEABLE * draws.abs().mean())
 
 
 def drift(draws: Tensor) -> float:

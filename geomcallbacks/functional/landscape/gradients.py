@@ -6,23 +6,27 @@ from torch import Tensor
 from ..estimate import Estimate
 from ..precision import as_float64, require_finite
 from ..rank import effective_rank
+from .vectors import WHOLE, Space
 
 _COLUMNS_AT_ONCE = 2**13
 
 
-def gradient_rank(gradients: Tensor) -> Estimate:
+def gradient_rank(gradients: Tensor, *, space: Space = WHOLE) -> Estimate:
     """``exp`` of the entropy of the eigenvalues of ``G Gᵀ``, divided by their sum.
 
     Args:
         gradients: ``(examples, weights)``, one example's gradient in each row.
+        space: For rows that are sliced over several processes.
 
     >>> round(gradient_rank(torch.eye(3).repeat(4, 1)), 3)
     3.0
     """
-    return _rank(gradients, None, "examples")
+    return _rank(gradients, None, "examples", space)
 
 
-def gradient_covariance_rank(gradients: Tensor, weights: Tensor | None = None) -> Estimate:
+def gradient_covariance_rank(
+    gradients: Tensor, weights: Tensor | None = None, *, space: Space = WHOLE
+) -> Estimate:
     """The same for the eigenvalues of the covariance of batches' mean gradients.
 
     Args:
@@ -35,7 +39,7 @@ def gradient_covariance_rank(gradients: Tensor, weights: Tensor | None = None) -
     if len(gradients) < 2:
         return Estimate.gap("a covariance needs at least two batches; lower HeldOut's batch_size")
     weights = torch.ones(len(gradients)) if weights is None else weights
-    return _rank(gradients, (weights / weights.sum()).to(gradients.device), "batches")
+    return _rank(gradients, (weights / weights.sum()).to(gradients.device), "batches", space)
 
 
 class CountSketch:
@@ -45,8 +49,9 @@ class CountSketch:
     inner product's error is then about ``1 / √width`` of the product of the lengths.
     """
 
-    def __init__(self, size: int, width: int, seed: int, device: torch.device) -> None:
-        generator = torch.Generator().manual_seed(seed)
+    def __init__(
+        self, size: int, width: int, generator: torch.Generator, device: torch.device
+    ) -> None:
         signs = torch.empty(size, dtype=torch.int8).random_(2, generator=generator)
         self._signs = signs.mul_(2).sub_(1).to(device).split(width)
         self._shifts = torch.randint(width, (len(self._signs),), generator=generator).tolist()
@@ -60,26 +65,30 @@ class CountSketch:
         return twice.view(2, -1).sum(0)
 
 
-def _rank(gradients: Tensor, shares: Tensor | None, rows: str) -> Estimate:
+def _rank(gradients: Tensor, shares: Tensor | None, rows: str, space: Space) -> Estimate:
     """With ``shares``, the rows are centred and weighted by them."""
-    if gradients.ndim != 2 or not gradients.numel():
+    if gradients.ndim != 2 or not len(gradients) * (columns := space.size(gradients)):
         raise ValueError(f"Expected a ({rows}, weights) matrix, got {tuple(gradients.shape)}.")
-    largest = torch.stack(gradients.detach().aminmax()).abs().max()
+    gradients = gradients.detach()
+    ends = torch.stack(gradients.aminmax()) if gradients.numel() else gradients.new_zeros(1)
+    largest = space.total(ends.abs().max())
     require_finite(largest, "The gradients")
     if largest == 0:
         return Estimate.gap("the gradients are all zero")
-    eigenvalues = torch.linalg.eigvalsh(_gram(gradients.detach(), largest, shares)).clamp(min=0)
+    tall = space.slices == 1 and len(gradients) > columns
+    gram = space.total(_gram(gradients, largest, shares, tall))
+    eigenvalues = torch.linalg.eigvalsh(gram).clamp(min=0)
     if eigenvalues.sum() <= 1e-12:  # of the largest entry squared: only rounding is left
         return Estimate.gap("the gradients are all the same")
     rank, most = effective_rank(eigenvalues.cpu()), len(gradients) - (shares is not None)
-    capped = most < gradients.shape[1] and rank > most / 2
+    capped = most < columns and rank > most / 2
     note = f"rank is capped by the sample count ({len(gradients)} {rows})"
     return Estimate(rank, note if capped else None)
 
 
-def _gram(gradients: Tensor, scale: Tensor, shares: Tensor | None) -> Tensor:
-    """Of the shorter side. Short sums in float32 are added up in float64."""
-    total, tall = torch.zeros(()), len(gradients) > gradients.shape[1]
+def _gram(gradients: Tensor, scale: Tensor, shares: Tensor | None, tall: bool) -> Tensor:
+    """Of the rows, or of the columns if ``tall``. Short sums in float32 are added up in float64."""
+    total = torch.zeros(())
     for part in gradients.split(gradients.shape[1] if tall else _COLUMNS_AT_ONCE, 1):
         part = part.to(torch.promote_types(part.dtype, torch.float32)) / scale
         if shares is not None:

@@ -13,7 +13,7 @@ from geomcallbacks.checks import is_count, is_within, require, require_count
 from ..estimate import Estimate
 from .lanczos import SPARE_VECTORS, Extremes, Search, extreme_eigenpairs
 from .quadrature import Density, Probe, probe, smoothed_density
-from .vectors import Product, recombine
+from .vectors import WHOLE, Product, Space, recombine
 
 _LARGEST_BASIS = 64
 _QUADRATURE_STEPS = 24
@@ -45,6 +45,7 @@ def hessian_spectrum(
     max_products: int = 150,
     memory_gb: float = 1.0,
     seed: int = 0,
+    space: Space = WHOLE,
 ) -> Eigenspectrum:
     """The top eigenvalues, the smallest, the trace and the density of a symmetric operator.
 
@@ -54,6 +55,7 @@ def hessian_spectrum(
         product: Multiplies the operator with a vector.
         like: A vector of the size, dtype and device that ``product`` takes.
         memory_gb: The most that the Lanczos basis may take, though it has at least k + 7 vectors.
+        space: For vectors that are sliced over several processes.
 
     >>> diagonal = torch.arange(-2.0, 98.0)
     >>> found = hessian_spectrum(lambda vector: diagonal * vector, diagonal, k=2)
@@ -61,17 +63,18 @@ def hessian_spectrum(
     [97, 96, -2]
     """
     check_settings(k, trace_probes, density_probes, tolerance, max_products, memory_gb)
-    if like.ndim != 1 or k > len(like):
+    if like.ndim != 1 or k > (size := space.size(like)):
         raise ValueError(f"k={k} needs a flat vector of at least k weights, not {like.shape}.")
     product = _with_own_result(product)
-    affordable = min(int(memory_gb * 2**30 / like.nbytes), max(_LARGEST_BASIS, 3 * k))
-    search = Search(k, smallest, tolerance, max_products, max(k + SPARE_VECTORS, affordable))
-    generator = torch.Generator(like.device).manual_seed(seed)
+    affordable = int(memory_gb * 2**30 * space.slices / (size * like.itemsize))
+    basis = max(k + SPARE_VECTORS, min(affordable, max(_LARGEST_BASIS, 3 * k)))
+    search = Search(k, smallest, tolerance, max_products, basis, space)
+    generator = space.generator(seed, like.device)
     found = extreme_eigenpairs(product, like, search, generator, like.new_empty(0, len(like)))
 
     def take(count: int, steps: int) -> list[Probe]:
         # The top directions are known, and leaving them out removes most of the probes' variance.
-        return [probe(product, found.vectors, steps, generator) for _ in range(count)]
+        return [probe(product, found.vectors, steps, generator, space) for _ in range(count)]
 
     deep = take(density_probes, _QUADRATURE_STEPS)
     for _ in range(k):
@@ -88,7 +91,7 @@ def hessian_spectrum(
         trace = Estimate(float(top.sum()) + statistics.mean(samples), _asymmetry_note(found))
         stderr = statistics.stdev(samples) / math.sqrt(len(samples))
     if deep:
-        density = smoothed_density(deep, top, len(like), _QUADRATURE_STEPS)
+        density = smoothed_density(deep, top, size, _QUADRATURE_STEPS)
     least = values[-1] if smallest else None
     return Eigenspectrum(values[:k], least, trace, stderr, density, found.vectors)
 

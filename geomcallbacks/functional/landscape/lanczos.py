@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .vectors import Product, inner, norm, project_out, recombine
+from .vectors import WHOLE, Product, Space, recombine
 
 SPARE_VECTORS = 7
 """A basis needs at least this many vectors beyond those that are wanted."""
@@ -24,6 +24,7 @@ class Search:
     tolerance: float
     max_products: int
     max_basis: int
+    space: Space = WHOLE
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,9 @@ def extreme_eigenpairs(
     product: Product, like: Tensor, search: Search, generator: torch.Generator, known: Tensor
 ) -> Extremes:
     """Search the space orthogonal to the rows of ``known``, from a random start."""
-    room = len(like) - len(known)
-    k, basis = min(search.k, room), _Basis(like, min(search.max_basis, room), known, generator)
+    room = search.space.size(like) - len(known)
+    k = min(search.k, room)
+    basis = _Basis(like, min(search.max_basis, room), known, generator, search.space)
     for products in range(1, max(k, search.max_products) + 1):
         basis.extend(product)
         values, coordinates, residuals = basis.ritz()
@@ -70,12 +72,12 @@ class _Basis:
     """Orthonormal rows V, with ``T = V A Vᵀ`` and the next direction."""
 
     def __init__(
-        self, like: Tensor, capacity: int, known: Tensor, generator: torch.Generator
+        self, like: Tensor, capacity: int, known: Tensor, generator: torch.Generator, space: Space
     ) -> None:
         self.capacity, self.asymmetry = capacity, 0.0
         self._rows = like.new_empty(capacity, len(like))
         self._projected = torch.zeros(capacity + 1, capacity + 1, dtype=torch.float64)
-        self._known, self._generator = known, generator
+        self._known, self._generator, self._space = known, generator, space
         self._count = self._first_coupled = 0
         self._next: Tensor | None = None
 
@@ -85,13 +87,13 @@ class _Basis:
         self._next = None
         self._count += 1
         image = product(rows[j])
-        projected[j, j] = float(inner(rows[j], image))
+        projected[j, j] = float(self._space.inner(rows[j], image))
         coupled = slice(self._first_coupled, j + 1)
         image.addmv_(rows[coupled].T, projected[j, coupled].to(image), alpha=-1)
-        project_out(image, self._known)
+        self._space.project_out(image, self._known)
         # In exact arithmetic nothing is left to remove, so this also checks the products.
-        leftover = float(project_out(image, rows[: j + 1]).norm())
-        length = norm(image)
+        leftover = float(self._space.project_out(image, rows[: j + 1]).norm())
+        length = self._space.norm(image)
         if not math.isfinite(length):
             raise ValueError("The curvature contains NaN or infinity; has the model diverged?")
         self.asymmetry = max(self.asymmetry, leftover)
@@ -127,6 +129,6 @@ class _Basis:
 
     def _orthonormalised(self, vector: Tensor) -> Tensor:
         for _ in range(2):
-            project_out(vector, self._known)
-            project_out(vector, self._rows[: self._count])
-        return vector.div_(norm(vector))
+            self._space.project_out(vector, self._known)
+            self._space.project_out(vector, self._rows[: self._count])
+        return vector.div_(self._space.norm(vector))

@@ -1,8 +1,7 @@
 """Stochastic gradient Langevin dynamics (SGLD), held near one point of a loss landscape."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,16 +10,20 @@ import torch
 from torch import Tensor
 
 from ..precision import require_finite
+from .vectors import WHOLE, Space
 
 Losses = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 """From ``(chains, size)`` weights and a minibatch's index to the losses and their gradients."""
 
 SamplerName = Literal["sgld", "rmsprop"]
 
+PILOT_CHAIN = 2**31
+
 _CORRECTION_BYTES = 2**29
 _STEPS_BETWEEN_CHECKS = 32  # each is a host sync
 _POWER_ITERATIONS = 12
-_BATCHES_FOR_NOISE = 6
+_NOISE_PROBES = 8
+_MEMORY = 32  # steps
 _BATCH_ORDER, _CHAIN_NOISE, _POWER_START = range(3)
 
 
@@ -46,6 +49,8 @@ class Walk:
     """``(chains, steps)``: the loss above the centre's. NaN for a chain that diverged."""
     end: Tensor
     """Where the first chain ended."""
+    heat: float
+    """Roughly what minibatch noise adds to the first chain's ``nbeta`` times the mean loss."""
     mean_square_force: Tensor | None
 
 
@@ -55,7 +60,8 @@ class Langevin:
     Two things set it apart from the textbook sampler, and neither changes the target density.
     Each step's noise is the mean of two successive draws (Leimkuhler and Matthews), which samples
     a quadratic loss exactly at any stable step size. And how a minibatch differs from the full
-    data at the centre is subtracted, from its loss and, memory allowing, its gradient.
+    data at the centre is subtracted, from its loss and, memory allowing, its gradient: as much of
+    that difference as the chain has found to last where it is.
 
     Attributes:
         preconditioner: Each weight's share of the step size.
@@ -68,12 +74,17 @@ class Langevin:
         batches: int,
         sampling: Sampling,
         tick: Callable[[int], object] = lambda _: None,
+        space: Space = WHOLE,
     ) -> None:
-        self.center, self.sampling = center, sampling
+        self.center, self.sampling, self.space = center, sampling, space
+        self.size = space.size(center)
         self.preconditioner: Tensor | None = None
-        self._losses, self._batches, self._tick = losses, batches, tick
+        self._losses, self.batches, self._tick = losses, batches, tick
         self._corrections: Tensor | None = None
-        if batches > 1 and batches * center.nbytes <= _CORRECTION_BYTES:
+        if (
+            batches > 1
+            and batches * self.size * center.itemsize <= _CORRECTION_BYTES * space.slices
+        ):
             self._corrections = center.new_empty(batches, len(center))
         baseline = []
         for batch in range(batches):
@@ -85,6 +96,7 @@ class Langevin:
         require_finite(self._baseline, "The losses")
         if self._corrections is not None:
             self._corrections -= self._corrections.mean(0)
+            self._squares = space.total(self._corrections.norm(dim=1).square())
 
     def walk(
         self, chains: Sequence[int], steps: int, step_size: float, track_force: bool = False
@@ -95,11 +107,16 @@ class Langevin:
         excess = self._baseline.new_full((steps, len(chains)), math.nan)
         squares = torch.zeros_like(self.center) if track_force else None
         momentum, scale = self.sampling.momentum, self.preconditioner
-        spread = math.sqrt(step_size) / 2
+        spread, order = math.sqrt(step_size) / 2, self.batch_order(steps)
+        lasting, noises = _Lasting(weights.new_ones(len(chains))), []
+        probed = np.linspace(steps - 1, steps // 3, _NOISE_PROBES, dtype=int).tolist()
         # BAOAB, in units of half a step's move. With no momentum it is SGLD with averaged noise.
         velocity = self._noise(generators).mul_(spread)
-        for step, batch in enumerate(itertools.islice(self._batch_order(), steps)):
-            excess[step], force = self._evaluate(weights, batch)
+        for step, batch in enumerate(order):
+            share = lasting.share
+            excess[step], force = self._evaluate(weights, batch, share, lasting)
+            if step in probed and self.batches > 1 and chains[0] in (0, PILOT_CHAIN):
+                noises.append(self._noise_in(force[0], weights[:1], batch, share[:1]))
             if squares is not None:
                 squares += force.square().mean(0) / steps
             velocity.sub_(force if scale is None else force.mul_(scale), alpha=step_size / 2)
@@ -111,7 +128,10 @@ class Langevin:
             self._tick(len(chains))
             if (step + 1) % _STEPS_BETWEEN_CHECKS == 0 and not excess[step].isfinite().any():
                 break
-        return Walk(self._without_diverged(excess.T.cpu().double()), weights[0], squares)
+        # Noise of variance s in a direction's force raises its temperature by ε s / 4.
+        variance = float(self.space.total(torch.stack(noises).mean())) if noises else 0.0
+        heat = step_size * (1 + momentum) / (1 - momentum) * variance / 8
+        return Walk(self._without_diverged(excess.T.cpu().double()), weights[0], heat, squares)
 
     def stiffness(self, weights: Tensor) -> float:
         """The potential's largest curvature. Steps above ``4 / stiffness`` are unstable.
@@ -121,56 +141,61 @@ class Langevin:
         """
         root = 1.0 if self.preconditioner is None else self.preconditioner.sqrt()
         direction = torch.empty_like(weights).normal_(generator=self._generator(_POWER_START, 0))
-        size = direction.norm()
+        size, length = self._norm(direction), self._norm(weights)
         force = self._evaluate(weights[None], 0)[1][0]
-        nearest = 100 * torch.finfo(weights.dtype).eps * weights.norm() + 1e-12
-        distance = 1e-2 * (1 + weights.norm() / math.sqrt(len(weights)))
+        nearest = 100 * torch.finfo(weights.dtype).eps * length + 1e-12
+        distance = 1e-2 * (1 + length / math.sqrt(self.size))
         for _ in range(_POWER_ITERATIONS):
             moved = direction.mul_(root * distance / size).add_(weights)
             direction = self._evaluate(moved[None], 0)[1][0].sub_(force).mul_(root / distance)
-            size = direction.norm().clamp(min=1e-12)
+            size = self._norm(direction).clamp(min=1e-12)
             distance = (distance * size.rsqrt()).sqrt().clamp(min=nearest)
         return float(size)
 
-    def heat(self, weights: Tensor, step_size: float) -> float:
-        """Roughly what minibatch noise adds to ``nbeta`` times the mean loss.
+    def batch_order(self, steps: int) -> list[int]:
+        """Shuffled passes through the data, the same for all chains. One starts with the draws."""
+        rng = np.random.default_rng([self.sampling.seed, _BATCH_ORDER])
+        burn_in, order = min(self.sampling.burn_in, steps), list[int]()
+        for end in (burn_in, steps):
+            while len(order) < end:
+                order += rng.permutation(self.batches)[: end - len(order)].tolist()
+        return order
 
-        Noise of variance s in a direction's force raises its temperature by ``ε s / 4``.
+    def _evaluate(
+        self,
+        weights: Tensor,
+        batch: int,
+        share: Tensor | None = None,
+        lasting: "_Lasting | None" = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The loss above the centre's, and the gradient of the potential.
+
+        Args:
+            share: By chain, how much of the minibatch's difference at the centre to subtract.
         """
-        batches = min(self._batches, _BATCHES_FOR_NOISE)
-        if batches == 1:
-            return 0.0
-        scale = 1.0 if self.preconditioner is None else self.preconditioner
-        forces = (self._evaluate(weights[None], batch)[1][0] for batch in range(batches))
-        squares = [(b - a).square_().mul_(scale).sum() for a, b in itertools.pairwise(forces)]
-        momentum = self.sampling.momentum
-        variance = float(torch.stack(squares).mean()) / 2
-        return step_size * (1 + momentum) / (1 - momentum) * variance / 8
-
-    def imbalance(self) -> float:
-        """The share of the minibatches' variance that is left in the mean of the draws.
-
-        Over whole passes through the data it cancels. All chains share it, since they see the
-        minibatches in the same order.
-        """
-        burn_in, draws = self.sampling.burn_in, self.sampling.draws
-        order = list(itertools.islice(self._batch_order(), burn_in, burn_in + draws))
-        shares = np.bincount(order, minlength=self._batches) / draws
-        return float(np.square(shares - 1 / self._batches).sum())
-
-    def _evaluate(self, weights: Tensor, batch: int) -> tuple[Tensor, Tensor]:
-        """The loss above the centre's, and the gradient of the potential."""
         losses, gradients = self._losses(weights, batch)
         losses, offsets = losses - self._baseline[batch], weights - self.center
-        if self._corrections is not None:
-            losses = losses - offsets @ self._corrections[batch]
-            gradients = gradients - self._corrections[batch]
+        if self._corrections is not None and share is not None:
+            correction = self._corrections[batch]
+            if lasting:
+                lasting.observe(self.space.total(gradients @ correction), self._squares[batch])
+            losses = losses.addcmul(self.space.total(offsets @ correction), share, value=-1)
+            gradients = gradients.addr(share, correction, alpha=-1)
         force = offsets.mul_(self.sampling.localization).add_(gradients, alpha=self.sampling.nbeta)
         return losses, force
 
+    def _noise_in(self, force: Tensor, weights: Tensor, batch: int, share: Tensor) -> Tensor:
+        """This slice's part of the force's variance, from that of another minibatch."""
+        squares = self._evaluate(weights, (batch + self.batches // 2) % self.batches, share)[1]
+        squares = squares[0].sub_(force).square_()
+        return (squares if self.preconditioner is None else squares * self.preconditioner).sum() / 2
+
+    def _norm(self, vector: Tensor) -> Tensor:
+        return self.space.total(vector.norm().square()).sqrt()
+
     def _without_diverged(self, excess: Tensor) -> Tensor:
         # In equilibrium nβ times the excess is at most about the number of weights.
-        bounded = self.sampling.nbeta * excess < 1000 + 10 * len(self.center)
+        bounded = self.sampling.nbeta * excess < 1000 + 10 * self.size
         return excess.where(bounded.cummin(1).values & excess.isfinite(), math.nan)
 
     def _noise(self, generators: Sequence[torch.Generator], out: Tensor | None = None) -> Tensor:
@@ -179,11 +204,23 @@ class Langevin:
             row.normal_(generator=generator)
         return noise if self.preconditioner is None else noise.mul_(self.preconditioner.sqrt())
 
-    def _batch_order(self) -> Iterator[int]:
-        rng = np.random.default_rng([self.sampling.seed, _BATCH_ORDER])
-        while True:
-            yield from rng.permutation(self._batches).tolist()
-
     def _generator(self, purpose: int, index: int) -> torch.Generator:
         seed = np.random.SeedSequence([self.sampling.seed, purpose, index]).generate_state(1)
-        return torch.Generator(self.center.device).manual_seed(int(seed[0]))
+        return self.space.generator(int(seed[0]), self.center.device)
+
+
+class _Lasting:
+    """By chain, the slope of minibatches' gradients on their differences at the centre.
+
+    It is 1 where the loss is nearly quadratic. A network's chain soon leaves those differences
+    behind, and subtracting them would then add noise.
+    """
+
+    def __init__(self, share: Tensor) -> None:
+        self.share = share
+        self._products, self._squares = torch.zeros_like(share), share.new_full((), 1e-30)
+
+    def observe(self, products: Tensor, square: Tensor) -> None:
+        self._products.lerp_(products.to(self.share), 1 / _MEMORY)
+        self._squares.lerp_(square, 1 / _MEMORY)
+        self.share = (self._products / self._squares).clamp_(0, 1)

@@ -12,23 +12,25 @@ from geomcallbacks.checks import is_count, is_within, require, require_count
 
 from ..estimate import Estimate
 from . import calibration
-from .chains import drift, split_r_hat, standard_error
+from .chains import balanced, drift, has_spikes, split_r_hat
 from .langevin import Langevin, SamplerName, Sampling
 
 _MIXED = 1.1
-_NOTABLE_HEAT, _NOTABLE_DRIFT = 0.08, 0.15  # as shares of the value
+_NOTABLE_DRIFT = 0.15  # as a share of the value
 _RETRIES = 4
 
 
 @dataclass(frozen=True)
 class Chains:
-    """Finished chains by number. Stiffness and heat are where chain 0 ended, if it is here."""
+    """Finished chains by number. Stiffness and heat are those of chain 0, if it is here."""
 
     step_size: float
     excess: dict[int, Tensor]
     stiffness: float
     heat: float
-    imbalance: float
+    order: list[int]
+    """The minibatch of each draw."""
+    batches: int
 
     @property
     def worst_stiffness(self) -> float:
@@ -36,8 +38,31 @@ class Chains:
         return self.stiffness if finite else math.inf
 
     @property
+    def draws(self) -> Tensor:
+        """``(chains, draws)``, of those that didn't diverge."""
+        traces = torch.stack([self.excess[number] for number in sorted(self.excess)])
+        return traces[traces.isfinite().all(1), -len(self.order) :]
+
+    @property
     def stable(self) -> bool:
-        return calibration.is_stable(self.step_size, self.worst_stiffness)
+        if not calibration.is_stable(self.step_size, self.worst_stiffness):
+            return False
+        return not has_spikes(balanced(self.draws, self.order, self.batches)[0])
+
+    def better_step_size(self, sampling: Sampling, earlier: float | None) -> float | None:
+        """A smaller one, if these were unstable or heated by minibatch noise.
+
+        Args:
+            earlier: The last value at this step size. A change ends a comparable series, so it
+                takes more heat, and more than a value that happens to pass through zero.
+        """
+        if not self.stable:
+            return calibration.safer_step_size(self.step_size, self.worst_stiffness)
+        value = sampling.nbeta * float(self.draws.mean())
+        heat = self.heat / max(abs(value), abs(earlier or 0), 1)
+        if heat > calibration.NOTABLE_HEAT * (1 if earlier is None else 2):
+            return calibration.cooler_step_size(self.step_size, heat)
+        return None
 
 
 @dataclass(frozen=True)
@@ -121,31 +146,34 @@ def run_chains(sampler: Langevin, numbers: Sequence[int], step_size: float, widt
         excess.update(zip(together, walk.excess, strict=True))
         if together[0] == 0:
             stiffness = calibration.stiffness_reached(sampler, walk)
-            heat = sampler.heat(walk.end, step_size)
+            heat = walk.heat
         del walk
-    return Chains(step_size, excess, stiffness, heat, sampler.imbalance())
+    order = sampler.batch_order(steps)[sampler.sampling.burn_in :]
+    return Chains(step_size, excess, stiffness, heat, order, sampler.batches)
 
 
-def stabilised(sampler: Langevin, chains: Chains, width: int) -> Chains:
-    """These chains if they were stable, or else all of them again with smaller steps."""
+def stabilised(
+    sampler: Langevin, chains: Chains, width: int, earlier: float | None = None
+) -> Chains:
+    """These chains if their step size was sound, or else all of them again with smaller steps."""
     for _ in range(_RETRIES):
-        if chains.stable:
+        if (step_size := chains.better_step_size(sampler.sampling, earlier)) is None:
             break
-        step_size = calibration.safer_step_size(chains.step_size, chains.worst_stiffness)
         chains = run_chains(sampler, range(sampler.sampling.chains), step_size, width)
     return chains
 
 
 def summarise(chains: Chains, sampling: Sampling) -> LearningCoefficient:
     traces = torch.stack([chains.excess[number] for number in sorted(chains.excess)])
-    draws = sampling.nbeta * traces[traces.isfinite().all(1), sampling.burn_in :]
+    draws = sampling.nbeta * chains.draws
     if not len(draws):
         gap = Estimate.gap(
             f"all chains diverged at step size {chains.step_size:g}; lower it or raise the "
             "localization"
         )
         return LearningCoefficient(gap, gap, gap, chains.step_size, traces)
-    stderr, r_hat = standard_error(draws, chains.imbalance), split_r_hat(draws)
+    draws, stderr = balanced(draws, chains.order, chains.batches)
+    r_hat = split_r_hat(draws)
     value = Estimate(float(draws.mean()), *_doubts(chains, draws, stderr, r_hat))
     return LearningCoefficient(value, Estimate(stderr), Estimate(r_hat), chains.step_size, traces)
 
@@ -157,7 +185,7 @@ def _doubts(chains: Chains, draws: Tensor, stderr: float, r_hat: float) -> Itera
         yield f"{lost} of {len(chains.excess)} chains diverged at {step} and are left out"
     elif not chains.stable:
         yield f"{step} is at the edge of stability, which inflates the loss; lower it"
-    elif chains.heat > _NOTABLE_HEAT * scale:
+    if not lost and chains.heat > calibration.NOTABLE_HEAT * scale:
         yield (
             f"minibatch noise may add about {chains.heat:.2g}; raise the batch size, or lower the "
             "step size or momentum"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .vectors import Product, inner, norm, project_out, random_signs
+from .vectors import Product, Space, random_signs
 
 _GRID_POINTS = 100
 # Gauss quadrature with n nodes integrates a Gaussian of width range / n to better than 1%.
@@ -36,26 +36,28 @@ class Density:
     width: float
 
 
-def probe(product: Product, known: Tensor, steps: int, generator: torch.Generator) -> Probe:
+def probe(
+    product: Product, known: Tensor, steps: int, generator: torch.Generator, space: Space
+) -> Probe:
     """Probe the space orthogonal to the rows of ``known``. One step is Hutchinson's estimator.
 
     Only three vectors are kept: quadrature doesn't need the basis to stay orthogonal.
     """
     vector = random_signs(known[0], generator)
-    project_out(vector, known)
-    mass, previous = norm(vector) ** 2, None
+    space.project_out(vector, known)
+    mass, previous = space.norm(vector) ** 2, None
     matrix = torch.zeros(steps + 1, steps + 1, dtype=torch.float64)
     length, taken, noise = math.sqrt(mass), 0, 100 * torch.finfo(vector.dtype).eps
-    if length <= noise * math.sqrt(len(vector)):  # the known rows span everything
+    if length <= noise * math.sqrt(space.size(vector)):  # the known rows span everything
         return Probe(matrix[0, :0], matrix[0, :0])
     while taken < steps and length > noise * matrix.abs().max():
         image = product(vector.div_(length))
-        matrix[taken, taken] = diagonal = float(inner(vector, image))
+        matrix[taken, taken] = diagonal = float(space.inner(vector, image))
         image.sub_(vector, alpha=diagonal)
         if previous is not None:
             image.sub_(previous, alpha=length)
-        project_out(image, known)
-        previous, vector, length, taken = vector, image, norm(image), taken + 1
+        space.project_out(image, known)
+        previous, vector, length, taken = vector, image, space.norm(image), taken + 1
         matrix[taken, taken - 1] = length
     nodes, vectors = torch.linalg.eigh(matrix[:taken, :taken])
     return Probe(nodes, mass * vectors[0].square())

@@ -1,6 +1,7 @@
 """Arithmetic on vectors as long as a model, where one float32 sum would lose digits."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,24 +12,46 @@ Product = Callable[[Tensor], Tensor]
 """A symmetric matrix times a vector. The result is new, and may be modified."""
 
 CHUNK = 2**20
+_SEEDS_APART = 2_654_435_761  # the CPU's generator reads only 32 bits
 
 
-def inner(rows: Tensor, vector: Tensor) -> Tensor:
-    """``rows @ vector`` in float64, on the device where it can be."""
-    parts = zip(rows.split(CHUNK, -1), vector.split(CHUNK), strict=True)
-    return as_float64(torch.stack([left @ right for left, right in parts])).sum(0)
+@dataclass(frozen=True)
+class Space:
+    """Each of ``slices`` processes holds one slice of every vector, and all make the same calls.
 
+    Attributes:
+        total: Adds a tensor up over those processes.
+    """
 
-def norm(vector: Tensor) -> float:
-    return float(inner(vector, vector).sqrt())
+    total: Callable[[Tensor], Tensor] = lambda partial: partial
+    index: int = 0
+    slices: int = 1
 
+    def size(self, like: Tensor) -> int:
+        return int(self.total(torch.tensor(like.shape[-1])))
 
-def project_out(vector: Tensor, rows: Tensor) -> Tensor:
-    """Remove, in place, the parts along orthonormal ``rows``. Returns how large they were."""
-    overlaps = inner(rows, vector)
-    if len(rows):
+    def inner(self, rows: Tensor, vector: Tensor) -> Tensor:
+        """``rows @ vector`` in float64, on the device where it can be."""
+        parts = zip(rows.split(CHUNK, -1), vector.split(CHUNK), strict=True)
+        return self.total(as_float64(torch.stack([left @ right for left, right in parts])).sum(0))
+
+    def norm(self, vector: Tensor) -> float:
+        return float(self.inner(vector, vector).sqrt())
+
+    def project_out(self, vector: Tensor, rows: Tensor) -> Tensor:
+        """Remove, in place, the parts along orthonormal ``rows``. Returns how large they were."""
+        if not len(rows):
+            return rows.new_zeros(0)
+        overlaps = self.inner(rows, vector)
         vector.addmv_(rows.T, overlaps.to(vector), alpha=-1)
-    return overlaps
+        return overlaps
+
+    def generator(self, seed: int, device: torch.device) -> torch.Generator:
+        """Each slice draws numbers of its own."""
+        return torch.Generator(device).manual_seed(seed + self.index * _SEEDS_APART)
+
+
+WHOLE = Space()
 
 
 def recombine(rows: Tensor, coefficients: Tensor) -> None:

@@ -16,7 +16,7 @@ from geomcallbacks.detection.phases import describe_phases, events_by_group
 from geomcallbacks.history import History, topics
 from geomcallbacks.model import HeldOut, Ranks
 from geomcallbacks.model.isolation.steps import attributes_set, ignore, steps_contained
-from geomcallbacks.model.sharding import unsupported
+from geomcallbacks.model.parallel.sharding import unsupported
 from geomcallbacks.monitor.host import Examples, Host
 from geomcallbacks.reporting.dashboards.board import Logger
 

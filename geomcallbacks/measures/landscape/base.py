@@ -1,11 +1,15 @@
 """The base of the measures that take derivatives of the loss."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from geomcallbacks.errors import SetupError
 from geomcallbacks.functional import Estimate
-from geomcallbacks.model import Group, Layers
+from geomcallbacks.functional.landscape.vectors import WHOLE, Space
+from geomcallbacks.model import Group, Layers, Ranks
+from geomcallbacks.model.derivatives.landscape import Landscape
 from geomcallbacks.model.derivatives.parameters import (
     follow_parameters,
     select_parameters,
@@ -13,9 +17,11 @@ from geomcallbacks.model.derivatives.parameters import (
 )
 from geomcallbacks.model.losses import LossSource
 from geomcallbacks.model.names import uncompiled
+from geomcallbacks.model.parallel.sharding import WAY_OUT
 
-from ..base import BaseMeasure
+from ..base import BaseMeasure, Readings
 from ..schedules import LogSpaced
+from ..shared_pass import Collector
 
 GIB = 2**30
 _ASSUMED = "the loss is assumed to be {}; if it isn't, give HeldOut(loss=lambda module, batch: ...)"
@@ -37,7 +43,7 @@ class LandscapeMeasure(BaseMeasure):
     parameters: Layers | None = None
 
     default_schedule = LogSpaced(per_decade=3, max_gap=None, start=100)
-    works_alone = True
+    works_alone = runs_on_all_ranks = True
 
     def why_not(self, group: Group) -> str | None:
         if group.loss is None:
@@ -46,6 +52,8 @@ class LandscapeMeasure(BaseMeasure):
 
     def prepare(self) -> str:
         module = self.model.module
+        if reason := self.model.why_in_step:
+            raise SetupError(f"{self.label} can't differentiate this model: {reason}. {WAY_OUT}")
         self._chosen = select_parameters(module, self.parameters, self.model.spec.model)
         size, total = self.size, sum(parameter.numel() for parameter in module.parameters())
         return f"{'all' if size == total else f'{size:,} of'} {total:,} weights"
@@ -66,6 +74,25 @@ class LandscapeMeasure(BaseMeasure):
     @property
     def size(self) -> int:
         return sum(self.model.module.get_parameter(name).numel() for name in self.weight_names)
+
+
+@dataclass(eq=False)
+class Teamwork(Collector):
+    """Readings that all ranks work on, and all arrive at."""
+
+    work: Callable[[Group, bool], Readings]
+    """Takes a group, and whether there are other ranks to share it with."""
+
+    needs_forward = False
+
+    def finish(self, ranks: Ranks) -> None:
+        self.readings = list(self.work(self.group, ranks.size > 1))
+
+
+def space_of(landscape: Landscape) -> Space:
+    """Where its vectors lie."""
+    team = landscape.team
+    return Space(team.sum, team.rank, team.size) if landscape.gathering else WHOLE
 
 
 def with_caveats(value: float, group: Group, *notes: str | None) -> Estimate:

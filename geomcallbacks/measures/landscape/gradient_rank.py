@@ -13,16 +13,17 @@ from geomcallbacks.errors import SetupError
 from geomcallbacks.functional import Estimate, gradient_covariance_rank, gradient_rank
 from geomcallbacks.functional.landscape.gradients import CountSketch
 from geomcallbacks.model import Group
-from geomcallbacks.model.derivatives.landscape import Landscape, landscape_of
-from geomcallbacks.model.derivatives.products import Part
+from geomcallbacks.model.derivatives.landscape import Landscape, Part, landscape_of
 from geomcallbacks.model.losses import LossSource
+from geomcallbacks.model.parallel.ranks import is_first_rank
 
 from ..base import Readings
 from ..shared_pass import SharedPass
-from .base import GIB, LandscapeMeasure, with_caveats
+from .base import GIB, LandscapeMeasure, Teamwork, space_of, with_caveats
 
 _NARROWEST_SKETCH, _WIDEST_SKETCH = 2**10, 2**18
 _ROWS_COMPARED, _COUPLING = 4, 0.05
+_CPU = torch.device("cpu")
 
 
 @dataclass(eq=False, kw_only=True)
@@ -53,28 +54,36 @@ class GradientRank(LandscapeMeasure):
                     "the covariance rank of whole batches."
                 )
         rows = max(group.examples for group in self.groups.values())
-        sketched = self.per_example and self._width(rows) < self.size
+        sketched = self.per_example and self._width(rows, self.size) < self.size
         return f"{description}; sketched" if sketched else description
 
     def metric_names(self, group: Group) -> list[str]:
         return ["gradient_rank"] * self.per_example + ["gradient_covariance_rank"]
 
+    def collect(self, shared: SharedPass) -> None:
+        shared.request(Teamwork, self._measure)
+
     def compute(self, shared: SharedPass) -> Readings:
-        group = shared.group
-        with landscape_of(self.model, group.name, self.weight_names) as landscape:
-            counts = landscape.examples
-            parts = [Part(index) for index in range(len(counts))]
+        yield from shared.result(Teamwork, self._measure).readings
+
+    def _measure(self, group: Group, is_shared: bool) -> Readings:
+        names, size = self.weight_names, self.size
+        with landscape_of(self.model, group.name, names, is_shared=is_shared) as landscape:
+            counts, parts, space = landscape.examples, landscape.whole, space_of(landscape)
             if self.per_example:
                 parts = [Part(i, (row,)) for i, count in enumerate(counts) for row in range(count)]
             sums, weights = self._gradients(landscape, parts, group.name)
-        if self.per_example:
-            batch_sums = torch.stack([rows.sum(0) for rows in sums.split(counts)])
-            batch_weights = torch.stack([rows.sum() for rows in weights.split(counts)])
-            rank = gradient_rank(_means(sums, weights))
-            yield "gradient_rank", with_caveats(rank, group, self._blur(rank, sums))
-            sums, weights = batch_sums, batch_weights
-        rank = gradient_covariance_rank(_means(sums, weights), weights[weights > 0])
-        yield "gradient_covariance_rank", with_caveats(rank, group, self._blur(rank, sums))
+            columns, ranks = space.size(sums), {}
+            if self.per_example:
+                batch_sums = torch.stack([rows.sum(0) for rows in sums.split(counts)])
+                batch_weights = torch.stack([rows.sum() for rows in weights.split(counts)])
+                ranks["gradient_rank"] = gradient_rank(_means(sums, weights), space=space)
+                sums, weights = batch_sums, batch_weights
+            ranks["gradient_covariance_rank"] = gradient_covariance_rank(
+                _means(sums, weights), weights[weights > 0], space=space
+            )
+        for name, rank in ranks.items():
+            yield name, with_caveats(rank, group, _blur(rank, columns) if columns < size else None)
 
     def _output_couples(self, group: Group) -> bool:
         """A model that reports its own loss, such as CLIP, may compare examples in it."""
@@ -90,30 +99,37 @@ class GradientRank(LandscapeMeasure):
         self, landscape: Landscape, parts: Sequence[Part], group: str
     ) -> tuple[Tensor, Tensor]:
         """The gradient of each part's summed loss, and what the sum is over."""
-        size, device, width = landscape.size, landscape.device, self._width(len(parts))
-        sketch = CountSketch(size, width, self.model.spec.seed, device) if width < size else None
-        sums = torch.empty(len(parts), width, dtype=landscape.dtype, device=device)
-        weights = sums.new_empty(len(parts))
-        with progress(f"{self.label} of {group}", "gradient", len(parts)) as tick:
-            for row, part in enumerate(parts):
-                (_, weights[row]), gradient = landscape.loss_and_grad(*part)
-                sums[row] = gradient if sketch is None else sketch(gradient)
-                del gradient
+        size, device, team = landscape.size, landscape.device, landscape.team
+        width, seed = self._width(len(parts), size), self.model.spec.seed
+        sketch = None
+        if width < size:
+            sketch = CountSketch(size, width, space_of(landscape).generator(seed, _CPU), device)
+        sums = torch.zeros(len(parts), width, dtype=landscape.dtype, device=device)
+        weights = sums.new_zeros(len(parts))
+        # A sharded gradient is a sum over the ranks, so there they all take the same example.
+        rows = range(len(parts)) if landscape.gathering else range(team.rank, len(parts), team.size)
+        share = 1 / team.size if landscape.gathering else 1.0
+        with progress(f"{self.label} of {group}", "gradient", len(rows), is_first_rank()) as tick:
+            for row in rows:
+                (_, weights[row]), found = landscape.loss_and_grad(parts[row]._replace(share=share))
+                sums[row] = found if sketch is None else sketch(found)
+                del found
                 tick(1)
-        return sums, weights
+        return sums if landscape.gathering else team.sum(sums), team.sum(weights)
 
-    def _width(self, rows: int) -> int:
+    def _width(self, rows: int, size: int) -> int:
         fitting = int(self.memory_gb * GIB / (rows * torch.float32.itemsize))
-        if fitting >= self.size:
-            return self.size
-        return min(max(fitting, _NARROWEST_SKETCH), _WIDEST_SKETCH, self.size)
+        if fitting >= size:
+            return size
+        return min(max(fitting, _NARROWEST_SKETCH), _WIDEST_SKETCH, size)
 
-    def _blur(self, rank: Estimate, rows: Tensor) -> str | None:
-        # A random projection to m columns lowers a rank r by a factor of about exp(-r / 2m).
-        loss = 1 - math.exp(-rank / (2 * rows.shape[1]))
-        if rows.shape[1] < self.size and loss > 0.01:
-            return f"the sketch lowers the rank by about {loss:.0%}; raise memory_gb"
-        return None
+
+def _blur(rank: Estimate, columns: int) -> str | None:
+    # A random projection to m columns lowers a rank r by a factor of about exp(-r / 2m).
+    loss = 1 - math.exp(-rank / (2 * columns))
+    return (
+        f"the sketch lowers the rank by about {loss:.0%}; raise memory_gb" if loss > 0.01 else None
+    )
 
 
 def _means(sums: Tensor, weights: Tensor) -> Tensor:

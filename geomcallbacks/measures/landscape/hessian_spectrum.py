@@ -17,14 +17,15 @@ from geomcallbacks.functional.landscape.hessian import (
     check_settings,
     hessian_spectrum,
 )
+from geomcallbacks.functional.landscape.vectors import Space
 from geomcallbacks.model import Group
 from geomcallbacks.model.derivatives.curvature import CurvatureName, CurvatureOf, Operator
-from geomcallbacks.model.derivatives.landscape import Landscape
-from geomcallbacks.model.derivatives.products import Part
+from geomcallbacks.model.derivatives.landscape import Landscape, Part
+from geomcallbacks.model.parallel.ranks import is_first_rank
 
 from ..base import Readings
 from ..shared_pass import SharedPass
-from .base import GIB, LandscapeMeasure, with_caveats
+from .base import GIB, LandscapeMeasure, Teamwork, with_caveats
 
 
 @dataclass(eq=False, kw_only=True)
@@ -83,10 +84,16 @@ class HessianSpectrum(LandscapeMeasure):
         names += ["top_spread"] * self.halves
         return [f"hessian_{name}" for name in ("top", *names)]
 
+    def collect(self, shared: SharedPass) -> None:
+        shared.request(Teamwork, self._measure)
+
     def compute(self, shared: SharedPass) -> Readings:
-        group, memory = shared.group, self.memory_gb * GIB / 2
-        curvature = CurvatureOf(self.model, group.name, self.weight_names, self.curvature, memory)
-        with progress(f"{self.label} of {group.name}", "product") as tick:
+        yield from shared.result(Teamwork, self._measure).readings
+
+    def _measure(self, group: Group, is_shared: bool) -> Readings:
+        names, memory = self.weight_names, self.memory_gb * GIB / 2
+        curvature = CurvatureOf(self.model, group.name, names, self.curvature, memory, is_shared)
+        with progress(f"{self.label} of {group.name}", "product", shown=is_first_rank()) as tick:
             (found, spread), note = curvature.apply(partial(self._decompose, group, tick))
         values = [*found.top, found.smallest, found.trace, found.trace_stderr, spread]
         asked = [with_caveats(value, group, note) for value in values if value is not None]
@@ -102,16 +109,25 @@ class HessianSpectrum(LandscapeMeasure):
         landscape: Landscape,
         operator_of: Callable[[Sequence[Part]], Operator],
     ) -> tuple[Eigenspectrum, Estimate | None]:
+        team = landscape.team
+        # Slices of a replicated model's vectors too: they divide the basis's memory by the ranks.
+        own = slice(None) if landscape.gathering else slice(team.rank, None, team.size)
+        length = len(range(landscape.size)[own])
+
         def spectrum(parts: Sequence[Part], in_full: bool) -> Eigenspectrum:
             operator = operator_of(parts)
 
             def product(vector: Tensor) -> Tensor:
                 tick(1)
-                return operator(vector)
+                if landscape.gathering or team.size == 1:
+                    return operator(vector)
+                whole = vector.new_zeros(landscape.size)
+                whole[own] = vector
+                return operator(team.sum(whole))[own].contiguous()
 
             return hessian_spectrum(
                 product,
-                torch.empty(landscape.size, dtype=landscape.dtype, device=landscape.device),
+                torch.empty(length, dtype=landscape.dtype, device=landscape.device),
                 k=self.k if in_full else 1,
                 smallest=self.smallest and in_full,
                 trace_probes=self.trace_probes * in_full,
@@ -120,6 +136,7 @@ class HessianSpectrum(LandscapeMeasure):
                 max_products=self.max_products,
                 memory_gb=self.memory_gb / 2,
                 seed=self.model.spec.seed,
+                space=Space(team.sum, team.rank, team.size),
             )
 
         spread = None
@@ -128,8 +145,7 @@ class HessianSpectrum(LandscapeMeasure):
             spread = Estimate(abs(first - second), first.note or second.note)
         elif self.halves:
             spread = Estimate.gap("the data can't be halved; lower HeldOut's batch_size")
-        whole = [Part(index) for index in range(len(landscape.examples))]
-        return spectrum(whole, in_full=True), spread
+        return spectrum(landscape.whole, in_full=True), spread
 
 
 def _halves(examples: Sequence[int], coupled: bool) -> list[list[Part]]:

@@ -23,10 +23,11 @@ from geomcallbacks.functional.landscape.learning_coefficient import (
 from geomcallbacks.model import Group, Ranks
 from geomcallbacks.model.derivatives.chain_losses import ChainLosses
 from geomcallbacks.model.derivatives.landscape import landscape_of
+from geomcallbacks.model.parallel.ranks import is_first_rank
 
 from ..base import Readings
 from ..shared_pass import Collector, SharedPass
-from .base import LandscapeMeasure, with_caveats
+from .base import LandscapeMeasure, space_of, with_caveats
 
 _CURVE_POINTS = 100
 
@@ -41,7 +42,8 @@ class LLC(LandscapeMeasure):
     Args:
         nbeta: The inverse temperature nβ. ``"auto"`` is ``n / ln n`` for a group of n examples.
         localization: The pull γ towards ``w*``. ``"auto"`` is one over the mean squared weight.
-        step_size: ε. ``"auto"`` calibrates it, and lowers it later only if chains turn unstable.
+        step_size: ε. ``"auto"`` calibrates it to the curvature and the minibatches' noise, and
+            lowers it later only if chains turn unstable or much noisier.
         chains: Independent chains. They run as one batch where they can, and are split over ranks.
         draws: The steps of each chain that are averaged.
         burn_in: The steps before those. Defaults to half as many.
@@ -110,23 +112,27 @@ class LLC(LandscapeMeasure):
 
     @contextmanager
     def sampler_of(
-        self, group: Group, sampling: Sampling, chains: int, shown: bool = True
+        self, group: Group, sampling: Sampling, chains: int
     ) -> Iterator[tuple[Langevin, int]]:
         """A sampler inside isolation, and how many chains to run on it at once."""
         steps = chains * (sampling.burn_in + sampling.draws)
         with (
-            progress(f"LLC of {group.name}", "step", steps, shown) as tick,
+            progress(f"LLC of {group.name}", "step", steps, is_first_rank()) as tick,
             landscape_of(self.model, group.name, self.weight_names) as landscape,
         ):
-            losses, batches = ChainLosses(landscape), len(landscape.examples)
+            losses, space = ChainLosses(landscape), space_of(landscape)
             with losses.batching():
-                sampler = Langevin(losses, landscape.center, batches, sampling, tick)
+                sampler = Langevin(losses, landscape.center, losses.batches, sampling, tick, space)
                 yield prepared(sampler), losses.width
 
     def step_size_for(self, sampler: Langevin, group: Group) -> float:
         if self.step_size == "auto":
             return calibration.settle_step_size(sampler, self._held("step_size", group))
         return self.step_size
+
+    def earlier_value(self, group: Group) -> float | None:
+        last = self.history.last(self.key("llc", group.name))
+        return last and last[1]
 
     def _held(self, setting: str, group: Group) -> float | None:
         last = self.history.last(self.key(f"llc_{setting}", group.name))
@@ -150,25 +156,28 @@ class SampledChains(Collector):
     def finish(self, ranks: Ranks) -> None:
         llc, group = self.llc, self.group
         self.sampling = llc.sampling_of(group)
+        self._earlier, self._is_settled = llc.earlier_value(group), llc.step_size != "auto"
         if numbers := range(ranks.rank, llc.chains, ranks.size):
-            opened = llc.sampler_of(group, self.sampling, len(numbers), ranks.is_first)
-            with opened as (sampler, width):
-                step_size = llc.step_size_for(sampler, group)
-                self.parts[ranks.rank] = run_chains(sampler, numbers, step_size, width)
+            with llc.sampler_of(group, self.sampling, len(numbers)) as (sampler, width):
+                chains = run_chains(sampler, numbers, llc.step_size_for(sampler, group), width)
+                if ranks.size == 1 and not self._is_settled:
+                    chains = stabilised(sampler, chains, width, self._earlier)
+                    self._is_settled = True
+                self.parts[ranks.rank] = chains
 
     def estimate(self) -> LearningCoefficient:
         """Runs here whatever has to be run again, since the ranks no longer talk."""
-        llc, adapts = self.llc, self.llc.step_size == "auto"
+        llc, adapts = self.llc, not self._is_settled
         chains: Chains = self.parts[0]
         # Rounding on another device can tip a rank's calibration to a neighbouring step size.
         for others in self.parts.values():
             chains.excess.update(others.excess if others.step_size == chains.step_size else {})
         missing = [number for number in range(llc.chains) if number not in chains.excess]
-        if missing or (adapts and not chains.stable):
+        if missing or (adapts and chains.better_step_size(self.sampling, self._earlier)):
             with llc.sampler_of(self.group, self.sampling, llc.chains) as (sampler, width):
                 added = run_chains(sampler, missing, chains.step_size, width)
                 chains = replace(chains, excess=chains.excess | added.excess)
-                chains = stabilised(sampler, chains, width) if adapts else chains
+                chains = stabilised(sampler, chains, width, self._earlier) if adapts else chains
         return summarise(chains, self.sampling)
 
 

@@ -37,7 +37,7 @@ class RowChoice:
 
     @property
     def test_labels(self) -> Tensor:
-        return self.labels[~self.is_train]
+        return self.labels[self.sides[1]]
 
     @cached_property
     def sides(self) -> tuple[Tensor, Tensor]:
@@ -84,6 +84,8 @@ def choose_rows(targets: Tensor, spec: HeldOut, max_classes: int, max_rows: int)
 class ProbeRows(LayerCollector):
     choice: RowChoice
     _scores: dict[float | None, Estimate] = field(default_factory=dict, init=False)
+
+    may_round = True
 
     def read(self, activation: Activation) -> None:
         batch = activation.batch

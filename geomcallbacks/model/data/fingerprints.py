@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ranks import Ranks
+from ..parallel.ranks import Ranks
 from .batches import fields_of
 from .sampling import Drawn
 

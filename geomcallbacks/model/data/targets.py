@@ -8,7 +8,7 @@ position for each label.
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
 from .batches import Leaf, fields_of, first_tensor, is_mask_of
@@ -44,11 +44,12 @@ def are_zero_or_one(values: Tensor) -> bool:
 
 def stacked(parts: list[Tensor | None]) -> Tensor | None:
     """The targets of all micro-batches on the CPU, or ``None`` if none of them counts."""
-    rows = [row for part in parts if part is not None for row in part.cpu()]
-    if not rows or all((row == IGNORE).all() for row in rows):
+    found = [part.cpu() for part in parts if part is not None]
+    if all((part == IGNORE).all() for part in found):
         return None
-    filler = torch.nan if rows[0].is_floating_point() else IGNORE
-    return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=filler)
+    filler = torch.nan if found[0].is_floating_point() else IGNORE
+    longest, later_axes = max(part.shape[1] for part in found), (0, 0) * (found[0].ndim - 2)
+    return torch.cat([pad(p, (*later_axes, 0, longest - p.shape[1]), value=filler) for p in found])
 
 
 def has_target(targets: Tensor) -> Tensor:

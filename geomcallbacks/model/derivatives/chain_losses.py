@@ -22,12 +22,17 @@ class ChainLosses:
     They are scaled so that their average over the micro-batches is the group's mean loss.
 
     Attributes:
+        batches: How many there are. Of a sharded model, each is one micro-batch for every rank.
         width: How many chains are worth running at once.
     """
 
     def __init__(self, landscape: Landscape) -> None:
         self._landscape = landscape
-        self._scale = len(landscape.examples) / self._total_weight()
+        self._parts = landscape.dealt(landscape.whole)
+        self.batches = len(self._parts)
+        if not (weight := float(landscape.weights(landscape.whole).sum())) > 0:
+            raise ValueError("The group has no targets to average the loss over.")
+        self._scale = self.batches / weight
         places = {id(leaf): place for place, leaf in enumerate(landscape.leaves)}
         self._slots = [
             (module._parameters, name, places[id(parameter)])
@@ -60,8 +65,8 @@ class ChainLosses:
         return self._in_turn(weights, index)
 
     def _in_turn(self, weights: Tensor, index: int) -> tuple[Tensor, Tensor]:
-        found = [self._landscape.loss_and_grad(index, at=row) for row in weights]
-        losses = torch.stack([loss.total for loss, _ in found])
+        found = [self._landscape.loss_and_grad(self._parts[index], at=row) for row in weights]
+        losses = self._landscape.total(torch.stack([loss.total for loss, _ in found]))
         gradients = found[0][1][None] if len(found) == 1 else torch.stack([g for _, g in found])
         return losses * self._scale, gradients.mul_(self._scale)
 
@@ -88,25 +93,13 @@ class ChainLosses:
         for slots, name, place in self._slots:
             slots[name] = tensors[place]  # type: ignore[assignment]
 
-    def _total_weight(self) -> float:
-        landscape = self._landscape
-        indices = range(len(landscape.examples))
-        with torch.no_grad():
-            if landscape.objective.own_loss:
-                total = float(sum(landscape.loss(index).weight for index in indices))
-            else:
-                total = float(sum(landscape.batch(index).weight for index in indices))
-        if not total > 0:
-            raise ValueError("The group has no targets to average the loss over.")
-        return total
-
     def _affordable_width(self) -> int:
         landscape = self._landscape
         budget = _BATCHED_BYTES_ON_CPU if landscape.device.type == "cpu" else _BATCHED_BYTES
         vectors = _VECTORS_PER_CHAIN * landscape.size * landscape.dtype.itemsize
-        if 2 * vectors > budget:
+        if landscape.gathering or 2 * vectors > budget:
             return 1
-        saved = SavedBytes()
+        saved = SavedBytes(())
         with saved:
             _graph = landscape.loss(0)
         return max(1, budget // (vectors + saved.total))

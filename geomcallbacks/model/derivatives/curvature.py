@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -12,14 +13,13 @@ from torch import Tensor
 from geomcallbacks.errors import SetupError
 
 from ..bound import BoundModel
-from .landscape import Landscape, landscape_of
+from .landscape import Landscape, Part, landscape_of
 from .products import (
     Curvature,
     DifferenceProduct,
     GaussNewtonProduct,
     HessianProduct,
     NoSecondDerivativeError,
-    Part,
 )
 
 CurvatureName = Literal["hessian", "gauss_newton"]
@@ -45,6 +45,7 @@ class CurvatureOf:
     parameters: Sequence[str]
     kind: CurvatureName
     memory: float
+    is_shared: bool
 
     def apply(self, use: Use[T]) -> tuple[T, str | None]:
         """What ``use`` returns, with a note if the products are not exact."""
@@ -77,18 +78,18 @@ class CurvatureOf:
 
             return multiply
 
-        with landscape_of(self.model, self.group, self.parameters) as landscape:
+        with self._landscape(torch.float32) as landscape:
             return use(landscape, operator)
 
     def _cross_check(self, names: str) -> None:
-        with landscape_of(self.model, self.group, self.parameters, self._finest()) as landscape:
+        with self._landscape(self._finest()) as landscape:
             _, error, expected = _best_radius(landscape, names)
             found = HessianProduct(landscape, [Part(0)], 0)(_direction(landscape))
-        if _disagreement(found, expected) > max(3 * error, 10 * _GOOD_ENOUGH):
-            raise NoSecondDerivativeError(names)
+            if _disagreement(landscape, found, expected) > max(3 * error, 10 * _GOOD_ENOUGH):
+                raise NoSecondDerivativeError(names)
 
     def _by_differences(self, use: Use[T], culprit: str) -> tuple[T, str]:
-        with landscape_of(self.model, self.group, self.parameters, self._finest()) as landscape:
+        with self._landscape(self._finest()) as landscape:
             radius, error, _ = _best_radius(landscape, culprit)
 
             def operator(parts: Sequence[Part]) -> Curvature:
@@ -101,11 +102,14 @@ class CurvatureOf:
     def _finest(self) -> torch.dtype:
         """float64, unless the model or the device insists on less."""
         try:
-            with landscape_of(self.model, self.group, self.parameters, torch.float64) as found:
-                found.loss_and_grad(0)
+            with self._landscape(torch.float64) as found:
+                found.loss_and_grad(Part(0))
         except (RuntimeError, TypeError):
             return torch.float32
         return torch.float64
+
+    def _landscape(self, least: torch.dtype) -> AbstractContextManager[Landscape]:
+        return landscape_of(self.model, self.group, self.parameters, least, self.is_shared)
 
 
 def _best_radius(landscape: Landscape, culprit: str) -> tuple[float, float, Tensor]:
@@ -113,15 +117,15 @@ def _best_radius(landscape: Landscape, culprit: str) -> tuple[float, float, Tens
 
     Too near, rounding takes over. Too far, the curvature changes or a ReLU flips.
     """
-    scale, direction = 1 + float(landscape.center.norm()), _direction(landscape)
+    scale, direction = 1 + landscape.norm(landscape.center), _direction(landscape)
     radii = [scale * r for r in _RADII if r > 50 * torch.finfo(landscape.dtype).eps]
     images = ((r, DifferenceProduct(landscape, [Part(0)], r)(direction)) for r in radii)
     best = (0.0, math.inf, direction)
     for (radius, image), (_, further) in itertools.pairwise(images):
         # A step that rounding swallows gives zero, which is right only if all steps do.
-        if not further.any() and radius < radii[-2]:
+        if not landscape.norm(further) and radius < radii[-2]:
             continue
-        if (error := _disagreement(image, further)) < best[1]:
+        if (error := _disagreement(landscape, image, further)) < best[1]:
             best = (radius, error, image)
         if error < _GOOD_ENOUGH:
             break
@@ -135,9 +139,10 @@ def _best_radius(landscape: Landscape, culprit: str) -> tuple[float, float, Tens
 
 
 def _direction(landscape: Landscape) -> Tensor:
-    generator = torch.Generator(landscape.device).manual_seed(landscape.model.spec.seed)
+    seed = landscape.model.spec.seed + (landscape.team.rank if landscape.gathering else 0)
+    generator = torch.Generator(landscape.device).manual_seed(seed)
     return torch.empty_like(landscape.center).normal_(generator=generator)
 
 
-def _disagreement(found: Tensor, expected: Tensor) -> float:
-    return float((found - expected).norm()) / max(float(expected.norm()), 1e-300)
+def _disagreement(landscape: Landscape, found: Tensor, expected: Tensor) -> float:
+    return landscape.norm(found - expected) / max(landscape.norm(expected), 1e-300)

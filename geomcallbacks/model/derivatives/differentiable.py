@@ -1,7 +1,7 @@
 """Making an isolated model fit for derivatives: precision, checkpointing and kernels."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -74,20 +74,25 @@ def unfused_attention() -> AbstractContextManager[Any]:
 class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
     """Counts the memory that the graphs built in its block hold on to."""
 
-    def __init__(self, *ignored: Tensor) -> None:
+    def __init__(
+        self,
+        ignored: Iterable[Tensor],
+        pack: Callable[[Tensor], Any] = Tensor.detach,  # or a saved output keeps its graph alive
+        unpack: Callable[[Any], Any] = lambda tensor: tensor,
+    ) -> None:
         self._ignored = {tensor.untyped_storage().data_ptr() for tensor in ignored}
         self._sizes: dict[int, int] = {}
-        super().__init__(self._count, lambda tensor: tensor)
+        super().__init__(lambda tensor: self._counted(pack(tensor)), unpack)
 
     @property
     def total(self) -> int:
         return sum(size for at, size in self._sizes.items() if at not in self._ignored)
 
-    def _count(self, tensor: Tensor) -> Tensor:
+    def _counted(self, tensor: Any) -> Any:
         if type(tensor) is Tensor and tensor.layout == torch.strided:
             storage = tensor.untyped_storage()
             self._sizes[storage.data_ptr()] = storage.nbytes()
-        return tensor.detach()  # a saved output would otherwise keep its own graph alive
+        return tensor
 
 
 @contextmanager

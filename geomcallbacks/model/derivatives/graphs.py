@@ -10,6 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from geomcallbacks.errors import SetupError
 
 from ..data.targets import main_output
+from ..parallel.shards import GatherShards
 
 
 def custom_functions(loss: Tensor) -> set[str]:
@@ -58,6 +59,8 @@ def _feed_each_other(outputs: list[Tensor]) -> bool:
 
 
 def _is_custom(node: Any) -> bool:
+    if node.name().startswith(GatherShards.__name__):
+        return False
     if isinstance(node, BackwardCFunction):
         return True
     # PyTorch's fused weight norm treats the norm as a constant in its second derivative.

@@ -1,12 +1,16 @@
 """A group's loss as a function of one flat vector of weights."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
+from geomcallbacks.checks import is_a
 from geomcallbacks.errors import SetupError
 
 from ..bound import BoundModel
@@ -15,34 +19,59 @@ from ..huggingface import keep_checkpointing
 from ..isolation.randomness import private_randomness
 from ..losses import Loss
 from ..objective import MicroBatch
-from .differentiable import differentiable, widen_and_freeze, widen_batch
+from ..parallel.gathering import Gathering
+from ..parallel.team import Team
+from .differentiable import SavedBytes, differentiable, widen_and_freeze, widen_batch, widened
 
 _CACHED_BATCH_BYTES = 2**26
 
 
+class Part(NamedTuple):
+    """A micro-batch, or some rows of it. Its loss counts ``share`` times."""
+
+    index: int  # type: ignore[assignment]
+    rows: tuple[int, ...] | None = None
+    share: float = 1.0
+
+
 @contextmanager
 def landscape_of(
-    model: BoundModel, group: str, names: Sequence[str], least: torch.dtype = torch.float32
+    model: BoundModel,
+    group: str,
+    names: Sequence[str],
+    least: torch.dtype = torch.float32,
+    is_shared: bool = False,
 ) -> Iterator["Landscape"]:
-    """The landscape over the named parameters, in at least this precision, inside isolation."""
+    """The landscape over the named parameters, in at least this precision, inside isolation.
+
+    All ranks open it together if the model is sharded, or if the work ``is_shared``.
+    """
     root = model.root
     originals = set(map(id, (*root.parameters(), *root.buffers())))
-    with model.isolated():
-        leaves = [model.module.get_parameter(name) for name in names]
-        for name, leaf in zip(names, leaves, strict=True):
-            if id(leaf) in originals:
+    with model.teamwork(is_shared) as team, ExitStack() as stack:
+        chosen = [model.module.get_parameter(name) for name in names]
+        for name, leaf in zip(names, chosen, strict=True):
+            if id(leaf) in originals and not is_a(leaf, "DTensor"):
                 raise SetupError(
                     f"Parameter {name!r} is in a TorchScript module, where it can't be replaced "
                     "by a copy. Use the eager module, or leave it out with parameters=[...]."
                 )
         widen_and_freeze(root, originals, least)
         keep_checkpointing(root)
+        gathering = None
+        if model.sharded:
+            gathering = Gathering(root, team, chosen, partial(widened, least=least))
+            stack.enter_context(saved_tensors_hooks(gathering.pack, gathering.unpack))
         with differentiable(root):
-            yield Landscape(model, group, leaves, least)
+            leaves = gathering.leaves if gathering else list[Tensor](chosen)
+            yield Landscape(model, group, leaves, least, team, gathering)
 
 
 class Landscape:
     """The model's stand-in parameters, with the group's micro-batches by index.
+
+    Of a sharded model, leaves and vectors are this rank's slices, and a gradient is the sum of
+    what all ranks ask for at that moment.
 
     Attributes:
         leaves: The chosen parameters.
@@ -50,11 +79,18 @@ class Landscape:
     """
 
     def __init__(
-        self, model: BoundModel, group: str, leaves: list[nn.Parameter], least: torch.dtype
+        self,
+        model: BoundModel,
+        group: str,
+        leaves: list[Tensor],
+        least: torch.dtype,
+        team: Team,
+        gathering: Gathering | None,
     ) -> None:
         self.model, self.leaves, self.objective = model, leaves, model.groups[group].objective
+        self.team, self.gathering = team, gathering
         self._sizes = [leaf.numel() for leaf in leaves]
-        self.size, self.device = sum(self._sizes), leaves[0].device
+        self.size, self.device = sum(self._sizes), team.device if gathering else leaves[0].device
         self.dtype = max((leaf.dtype for leaf in leaves), key=lambda dtype: dtype.itemsize)
         self._least = least
         self._start = [leaf.requires_grad_().data for leaf in leaves]
@@ -75,6 +111,41 @@ class Landscape:
     def center(self) -> Tensor:
         """The weights as they are in training."""
         return self.flat(self._start)
+
+    @property
+    def whole(self) -> list[Part]:
+        return [Part(index) for index in range(len(self.examples))]
+
+    def total(self, partial: Tensor) -> Tensor:
+        """Of a sum over this rank's slice of some vectors."""
+        return self.team.sum(partial) if self.gathering else partial
+
+    def norm(self, vector: Tensor) -> float:
+        return float(self.total(vector.norm().square()).sqrt())
+
+    def dealt(self, parts: Sequence[Part]) -> list[Part]:
+        """This rank's. Those of a sharded model all have targets, and as many as other ranks'."""
+        team = self.team
+        if self.gathering:
+            parts = list(itertools.compress(parts, self.weights(parts).tolist())) or parts[:1]
+            parts = [*parts, *[parts[0]._replace(share=0.0)] * (-len(parts) % team.size)]
+        return list(parts[team.rank :: team.size])
+
+    def weights(self, parts: Sequence[Part]) -> Tensor:
+        """What the loss of each is a sum over."""
+        found = torch.zeros(len(parts), device=self.device)
+        with torch.no_grad():
+            for place in range(self.team.rank, len(parts), self.team.size):
+                index, rows, _ = parts[place]
+                counted = self.loss if self.objective.own_loss else self.batch
+                found[place] = counted(index, rows).weight
+        return self.team.sum(found)
+
+    def counting(self) -> SavedBytes:
+        """Counts what graphs hold besides the weights."""
+        if self.gathering:
+            return SavedBytes((), self.gathering.pack, self.gathering.unpack)
+        return SavedBytes(self.model.module.parameters())
 
     def flat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat([part.reshape(-1).to(self.device) for part in parts])
@@ -103,9 +174,11 @@ class Landscape:
         batch = self.model.fresh_copy(self._handles[index], rows)
         return widen_batch(batch, self._least, self.device)
 
-    def loss(self, index: int, rows: tuple[int, ...] | None = None) -> Loss:
+    def loss(self, index: int, rows: tuple[int, ...] | None = None, share: float = 1.0) -> Loss:
         """A loss that draws random numbers draws the same ones each time."""
         batch = self.batch(index, rows)
+        if self.gathering:
+            self.gathering.forget()
         torch.clear_autocast_cache()  # a model's own autocast block would reuse earlier weights
         seed = self.model.spec.seed + batch.first + (rows[0] if rows else 0)
         with private_randomness(seed, self.model.generators, [self.device]):
@@ -119,14 +192,12 @@ class Landscape:
                 "The loss doesn't depend on the chosen parameters. Choose others with "
                 "parameters=[...], or give HeldOut a loss that isn't detached or under no_grad."
             )
-        return loss
+        return loss if share == 1 else Loss(loss.total * share, loss.weight * share)
 
-    def loss_and_grad(
-        self, index: int, rows: tuple[int, ...] | None = None, at: Tensor | None = None
-    ) -> tuple[Loss, Tensor]:
+    def loss_and_grad(self, part: Part, at: Tensor | None = None) -> tuple[Loss, Tensor]:
         """The summed loss and its flat gradient, ``at`` these weights or else at the centre."""
         self._move_to(self._start if at is None else self.parts(at))
-        total, weight = self.loss(index, rows)
+        total, weight = self.loss(*part)
         gradient = self.flat(self.gradient(total))
         self._move_to(self._start)
         return Loss(total.detach(), weight.detach()), gradient

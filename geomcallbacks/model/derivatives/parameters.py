@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from geomcallbacks.checks import is_a
 from geomcallbacks.errors import SetupError, near_matches
 
 from ..names import (
@@ -18,9 +19,9 @@ from ..names import (
     uncompiled,
     within,
 )
-from ..sharding import WAY_OUT
+from ..parallel.sharding import WAY_OUT
 
-_SHARDED_CLASSES = ("DTensor", "FlatParameter", "ShardedTensor")
+_SHARDED_CLASSES = ("FlatParameter", "ShardedTensor")
 _SHARDED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "_hp_mapping")
 
 
@@ -41,7 +42,8 @@ def select_parameters(model: nn.Module, wanted: Layers | None, path: str | None)
     if not found:
         raise SetupError("No parameter is chosen or trainable. Name some with parameters=[...].")
     for name, parameter in found.items():
-        if type(parameter) is not nn.Parameter or not parameter.is_floating_point():
+        is_plain = type(parameter) is nn.Parameter or is_a(parameter, "DTensor")
+        if not is_plain or not parameter.is_floating_point():
             raise SetupError(
                 f"Parameter {name!r} is a {type(parameter).__name__} of {parameter.dtype}, and a "
                 "loss landscape needs plain real weights. Leave it out with parameters=[...]."
@@ -88,7 +90,7 @@ def _refuse_sharded(model: nn.Module) -> None:
         marked = any(hasattr(parameter, mark) for mark in _SHARDED_MARKS)
         if marked or type(parameter).__name__ in _SHARDED_CLASSES:
             raise SetupError(
-                f"Parameter {name!r} is sharded (FSDP, DeepSpeed or tensor parallelism). Its "
+                f"Parameter {name!r} is sharded by FSDP1 or DeepSpeed. Its "
                 "gradients go through the strategy's own buffers, so taking them would disturb "
                 f"training. {WAY_OUT}"
             )

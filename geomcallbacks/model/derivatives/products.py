@@ -4,25 +4,18 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from geomcallbacks.interrupts import give_way
 
-from .differentiable import SavedBytes, unfused_attention
+from .differentiable import unfused_attention
 from .graphs import custom_functions, no_single_output, outermost_outputs
-from .landscape import Landscape
+from .landscape import Landscape, Part
 
 Multiply = Callable[[list[Tensor]], list[Tensor]]
-
-
-class Part(NamedTuple):
-    """A micro-batch, or some rows of it."""
-
-    index: int  # type: ignore[assignment]
-    rows: tuple[int, ...] | None = None
 
 
 class NoSecondDerivativeError(Exception):
@@ -33,15 +26,18 @@ class Curvature(ABC):
     """The curvature of the mean loss over ``parts``."""
 
     def __init__(self, landscape: Landscape, parts: Sequence[Part]) -> None:
-        self._landscape, self._parts = landscape, parts
+        self._landscape, self._parts = landscape, landscape.dealt(parts)
         self._weights: dict[Part, Tensor] = {}
+        self._weight: float | None = None
 
     def __call__(self, vector: Tensor) -> Tensor:
-        total = self._summed(vector)
-        weight = float(sum(self._weights.values()))
-        if not weight > 0:
+        team = self._landscape.team
+        total = self._summed(vector) if self._parts else torch.zeros_like(vector)
+        if self._weight is None:
+            self._weight = float(team.sum(vector.new_tensor(float(sum(self._weights.values())))))
+        if not self._weight > 0:
             raise ValueError("There are no targets to average the loss over.")
-        return total.div_(weight)
+        return (total if self._landscape.gathering else team.sum(total)).div_(self._weight)
 
     @abstractmethod
     def _summed(self, vector: Tensor) -> Tensor: ...
@@ -77,12 +73,13 @@ class HessianProduct(Curvature):
     def _build(self, part: Part) -> Multiply:
         if part in self._seen:
             return self._linearised(part)
-        saved = SavedBytes(*self._landscape.model.module.parameters())
+        saved = self._landscape.counting()
         with saved if len(self._parts) > 1 else nullcontext():  # one graph is needed anyway
             multiply = self._linearised(part)
         self._seen.add(part)
-        if saved.total <= self._room:
-            self._room -= saved.total
+        # Ranks that differentiate in step must keep the same graphs.
+        if (size := int(self._landscape.total(torch.tensor(saved.total)))) <= self._room:
+            self._room -= size
             self._kept[part] = multiply
         return multiply
 
@@ -110,6 +107,8 @@ class GaussNewtonProduct(HessianProduct):
         leaves = self._landscape.leaves
         with outermost_outputs(self._landscape.model.root) as outputs:
             total = self._total(part)
+        if not self._weights[part] and not self._landscape.gathering:  # it has no targets
+            return lambda direction: [torch.zeros_like(each) for each in direction]
         slopes = torch.autograd.grad(total, outputs, create_graph=True, allow_unused=True)
         if all(slope is None for slope in slopes):
             raise no_single_output()
@@ -132,7 +131,7 @@ class DifferenceProduct(Curvature):
         self._radius = radius
 
     def _summed(self, vector: Tensor) -> Tensor:
-        step = self._radius / float(vector.norm())
+        step = self._radius / self._landscape.norm(vector)
         ahead = self._gradient(self._landscape.center.add(vector, alpha=step))
         ahead -= self._gradient(self._landscape.center.sub(vector, alpha=step))
         return ahead.div_(2 * step)
@@ -140,7 +139,7 @@ class DifferenceProduct(Curvature):
     def _gradient(self, weights: Tensor) -> Tensor:
         total = torch.zeros_like(weights)
         for part in self._parts:
-            loss, gradient = self._landscape.loss_and_grad(*part, at=weights)
+            loss, gradient = self._landscape.loss_and_grad(part, at=weights)
             self._weights[part] = loss.weight
             total += gradient
         return total

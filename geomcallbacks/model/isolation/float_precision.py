@@ -5,6 +5,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+from torch import nn
+
+from geomcallbacks.checks import is_a
+
+
+def uses_tf32(model: nn.Module) -> bool:
+    """Whether the process's settings let this model's products or convolutions use TF32."""
+    backends: Any = torch.backends
+    if not any(parameter.is_cuda for parameter in model.parameters()):
+        return False
+    convolves = any(is_a(module, "_ConvNd") for module in model.modules())
+    switches = [backends.cuda.matmul, *[backends.cudnn.conv] * convolves]
+    return any(switch.fp32_precision == "tf32" for switch in switches)
 
 
 @contextmanager

@@ -26,14 +26,15 @@ def isolated(
     copies: Callable[[nn.Parameter], bool] = lambda _: False,
     older_cudnn_flag: bool = False,
     training: bool = False,
+    keeps_tf32: bool = False,
 ) -> Iterator[list[Any]]:
     """Put ``model`` in eval mode on stand-ins for its state, and undo everything on exit.
 
     Parameters become fresh leaves, so the user's tensor hooks and ``.grad`` are out of reach.
     They share storage with the originals, except those that ``copies`` selects. The state of the
-    ``others`` is restored too. Gradients, autocast, TF32 and compilation are off inside, and
-    signal handlers wait. It yields the model's own random generators. With ``training``, only
-    the layers that drop units or keep statistics are in eval mode.
+    ``others`` is restored too. Gradients, autocast, compilation and by default TF32 are off inside,
+    and signal handlers wait. It yields the model's own random generators. With ``training``,
+    only the layers that drop units or keep statistics are in eval mode.
     """
     devices = {parameter.device for parameter in model.parameters()}
     with ExitStack() as stack:
@@ -41,7 +42,8 @@ def isolated(
         stack.enter_context(torch.inference_mode(False))  # its tensors would poison caches
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(without_tf32(older_cudnn_flag))
+        if not keeps_tf32:
+            stack.enter_context(without_tf32(older_cudnn_flag))
         for kind in {device.type for device in devices}:
             if torch.amp.is_autocast_available(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))

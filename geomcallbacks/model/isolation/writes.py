@@ -21,11 +21,15 @@ class WriteWatch(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.written: set[int] = set()
-        self.saw_collective = False
+        self.collectives = 0
         self._owners = defaultdict(list)
         for parameter in model.parameters():
             self._owners[_address(parameter.data)].append(parameter)
         self._owners.pop(None, None)
+
+    @property
+    def saw_collective(self) -> bool:
+        return self.collectives > 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -35,7 +39,7 @@ class WriteWatch(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         given, kwargs = list(args), dict(kwargs or {})
-        self.saw_collective |= "c10d" in getattr(func, "namespace", "")
+        self.collectives += "c10d" in getattr(func, "namespace", "")
         declared = func._schema.arguments if hasattr(func, "_schema") else []
         for index, argument in enumerate(declared):
             if argument.alias_info is not None and argument.alias_info.is_write:

@@ -1,13 +1,15 @@
 """Two gloo ranks on loopback, against one process."""
 
 import io
+import math
+import re
 import subprocess
 import sys
 
 import pandas as pd
 import pytest
 import torch
-from integrations.lightning import two_ranks
+from integrations.lightning import sharded_models, two_ranks
 from kit import Classifier, fit, loopback_environment
 
 from geomcallbacks import History
@@ -56,7 +58,45 @@ def test_two_ranks_give_the_values_of_one_process(folder, scenario):
         )
 
 
-@pytest.mark.parametrize(("scenario", "plain"), [("ddp", "plain"), ("fsdp", "fsdp-plain")])
+def test_the_landscape_of_a_sharded_model_is_that_of_one_process(folder):
+    model, callbacks = sharded_models.Tempered(), sharded_models.measures()
+    model.load_state_dict(seen(folder, "language-all")["weights"])
+    fit(callbacks, model, sharded_models.text(), max_steps=1, devices=1)
+    alone, together = callbacks[0].history, History.load(folder / "language-all")
+    exact = [key for key in alone.keys() if re.search("hessian|^gradient|^rankme/|^heldout", key)]  # noqa: SIM118
+    assert len(exact) > 12
+    for key in exact:
+        assert together.last(key) == (2, pytest.approx(alone.first(key)[1], rel=1e-3)), key
+    sketched = together.last("sketched/gradient_rank/val")[1]
+    assert sketched == pytest.approx(alone.first("gradient_rank/val")[1], rel=0.01)
+    error = math.hypot(together.last("llc_stderr/val")[1], alone.first("llc_stderr/val")[1])
+    assert abs(together.last("llc/val")[1] - alone.first("llc/val")[1]) < 2 * error
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_no_rank_holds_more_than_two_blocks_beside_the_outer_weights(folder, rank):
+    sizes = [p.numel() for p in sharded_models.Tempered().parameters()]
+    block = sum(p.numel() for p in sharded_models.Block().parameters())
+    assert block < seen(folder, "peak", rank) <= sum(sizes) - 2 * block
+
+
+@pytest.mark.parametrize("scenario", ["language-failing", "language-ddp"])
+def test_a_rank_that_fails_in_shared_work_leaves_none_waiting(folder, scenario):
+    history = History.load(folder / scenario)
+    for key in ("hessian_top/val", "gradient_rank/val", "rankme/val"):
+        assert history.series(key)[0] == [0]
+        assert "rank 1: MemoryError: only here" in history.notes(key)[2]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "plain"),
+    [
+        ("ddp", "plain"),
+        ("fsdp", "fsdp-plain"),
+        ("language-all", "language-plain"),
+        ("language-failing", "language-plain"),
+    ],
+)
 @pytest.mark.parametrize("rank", [0, 1])
 def test_training_is_bit_identical(folder, scenario, plain, rank):
     for part in ("weights", "rng"):
@@ -83,8 +123,9 @@ def test_all_ranks_decide_alike_and_one_writes(folder):
     assert len(list((folder / "decisions").rglob("stopped-*.ckpt"))) == 1
 
 
-def test_gradient_measures_are_refused_under_fsdp(folder):
-    assert all("geomcallbacks analyze" in seen(folder, "fsdp-llc", r)["refused"] for r in (0, 1))
+def test_gradients_of_a_model_that_talks_to_other_ranks_are_refused(folder):
+    for rank in (0, 1):
+        assert re.search("talks to other.*analyze", seen(folder, "fsdp-talks", rank)["refused"])
 
 
 def test_ddp_spawn_brings_the_history_back():
@@ -114,3 +155,10 @@ def test_a_metric_that_cannot_be_merged_is_right(folder):
 def test_all_ranks_give_way_to_one_ranks_signal_and_measure_again(folder):
     steps, values = History.load(folder / "ddp").series("rankme/val")
     assert History.load(folder / "signalled").series("rankme/val") == (steps, pytest.approx(values))
+
+
+@pytest.mark.parametrize(("scenario", "exact"), [("mixed", "ddp"), ("fsdp-mixed", "fsdp")])
+def test_ranks_share_a_pass_in_training_precision(folder, scenario, exact):
+    for key in ("rankme/val", "heldout_loss/val", "plain/heldout_accuracy/val"):
+        rough, full = (History.load(folder / name).first(key)[1] for name in (scenario, exact))
+        assert rough == pytest.approx(full, rel=0.01)

@@ -5,6 +5,7 @@ import sys
 
 import optuna
 import torch
+from integrations.lightning import sharded_models
 from kit import Classifier, blobs, make_trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
@@ -14,6 +15,7 @@ from torchmetrics import F1Score, Metric
 from geomcallbacks import (
     LLC,
     Budget,
+    GradientRank,
     HeldOut,
     HessianSpectrum,
     LayerwiseCollapse,
@@ -64,7 +66,9 @@ def activation_measures(held_out=None):
 
 def gradient_measures():
     llc = LLC(every=100, chains=4, draws=30, step_size=1e-4, strict=True)
-    return [llc, HessianSpectrum(every=100, k=1, strict=True)]
+    options = {"every": 100, "strict": True}
+    hessian = HessianSpectrum(k=1, halves=True, trace_probes=0, density_probes=0, **options)
+    return [llc, hessian, GradientRank(**options)]
 
 
 class Shard(IterableDataset):
@@ -95,10 +99,10 @@ def signalled_on_rank_one(module, batch):
     return module(batch[0])
 
 
-def train(name, callbacks, model=None, strategy="ddp", steps=4):
+def train(name, callbacks, model=None, strategy="ddp", steps=4, data=data, **options):
     torch.manual_seed(0)
     model = model or Classifier(deep_net)
-    options = {"strategy": strategy, "devices": 2, "default_root_dir": name, "max_steps": steps}
+    options |= {"strategy": strategy, "devices": 2, "default_root_dir": name, "max_steps": steps}
     trainer = make_trainer(callbacks, **options)
     try:
         trainer.fit(model, *data())
@@ -146,6 +150,7 @@ def spawned():
 def launched():
     train("plain", [])
     train("ddp", [*activation_measures(), *gradient_measures()])
+    train("mixed", activation_measures(), precision="bf16-mixed")
     train("error", [RankMe(HeldOut(forward=failing_on_rank_one), every=2)])
     train("sharded", activation_measures(HeldOut(DataLoader(Shard(), 16))))
     interrupts.GRACE = 0
@@ -157,7 +162,22 @@ def launched():
     train("pruned", [TaskAccuracy(every=1), PhaseDetector(signal=None, target=0, on_event=prune)])
     train("fsdp-plain", [], Sharded(deep_net), fsdp())
     train("fsdp", activation_measures(), Sharded(deep_net), fsdp())
-    train("fsdp-llc", gradient_measures(), Sharded(deep_net), fsdp())
+    train("fsdp-mixed", activation_measures(), Sharded(deep_net), fsdp(), precision="bf16-mixed")
+    train("fsdp-talks", [LLC(HeldOut(forward=gathering))], Sharded(deep_net), fsdp())
+    language()
+
+
+def language():
+    whole, text = sharded_models.WholeWeights(), sharded_models.text
+    for name, make in (
+        ("plain", list),
+        ("all", sharded_models.measures),
+        ("failing", sharded_models.failing),
+    ):
+        torch.manual_seed(0)
+        train(f"language-{name}", make(), sharded_models.ShardedTempered(), fsdp(), 2, text)
+    train("language-ddp", sharded_models.failing(), sharded_models.Tempered(), steps=2, data=text)
+    torch.save(whole.peak, f"peak-{torch.distributed.get_rank()}.pt")
 
 
 if __name__ == "__main__":

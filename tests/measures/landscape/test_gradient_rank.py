@@ -56,7 +56,8 @@ def test_a_sketch_covers_all_parameters_and_follows_the_seed():
 def test_the_sketch_keeps_lengths_when_heavy_entries_are_a_block_apart():
     vector = torch.zeros(64 * 50)
     vector[::64] = 1
-    lengths = [CountSketch(3200, 64, s, vector.device)(vector).square().sum() for s in range(50)]
+    sketches = (CountSketch(3200, 64, torch.manual_seed(s), vector.device) for s in range(50))
+    lengths = [sketch(vector).square().sum() for sketch in sketches]
     assert torch.stack(lengths).mean() == pytest.approx(50, rel=0.08)
     assert torch.stack(lengths).std() < 50 * 2 / 64**0.5
 

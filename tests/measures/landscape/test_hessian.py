@@ -73,6 +73,13 @@ def test_gauss_newton_matches_the_dense_one(make):
     assert top(measure(net, callback)) == near(Dense(net, batch).gauss_newton_eigenvalues()[:5])
 
 
+def test_gauss_newton_passes_over_a_micro_batch_without_targets():
+    net, (x, y) = mlp()
+    y[8:16] = -100
+    callback = HessianSpectrum(HeldOut((x, y), batch_size=8), curvature="gauss_newton", **ONLY_TOP)
+    assert top(measure(net, callback)) == near(Dense(net, (x, y)).gauss_newton_eigenvalues()[:5])
+
+
 def test_gauss_newton_refuses_a_loss_that_chains_modules_itself():
     net, batch = mlp()
 

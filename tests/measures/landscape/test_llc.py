@@ -9,7 +9,7 @@ from measures.landscape.landscape_kit import measure, mlp, transformer
 from torch import nn
 
 from geomcallbacks import LLC, HeldOut, SetupError
-from geomcallbacks.functional.landscape.chains import split_r_hat, standard_error
+from geomcallbacks.functional.landscape.chains import balanced, has_spikes, split_r_hat, standard_error
 from geomcallbacks.functional.landscape.learning_coefficient import llc
 from geomcallbacks.model.derivatives import chain_losses
 
@@ -24,14 +24,14 @@ REGRESSIONS = {
 }
 
 
-def regression(inputs, hidden, outputs, rank, examples=10_000):
+def regression(inputs, hidden, outputs, rank, examples=10_000, noise=0.1, batch_size=250):
     torch.manual_seed(1)
     net = nn.Sequential(nn.Linear(inputs, hidden, False), nn.Linear(hidden, outputs, False))
     net[0].weight.data.zero_()[:rank].normal_(std=inputs**-0.5)
     net[1].weight.data.zero_()[:, :rank].normal_()
     x = torch.randn(examples, inputs)
-    y = net(x).detach() + 0.1 * torch.randn(examples, outputs)
-    return net, HeldOut((x, y), size=examples, batch_size=250, targets=lambda batch: batch[1])
+    y = net(x).detach() + noise * torch.randn(examples, outputs)
+    return net, HeldOut((x, y), size=examples, batch_size=batch_size, targets=lambda batch: batch[1])
 
 
 def test_reduced_rank_regressions_match_the_closed_form_in_order():
@@ -41,6 +41,32 @@ def test_reduced_rank_regressions_match_the_closed_form_in_order():
         found.append(measure(net, LLC(held_out, localization=1, momentum=0.6, draws=300))["llc"])
     assert found == pytest.approx(list(REGRESSIONS.values()), rel=0.15)
     assert found == sorted(found)
+
+
+@pytest.mark.parametrize("batch_size", [64, 512])
+def test_the_automatic_step_allows_for_minibatch_noise(batch_size):
+    net, held_out = regression(5, 12, 6, 4, examples=20_000, noise=1, batch_size=batch_size)
+    found = measure(net, LLC(held_out, localization=1, momentum=0.6, draws=400))
+    assert found["llc"] == pytest.approx(15, rel=0.15)
+    assert "minibatch" not in found.notes["llc"]
+
+
+def test_minibatches_own_levels_are_no_part_of_the_error():
+    torch.manual_seed(0)
+    order, levels = torch.cat([torch.randperm(16) for _ in range(7)])[:100], 50 * torch.randn(16)
+    runs = [balanced(levels[order] + torch.randn(1, 100), order.tolist(), 16) for _ in range(200)]
+    means = torch.stack([draws.mean() for draws, _ in runs])
+    assert float(means.mean()) == pytest.approx(float(levels.mean()), abs=0.03)
+    assert statistics.mean(error for _, error in runs) == pytest.approx(float(means.std()), rel=0.2)
+
+
+def test_a_burst_in_one_chain_counts_as_unstable():
+    torch.manual_seed(0)
+    for coefficient in (0.5, 7.0, 200.0):  # a quadratic's draws have this gamma distribution
+        draws = torch.distributions.Gamma(coefficient, 1.0).sample((4, 200))
+        assert not has_spikes(draws)
+        draws[2, 100:105] *= 40
+        assert has_spikes(draws)
 
 
 def quadratic(curvatures):

@@ -42,6 +42,11 @@ class Ranks:
         return self.from_first(self.gather(value))
 
 
+def is_first_rank() -> bool:
+    """Of the whole job, for code that works as if alone."""
+    return not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+
+
 def _on_cpu(value: Any) -> Any:
     # A pickled tensor would be rebuilt on the sender's GPU.
     return apply_to_collection(value, Tensor, Tensor.cpu, allow_frozen=True)

@@ -1,0 +1,159 @@
+"""Running an FSDP2 model without FSDP, whose backward pass would write to training's gradients.
+
+A module's weights are gathered when it reads them, and dropped when the next module does. The
+gather is an ordinary differentiable function of this rank's shards.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from geomcallbacks.checks import is_a
+
+from .shards import Shard, gather_shards, joined
+from .team import Team
+
+_FSDP = "torch.distributed.fsdp"
+
+
+@dataclass
+class _Unit:
+    """Weights that travel together: of one sharded module and dtype, and all or none chosen."""
+
+    path: str
+    shards: list[Shard] = field(default_factory=list)
+
+
+class _View(NamedTuple):
+    """What autograd keeps of a gathered weight, in place of its values."""
+
+    unit: int
+    place: int
+    layout: tuple[Any, ...]
+
+
+class Gathering:
+    """Takes over an isolated model, whose isolation undoes it.
+
+    Args:
+        chosen: The parameters to differentiate. Those that FSDP doesn't shard are sharded here.
+        convert: Applied to each shard.
+
+    Attributes:
+        leaves: This rank's shards of the chosen parameters.
+    """
+
+    def __init__(
+        self,
+        root: nn.Module,
+        team: Team,
+        chosen: list[nn.Parameter],
+        convert: Callable[[Tensor], Tensor] = lambda shard: shard,
+    ) -> None:
+        self.team, team.serve = team, self._serve
+        self._held: dict[int, list[Tensor]] = {}
+        self._addresses: dict[int, tuple[int, int]] = {}
+        shards: dict[int, Shard] = {}
+        units: dict[tuple[Any, ...], _Unit] = {}
+        wanted = set(map(id, chosen))
+        places: defaultdict[nn.Module, dict[str, tuple[int, int]]] = defaultdict(dict)
+        for path, module, name, parameter in _slots(root):
+            is_chosen = id(parameter) in wanted
+            if is_chosen or is_a(parameter, "DTensor"):
+                if id(parameter) not in shards:
+                    shards[id(parameter)] = Shard.of(parameter, self.team, convert, is_chosen)
+                shard = shards[id(parameter)]
+                unit = units.setdefault(key := (path, shard.local.dtype, is_chosen), _Unit(path))
+                if shard not in unit.shards:
+                    unit.shards.append(shard)
+                places[module][name] = list(units).index(key), unit.shards.index(shard)
+        self._units = list(units.values())
+        self.leaves = [shards[id(parameter)].local for parameter in chosen]
+        for module, own in places.items():
+            vars(module)["_parameters"] = _Slots(module._parameters, own, self._weight, shards)
+        for module in root.modules():
+            _silence_fsdp(module)
+        team.wait()  # a rank that has failed by now can't serve its shards
+
+    def forget(self) -> None:
+        """Call before each forward pass, since what is held belongs to the last one's graph."""
+        self._held, self._addresses = {}, {}
+
+    def pack(self, tensor: Tensor) -> Tensor | _View:
+        """With ``unpack``, the hooks that keep a graph from holding every module's weights."""
+        if type(tensor) is Tensor and tensor.layout == torch.strided:
+            place = self._addresses.get(tensor.untyped_storage().data_ptr())
+            if place and tensor.dtype == self._held[place[0]][place[1]].dtype:
+                return _View(*place, (tensor.shape, tensor.stride(), tensor.storage_offset()))
+        return tensor.detach()  # a saved output would otherwise keep its own graph alive
+
+    def unpack(self, packed: Any) -> Any:
+        if not isinstance(packed, _View):
+            return packed
+        return self._weight(packed.unit, packed.place).detach().as_strided(*packed.layout)
+
+    def _weight(self, number: int, place: int) -> Tensor:
+        if number not in self._held:
+            unit = self._units[number]
+            # The modules around this one may still be running.
+            self._held = {
+                n: held
+                for n, held in self._held.items()
+                if unit.path.startswith(self._units[n].path)
+            }
+            with torch.enable_grad():
+                self._held[number] = gather_shards(unit.shards, self.team, number)
+            self._addresses = {
+                weight.untyped_storage().data_ptr(): (n, index)
+                for n, weights in self._held.items()
+                for index, weight in enumerate(weights)
+                if weight.numel()
+            }
+        return self._held[number][place]
+
+    def _serve(self, number: int) -> Tensor:
+        with torch.no_grad():
+            return self.team.stacked(joined(self._units[number].shards))
+
+
+class _Slots(dict[str, Any]):
+    """A module's parameters. Listing them gives the sharded ones, as it does in training."""
+
+    def __init__(
+        self,
+        slots: dict[str, Any],
+        places: dict[str, tuple[int, int]],
+        weight: Callable[[int, int], Tensor],
+        shards: dict[int, Shard],
+    ) -> None:
+        super().__init__(slots)
+        self.update({name: shards[id(slots[name])].listed for name in places})
+        self._places, self._weight = places, weight
+
+    def __getitem__(self, name: str) -> Any:
+        place = self._places.get(name)
+        return self._weight(*place) if place else super().__getitem__(name)
+
+
+def _slots(module: nn.Module, path: str = "", unit: str = "") -> Iterator[tuple[Any, ...]]:
+    """Each parameter with the path of the innermost sharded module, its owner and its name."""
+    unit = path if is_a(module, "FSDPModule") else unit
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        yield unit, module, name, parameter
+    for name, child in module.named_children():
+        yield from _slots(child, f"{path}{name}.", unit)
+
+
+def _silence_fsdp(module: nn.Module) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            if str(getattr(hook, "__module__", None)).startswith(_FSDP):
+                del hooks[key]
+    for name, value in list(vars(module).items()):  # from register_fsdp_forward_method
+        if inspect.ismethod(value) and value.__func__.__globals__["__name__"].startswith(_FSDP):
+            del vars(module)[name]

@@ -1,0 +1,117 @@
+"""Processes that share one long computation, and never wait for one that has failed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from geomcallbacks.errors import describe_error
+from geomcallbacks.interrupts import GaveWay
+
+_FAILED, _DONE, _FIRST_TOPIC = -1, -2, -3
+
+
+class OtherRankError(RuntimeError):
+    """Measuring failed in another process."""
+
+
+class Team:
+    """Each collective starts with a roll call, in which every rank says what it needs next.
+
+    A rank that needs weights is served by the others, wherever they are waiting. So ranks may take
+    different paths through a model. Anything else they must all need, or all raise the same error.
+
+    Args:
+        group: The process group. ``None`` makes a team of one, which never communicates.
+
+    Attributes:
+        serve: Gathers the weights with this number.
+        collectives: How many it has run.
+    """
+
+    def __init__(self, group: Any, device: torch.device) -> None:
+        self._group, self.device = group, device
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
+        self.serve: Callable[[int], Any] = id
+        self.collectives = 0
+        self._known_to_all: BaseException | None = None
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """All ranks leave this block at once. If one raises in it, all do."""
+        try:
+            yield
+        except (Exception, GaveWay) as error:
+            self._meet(_FAILED, error)
+            raise
+        self._meet(_DONE)
+
+    def sum(self, partial: Tensor, topic: int = 0) -> Tensor:
+        """Over the ranks, in place if possible. ``topic`` tells apart sums of the same size."""
+        if self.size == 1:
+            return partial
+        self._meet(_FIRST_TOPIC - 1 - hash((topic, partial.numel())) % 2**40)
+        return self._added(partial.to(self.device).contiguous()).to(partial.device)
+
+    def wait(self) -> None:
+        """For all ranks to come this far."""
+        self._meet(_FIRST_TOPIC)
+
+    def fetch(self, number: int) -> Any:
+        """What ``serve`` gives for this number."""
+        return self._roll_call(number)[1]
+
+    def stacked(self, piece: Tensor) -> Tensor:
+        """Every rank's piece as a row. It has no roll call, so it is for ``serve``."""
+        rows = piece.new_empty(self.size, len(piece))
+        self.collectives += 1
+        dist.all_gather(list(rows), piece, self._group)
+        return rows
+
+    def _added(self, partial: Tensor) -> Tensor:
+        self.collectives += 1
+        dist.all_reduce(partial, group=self._group)
+        return partial
+
+    def _roll_call(self, need: int) -> tuple[list[int], Any]:
+        if self._known_to_all:  # the others have left
+            raise self._known_to_all
+        answers = torch.zeros(self.size, dtype=torch.long, device=self.device)
+        answers[self.rank] = need
+        needs, own = self._added(answers).tolist(), None
+        for number in sorted({number for number in needs if number >= 0}):
+            if number == need:
+                own = self.serve(number)
+            else:
+                self.serve(number)
+        return needs, own
+
+    def _meet(self, need: int, error: BaseException | None = None) -> None:
+        if self.size == 1:
+            return
+        while max(needs := self._roll_call(need)[0]) >= 0:
+            pass
+        if _FAILED in needs:
+            self._known_to_all = self._first_error(needs.index(_FAILED), error)
+        elif len(set(needs)) > 1:
+            self._known_to_all = OtherRankError(
+                "the ranks differentiate different sharded modules. Shard only modules that "
+                "every batch runs"
+            )
+        else:
+            return
+        raise self._known_to_all
+
+    def _first_error(self, rank: int, own: BaseException | None) -> BaseException:
+        """Our errors steer what is tried next, so they keep their class."""
+        if own is None or type(own).__module__.startswith("geomcallbacks."):
+            sent = own
+        else:
+            sent = OtherRankError(f"rank {self.rank}: {describe_error(own)}")
+        errors: list[Any] = [None] * self.size
+        dist.all_gather_object(errors, sent, self._group)
+        return own if own is not None and rank == self.rank else errors[rank]

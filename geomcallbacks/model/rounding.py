@@ -1,0 +1,100 @@
+"""Passes in training's own precision, and how far that moved them from float32."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .activations.pooling import Activation
+from .activations.tracing import Site
+from .bound import BoundModel
+from .data.targets import main_output
+from .isolation.float_precision import uses_tf32, without_tf32
+from .names import device_of
+from .objective import MicroBatch
+
+_FEWEST_BATCHES = 3  # one is run twice, so with fewer there is nothing to gain
+_OF_VARIATION, _OF_LOSS = 0.05, 0.005
+
+
+class Rounding(NamedTuple):
+    """What the first micro-batch showed. Sizes are root mean squares of a site's pooled entries."""
+
+    errors: dict[Site, float]
+    variations: dict[Site, float]
+    """Between the rows."""
+    loss_error: float
+    """As a share of the loss."""
+
+    @property
+    def spares_loss(self) -> bool:
+        return self.loss_error <= _OF_LOSS
+
+    def spares(self, site: Site) -> bool:
+        """Whether it is small beside what tells a site's rows apart."""
+        return self.errors.get(site, math.inf) < _OF_VARIATION * self.variations.get(site, 0)
+
+
+def is_worth_rounding(model: BoundModel, group: str) -> bool:
+    """Whether training is faster than float32, and a pass in float32 can check on it."""
+    real = {each.dtype for each in model.root.parameters() if each.is_floating_point()}
+    is_faster = bool(model.setting.autocast) or uses_tf32(model.root)
+    has_choice = real == {torch.float32} and not model.setting.needs_autocast
+    return is_faster and has_choice and len(model.drawn[group]) >= _FEWEST_BATCHES
+
+
+class RoundingWatch:
+    """Sees a pass in training's precision, and repeats its first micro-batch in float32."""
+
+    def __init__(self, model: BoundModel, sites: Sequence[Site], has_loss: bool) -> None:
+        self._model, self._sites, self._has_loss = model, sites, has_loss
+        self._device = device_of(model.root)
+        self._rows: defaultdict[Site, list[Tensor]] = defaultdict(list)
+        self._losses: list[Tensor] = []
+        self._checksum = torch.zeros((), device=self._device)
+        self._first: MicroBatch | None = None
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        half = self._model.setting.autocast
+        return (
+            torch.autocast(self._device.type, half, cache_enabled=False) if half else nullcontext()
+        )
+
+    def read(self, activation: Activation) -> None:
+        self._checksum += activation.tensor.sum(dtype=torch.float32).to(self._device)
+        if activation.batch.index == 0:
+            rows = activation.rows(self._model.pool(activation.site))
+            self._rows[activation.site].append(rows.to(self._device, torch.float32))
+
+    def score(self, batch: MicroBatch, output: Any) -> None:
+        if (scores := main_output(output)) is not None:  # masked ones may well be -inf
+            self._checksum += scores.detach().amax().to(self._device)
+        if batch.index == 0:
+            self._first = batch
+            if self._has_loss:
+                own = self._model.fresh_copy(batch) if batch.objective.own_loss else batch
+                self._losses.append(own.loss(output).total.detach().to(self._device))
+
+    def repeat_first(self) -> None:
+        """Call at the end of the pass, while still isolated."""
+        if self._first is not None:
+            with without_tf32(self._model.needs.older_cudnn_flag):
+                batch = self._model.fresh_copy(self._first)
+                self.score(batch, self._model.run(batch, self._sites, self.read))
+
+    def is_finite(self) -> bool:
+        return bool(self._checksum.isfinite())
+
+    def rounding(self) -> Rounding:
+        sizes = []
+        for calls in self._rows.values():
+            rough, exact = torch.cat(calls).chunk(2)
+            sizes += [(rough - exact).square().mean(), (exact - exact.mean(0)).square().mean()]
+        rough, exact = self._losses or [self._checksum.new_ones(())] * 2
+        *found, loss = torch.stack([*sizes, ((rough - exact) / exact).square()]).sqrt().tolist()
+        errors, variations = (dict(zip(self._rows, found[n::2], strict=True)) for n in (0, 1))
+        return Rounding(errors, variations, loss)
