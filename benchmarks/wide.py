@@ -33,22 +33,18 @@ def planted(rows: int, values: np.ndarray) -> torch.Tensor:
 
 def compare(name: str, rows: int, columns: int) -> None:
     values = SPECTRA[name](np.arange(1.0, columns + 1))
-    accumulator, matrix, began = SpectrumAccumulator(), planted(rows, values), time.process_time()
+    accumulator, matrix = SpectrumAccumulator(), planted(rows, values)
+    began = time.process_time()
     for part in matrix.split(1024):
         accumulator.add(part)
     plain, centered = accumulator.spectrum(False), accumulator.spectrum(True)
     seconds = time.process_time() - began
     true = [Spectrum(torch.from_numpy(values), rows, columns, c, 0) for c in (False, True)]
-    errors = [
-        rankme(plain) / rankme(true[0]) - 1,
-        rankme(centered, "covariance") / rankme(true[1], "covariance") - 1,
-        alpha_req(centered) - alpha_req(true[1]),
-    ]
-    print(
-        f"{name}: {seconds:.1f} s, RankMe {{:+.2%}}, covariance {{:+.2%}}, α {{:+.4f}}".format(
-            *errors
-        )
-    )
+    singular = rankme(plain) / rankme(true[0]) - 1
+    covariance = rankme(centered, "covariance") / rankme(true[1], "covariance") - 1
+    alpha = alpha_req(centered) - alpha_req(true[1])
+    errors = f"RankMe {singular:+.2%}, covariance {covariance:+.2%}, α {alpha:+.4f}"
+    print(f"{name}: {seconds:.1f} s, {errors}")
 
 
 if __name__ == "__main__":

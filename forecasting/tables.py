@@ -60,6 +60,7 @@ def tables(measured: Measured) -> Iterator[str]:
     named = {"Brier score": ("brier", ".3f"), **_ALARMS}
     row = [" to ".join(format(end, form) for end in spans[field]) for field, form in named.values()]
     yield _lines(["", *named], [["The suite", *row]])
+    yield _table(measured["schedules"], named)
     signals = measured["signals"].items()
     rows = ([name, "{:.2f} ({:.2f} to {:.2f})".format(*ratio)] for name, ratio in signals)
     yield _lines(["Added", "Brier score, relative"], rows)

@@ -1,6 +1,7 @@
 """The training code that the recipes share."""
 
 import math
+import multiprocessing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,8 +10,12 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.utilities import suggested_max_num_workers
 from torch import Tensor
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
+
+_WORKERS = 4
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,9 @@ class Optimization:
 
 class Recipe(LightningModule, ABC):
     """Trains on batches that are made on the fly. ``trainer.max_steps`` sets the length."""
+
+    works_ahead = False
+    """True if ``make_batch`` reads no weights, so that other processes can feed a GPU."""
 
     def __init__(self, optimization: Optimization, seed: int) -> None:
         super().__init__()
@@ -85,7 +93,14 @@ class Recipe(LightningModule, ABC):
             lambda n: self.make_batch(np.random.default_rng([self.seed, trainer.global_rank, n])),
             first=trainer.global_step * per_step,
             total=self._total_steps() * per_step,
+            workers=self._workers(),
         )
+
+    def _workers(self) -> int:
+        can_fork = "fork" in multiprocessing.get_all_start_methods()
+        if not (self.works_ahead and can_fork and self.trainer.strategy.root_device.type == "cuda"):
+            return 0
+        return min(_WORKERS, suggested_max_num_workers(self.trainer.num_devices))
 
     def _total_steps(self) -> int:
         if self.trainer.max_steps < 1:
@@ -100,9 +115,22 @@ class Batches:
     make: Callable[[int], Any]
     first: int
     total: int
+    workers: int = 0
 
     def __len__(self) -> int:
         return self.total
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.make, range(self.first, self.total))
+        numbers = range(self.first, self.total)
+        if not self.workers:
+            return map(self.make, numbers)
+        loader: DataLoader[int] = DataLoader(
+            numbers,  # type: ignore[arg-type]
+            batch_size=None,
+            collate_fn=self.make,  # type: ignore[arg-type]
+            num_workers=self.workers,
+            pin_memory=torch.cuda.is_available(),
+            multiprocessing_context="fork",
+            generator=torch.Generator(),  # or it would draw from training's
+        )
+        return iter(loader)

@@ -14,5 +14,6 @@ model:
     every: 2073 # an epoch: as many episodes as the training chemistries have queries
     probe_every: 20730
 trainer:
+  precision: bf16-mixed
   max_steps: 2073000
   gradient_clip_val: 1.0

@@ -13,5 +13,6 @@ model:
     every: 1037 # an epoch: as many episodes as the training chemistries have queries
     probe_every: 10370
 trainer:
+  precision: bf16-mixed
   max_steps: 1037000
   gradient_clip_val: 1.0

@@ -6,5 +6,6 @@ model:
     size: {layers: 4, width: 192, heads: 6}
     optimization: {lr: 3.0e-4, warmup: 1000}
 trainer:
+  precision: bf16-mixed
   max_steps: 100000
   gradient_clip_val: 1.0

@@ -6,5 +6,6 @@ model:
     size: {layers: 12, width: 1024, heads: 16}
     optimization: {lr: 1.0e-4, warmup: 1000}
 trainer:
+  precision: bf16-mixed
   max_steps: 200000
   gradient_clip_val: 1.0

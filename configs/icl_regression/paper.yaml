@@ -15,4 +15,5 @@ model:
       burn_in: 1000
     llc_every: {class_path: geomcallbacks.LogSpaced, init_args: {start: 100, per_decade: 15, max_gap: 10000}}
 trainer:
+  precision: bf16-mixed
   max_steps: 500000

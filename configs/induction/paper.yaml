@@ -8,4 +8,5 @@ model:
     llc: {examples: 6400, batch_size: 100}
     llc_every: {class_path: geomcallbacks.LogSpaced, init_args: {start: 100, per_decade: 20, max_gap: 500}}
 trainer:
+  precision: bf16-mixed
   max_steps: 50000

@@ -19,6 +19,7 @@ _FINEST_RESOLUTION = 8 * torch.finfo(torch.float32).eps
 _GRAM_RESOLUTION = 8 * torch.finfo(torch.float64).eps
 # This many singular values at that noise can move RankMe by about 1e-5.
 _HARMLESS_UNRESOLVED = 16
+_ROWS_AT_ONCE = 256  # at least, since folding a few costs as much
 _GRAM_BAND = 128  # columns
 _LARGEST_EXACT = 4096  # the shorter side; a decomposition's cost grows with its cube
 _SKETCHED_ROWS_PER_COLUMN = 4  # more rows than that take too much memory, and are folded
@@ -98,7 +99,7 @@ class SpectrumAccumulator:
         if rows.is_floating_point():
             self._resolution = max(self._resolution, torch.finfo(rows.dtype).eps)
         is_wide = rows.shape[1] > _LARGEST_EXACT and self._moments is None
-        kept = rows.shape[1] * (_SKETCHED_ROWS_PER_COLUMN if is_wide else 1)
+        kept = max(_ROWS_AT_ONCE, rows.shape[1] * (_SKETCHED_ROWS_PER_COLUMN if is_wide else 1))
         if sum(map(len, self._pending)) > kept:
             self._fold()
         if rows.numel():

@@ -222,7 +222,8 @@ class BaseMeasure(Observer):
 
     @property
     def measured_at(self) -> int | None:
-        return self.history.last_step(self.keys(next(iter(self.groups)))[0])
+        name, group = next(iter(self.groups.items()))
+        return self.history.last_step(self.key(self.metric_names(group)[0], name))
 
     def describe_sites(self, sites: Sequence[Site]) -> str:
         """A line for ``prepare`` that names layers, and how they are pooled."""

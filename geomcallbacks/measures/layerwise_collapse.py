@@ -1,6 +1,7 @@
 """Which layers collapse, how far, and when."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 from geomcallbacks.functional import Estimate, top_down_score
@@ -44,7 +45,10 @@ class LayerwiseCollapse(BaseMeasure):
             shared.request(LayerSpectrum, site)
 
     def compute(self, shared: SharedPass) -> Readings:
-        LayerSpectrum.decompose_together(shared.results(LayerSpectrum), is_centered(self.spectrum))
+        with suppress(RuntimeError):  # each layer then tries alone, and has its own error
+            LayerSpectrum.decompose_together(
+                shared.results(LayerSpectrum), is_centered(self.spectrum)
+            )
         kept, errors = [], []
         for site in self._sites:
             try:

@@ -56,13 +56,18 @@ class LogSpaced(Schedule):
     [1, 3, 10, 32, 100, 200, 300]
     """
 
+    _gap = range(0)
+    """The steps before the next mark, as last worked out."""
+
     def __init__(self, per_decade: int = 10, max_gap: int | None = 500, start: int = 1) -> None:
         self.per_decade = require_count("LogSpaced's per_decade", per_decade)
         self.max_gap = None if max_gap is None else require_count("LogSpaced's max_gap", max_gap)
         self.start = require_count("LogSpaced's start", start)
 
     def is_due(self, tick: Tick) -> bool:
-        return self.next_mark(tick.previous) <= tick.step
+        if tick.previous not in self._gap:
+            self._gap = range(tick.previous, self.next_mark(tick.previous))
+        return self._gap.stop <= tick.step
 
     def next_mark(self, step: int) -> int:
         """The first step to measure after ``step``."""

@@ -68,8 +68,7 @@ class BoundModel(Runner):
 
     def _try_gathering(self) -> str | None:
         try:
-            with self.teamwork(is_shared=True) as team:
-                Gathering(self.root, team, [])
+            with self.teamwork(is_shared=True) as team, Gathering(self.root, team, []):
                 before = team.collectives
                 with WriteWatch(nn.Module()) as watch:
                     for group in self.groups.values():
@@ -90,8 +89,10 @@ class BoundModel(Runner):
             with self.isolated(keeps_tf32=keeps_tf32):
                 yield
             return
-        with self.teamwork(is_shared=True, keeps_tf32=keeps_tf32) as team:
-            Gathering(self.root, team, [])
+        with (
+            self.teamwork(is_shared=True, keeps_tf32=keeps_tf32) as team,
+            Gathering(self.root, team, []),
+        ):
             yield
 
     def micro_batches(self, group: str, start: int = 0, stride: int = 1) -> Iterator[MicroBatch]:

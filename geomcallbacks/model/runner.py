@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from geomcallbacks.errors import SetupError, near_matches
 from geomcallbacks.interrupts import give_way, signals_deferred
 
+from .data.batches import tensors_in
 from .data.held_out import HeldOut
 from .data.sampling import Drawn
 from .huggingface import count_positions_from_mask, is_causal_lm, without_padded_labels
@@ -184,7 +185,12 @@ class Runner:
         """A fresh copy, since a forward pass may modify its batch. Call when isolated."""
         # Random batch-transfer hooks give the same result, whatever else was measured.
         reseed(self.noise_seed + first, device_of(self.root))
-        data = self.setting.transfer(copy.deepcopy(drawn.data), group_index)
+        # A tensor's own deep copy takes ten times as long.
+        plain = (each for each in tensors_in(drawn.data) if type(each) is Tensor)
+        clones = {
+            id(each): each.clone() for each in plain if not (each.requires_grad or vars(each))
+        }
+        data = self.setting.transfer(copy.deepcopy(drawn.data, clones), group_index)
         if self._masks_labels and isinstance(data, MutableMapping) and "labels" in data:
             data["labels"] = without_padded_labels(data)
         return data

@@ -106,7 +106,7 @@ def announce_doubts(measures: BoundMeasures, archive: Archive, step: int, consol
     if doubts or archive.history.info(topics.UNCONFIRMED):
         archive.note(step, topics.UNCONFIRMED, {"keys": list(doubts)})
     for doubt in dict.fromkeys(doubts.values()):
-        labels = dict.fromkeys(m.label for m in measures.active if doubt in m.unconfirmed.values())
+        labels = dict.fromkeys(measures.owners[key].label for key in doubts if doubts[key] == doubt)
         console.warn_once(
             doubt,
             f"Unconfirmed: {doubt}. The values of {', '.join(labels)} that rest on this carry a "

@@ -190,7 +190,8 @@ class Monitor:
         """Measure these, let the detector respond, and write and publish whatever is new."""
         if not self.is_running:
             return
-        self.measure(due)
+        if due:
+            self.measure(due)
         began, unpaid = time.perf_counter(), self._unpaid
         with self.console.guarded("PhaseDetector", self._is_strict):
             self.record_logged()

@@ -31,7 +31,9 @@ class Scheduler:
         self._cohorts = {index: payers[index] for index in shares}
         order, step = sorted(set(self._cohorts.values())), host.current_step()
         self.allowance = Allowance(min(shares.values()), order, step) if shares else None
-        self._feeds_detector = (-1, False) in order
+        self._feeds_detector = any(
+            not (measures[n].works_alone or measures[n].is_detail) for n in shares
+        )
         self._next_decision, self._first_step = step + 1, step
 
     def due(self, tick: Tick) -> list[BaseMeasure]:

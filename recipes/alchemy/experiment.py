@@ -46,6 +46,8 @@ class Alchemy(Recipe):
         seed: Fixes the split and the data. ``--seed_everything`` fixes the initial weights.
     """
 
+    works_ahead = True
+
     def __init__(
         self,
         task: TaskName = "withheld",

@@ -42,6 +42,8 @@ class Algorithmic(Recipe):
         seed: Fixes the data. ``--seed_everything`` fixes the initial weights.
     """
 
+    works_ahead = True
+
     def __init__(
         self,
         size: Size = Size(),

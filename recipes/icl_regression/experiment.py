@@ -60,6 +60,8 @@ class InContextRegression(Recipe):
         seed: Fixes the data. ``--seed_everything`` fixes the initial weights.
     """
 
+    works_ahead = True
+
     def __init__(
         self,
         tasks: Tasks = Tasks(),

@@ -49,6 +49,8 @@ class Induction(Recipe):
         seed: Fixes the data. ``--seed_everything`` fixes the initial weights.
     """
 
+    works_ahead = True
+
     def __init__(
         self,
         text: str | None = None,

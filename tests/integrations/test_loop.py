@@ -138,7 +138,8 @@ def test_fabrics_precision(precision):
     with Monitor(model, suite()) as monitor:
         epoch(model, monitor, fabric.backward)
     expected = reference_rankme(net[:-1](VAL.tensors[0].to(net[0].weight.dtype)))
-    assert monitor.history.last("rankme/val") == (6, pytest.approx(expected, rel=1e-5))
+    tolerance = 1e-3 if precision == "bf16-mixed" else 1e-5
+    assert monitor.history.last("rankme/val") == (6, pytest.approx(expected, tolerance))
 
 
 def test_fabric_saves_and_loads_a_monitor():

@@ -85,6 +85,23 @@ def test_train_leaves_its_files_and_resumes_exactly(capsys):
     assert History.load("parts").series("rankme/ADD1") == (steps, ranks)
 
 
+def test_workers_make_the_same_batches_ahead(monkeypatch):
+    def weights(out):
+        options = ["--trainer.max_steps=3", "--trainer.logger=false", "--model.every=9"]
+        assert main(["train", "algorithmic/nano", *TINY, *options, "--out", out]) == 0
+        return torch.load(Path(out, "checkpoints/last.ckpt"), weights_only=False)["state_dict"]
+
+    def only_in_a_worker(recipe, rng, make=Algorithmic.make_batch):
+        assert torch.utils.data.get_worker_info()
+        return make(recipe, rng)
+
+    monkeypatch.setattr("geomcallbacks.cli.train.write_report", lambda history, path: path)
+    expected = weights("here")
+    monkeypatch.setattr(Algorithmic, "_workers", lambda _: 2)
+    monkeypatch.setattr(Algorithmic, "make_batch", only_in_a_worker)
+    torch.testing.assert_close(weights("ahead"), expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("name", ["grokking/quick", "parity/quick", "recall/quick"])
 def test_the_small_recipes_train(name, monkeypatch):
     monkeypatch.setattr("geomcallbacks.cli.train.write_report", lambda history, path: path)

@@ -1,7 +1,6 @@
 """How far to trust the mean of ``(chains, draws)`` correlated draws."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -19,21 +18,21 @@ def split_r_hat(draws: Tensor) -> float:
     return math.sqrt((length - 1) / length + between / within)
 
 
-def balanced(draws: Tensor, order: Sequence[int], batches: int) -> tuple[Tensor, float]:
+def balanced(draws: Tensor, orders: Tensor, batches: int) -> tuple[Tensor, float]:
     """The draws without each minibatch's own level, if that can be told, and their mean's error.
 
     Args:
-        order: The minibatch of each draw.
+        orders: The minibatch of each draw.
     """
-    index = torch.tensor(order)
+    index, length = orders.flatten(), draws.shape[1]
     visits = index.bincount(minlength=batches)
-    if visits.min() < 2:
-        imbalance = (visits / len(order) - 1 / batches).square().sum()
+    if length < 2 * batches:
+        imbalance = (visits / len(index) - 1 / batches).square().sum()
         return draws, standard_error(draws, float(imbalance))
-    levels = index.bincount(draws.mean(0)) / visits
-    draws = draws - (levels - levels.mean())[index]
+    levels = index.bincount(draws.flatten()) / visits
+    draws = draws - (levels - levels.mean())[orders]
     # The levels were fitted, which takes some of a lone chain's noise away.
-    fitted = (batches - 1) / len(order) if len(draws) == 1 else 0
+    fitted = (batches - 1) / length if len(draws) == 1 else 0
     return draws, standard_error(draws) / math.sqrt(1 - fitted)
 
 

@@ -63,6 +63,10 @@ class Langevin:
     data at the centre is subtracted, from its loss and, memory allowing, its gradient: as much of
     that difference as the chain has found to last where it is.
 
+    Args:
+        in_turn: Whether chains run one at a time. Each then has its own order of minibatches,
+            whose noise would otherwise not average out over them.
+
     Attributes:
         preconditioner: Each weight's share of the step size.
     """
@@ -75,9 +79,10 @@ class Langevin:
         sampling: Sampling,
         tick: Callable[[int], object] = lambda _: None,
         space: Space = WHOLE,
+        in_turn: bool = False,
     ) -> None:
         self.center, self.sampling, self.space = center, sampling, space
-        self.size = space.size(center)
+        self.size, self._in_turn = space.size(center), in_turn
         self.preconditioner: Tensor | None = None
         self._losses, self.batches, self._tick = losses, batches, tick
         self._corrections: Tensor | None = None
@@ -107,7 +112,7 @@ class Langevin:
         excess = self._baseline.new_full((steps, len(chains)), math.nan)
         squares = torch.zeros_like(self.center) if track_force else None
         momentum, scale = self.sampling.momentum, self.preconditioner
-        spread, order = math.sqrt(step_size) / 2, self.batch_order(steps)
+        spread, order = math.sqrt(step_size) / 2, self.batch_order(chains[0], steps)
         lasting, noises = _Lasting(weights.new_ones(len(chains))), []
         probed = np.linspace(steps - 1, steps // 3, _NOISE_PROBES, dtype=int).tolist()
         # BAOAB, in units of half a step's move. With no momentum it is SGLD with averaged noise.
@@ -152,9 +157,9 @@ class Langevin:
             distance = (distance * size.rsqrt()).sqrt().clamp(min=nearest)
         return float(size)
 
-    def batch_order(self, steps: int) -> list[int]:
-        """Shuffled passes through the data, the same for all chains. One starts with the draws."""
-        rng = np.random.default_rng([self.sampling.seed, _BATCH_ORDER])
+    def batch_order(self, chain: int, steps: int) -> list[int]:
+        """Shuffled passes through the data. One starts with the draws."""
+        rng = np.random.default_rng([self.sampling.seed, _BATCH_ORDER, chain * self._in_turn])
         burn_in, order = min(self.sampling.burn_in, steps), list[int]()
         for end in (burn_in, steps):
             while len(order) < end:

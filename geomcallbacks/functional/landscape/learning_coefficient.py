@@ -28,26 +28,29 @@ class Chains:
     excess: dict[int, Tensor]
     stiffness: float
     heat: float
-    order: list[int]
-    """The minibatch of each draw."""
+    orders: Tensor
+    """``(chains, draws)``: the minibatches, also of chains that aren't here."""
     batches: int
 
     @property
     def worst_stiffness(self) -> float:
-        finite = all(trace.isfinite().all() for trace in self.excess.values())
-        return self.stiffness if finite else math.inf
+        return self.stiffness if len(self.survivors) == len(self.excess) else math.inf
 
     @property
-    def draws(self) -> Tensor:
-        """``(chains, draws)``, of those that didn't diverge."""
-        traces = torch.stack([self.excess[number] for number in sorted(self.excess)])
-        return traces[traces.isfinite().all(1), -len(self.order) :]
+    def survivors(self) -> list[int]:
+        return [number for number in sorted(self.excess) if self.excess[number].isfinite().all()]
+
+    def draws(self) -> tuple[Tensor, float]:
+        """The survivors' balanced draws, and the standard error of their mean."""
+        orders = self.orders[self.survivors]
+        traces = torch.stack([self.excess[number] for number in self.survivors])
+        return balanced(traces[:, -orders.shape[1] :], orders, self.batches)
 
     @property
     def stable(self) -> bool:
         if not calibration.is_stable(self.step_size, self.worst_stiffness):
             return False
-        return not has_spikes(balanced(self.draws, self.order, self.batches)[0])
+        return not has_spikes(self.draws()[0])
 
     def better_step_size(self, sampling: Sampling, earlier: float | None) -> float | None:
         """A smaller one, if these were unstable or heated by minibatch noise.
@@ -58,7 +61,7 @@ class Chains:
         """
         if not self.stable:
             return calibration.safer_step_size(self.step_size, self.worst_stiffness)
-        value = sampling.nbeta * float(self.draws.mean())
+        value = sampling.nbeta * float(self.draws()[0].mean())
         heat = self.heat / max(abs(value), abs(earlier or 0), 1)
         if heat > calibration.NOTABLE_HEAT * (1 if earlier is None else 2):
             return calibration.cooler_step_size(self.step_size, heat)
@@ -148,8 +151,9 @@ def run_chains(sampler: Langevin, numbers: Sequence[int], step_size: float, widt
             stiffness = calibration.stiffness_reached(sampler, walk)
             heat = walk.heat
         del walk
-    order = sampler.batch_order(steps)[sampler.sampling.burn_in :]
-    return Chains(step_size, excess, stiffness, heat, order, sampler.batches)
+    orders = torch.tensor([sampler.batch_order(n, steps) for n in range(sampler.sampling.chains)])
+    of_draws = orders[:, sampler.sampling.burn_in :]
+    return Chains(step_size, excess, stiffness, heat, of_draws, sampler.batches)
 
 
 def stabilised(
@@ -165,14 +169,14 @@ def stabilised(
 
 def summarise(chains: Chains, sampling: Sampling) -> LearningCoefficient:
     traces = torch.stack([chains.excess[number] for number in sorted(chains.excess)])
-    draws = sampling.nbeta * chains.draws
-    if not len(draws):
+    if not chains.survivors:
         gap = Estimate.gap(
             f"all chains diverged at step size {chains.step_size:g}; lower it or raise the "
             "localization"
         )
         return LearningCoefficient(gap, gap, gap, chains.step_size, traces)
-    draws, stderr = balanced(draws, chains.order, chains.batches)
+    draws, stderr = chains.draws()
+    draws, stderr = sampling.nbeta * draws, sampling.nbeta * stderr
     r_hat = split_r_hat(draws)
     value = Estimate(float(draws.mean()), *_doubts(chains, draws, stderr, r_hat))
     return LearningCoefficient(value, Estimate(stderr), Estimate(r_hat), chains.step_size, traces)

@@ -37,10 +37,11 @@ class LogisticFits:
         # By row: its squares along those axes, the mean along the others, and the intercept's 1.
         self._squares = torch.cat([along, rest.clamp_min(0), torch.ones_like(rest)], 1).mT
         self._w = x.new_zeros(len(x), classes, x.shape[1] + 1)  # the last is the intercept
+        self._minus_ones = x.new_full(self._y.shape, -1)
         counts = x.new_zeros(len(x), classes).scatter_add_(1, y, x.new_ones(y.shape))
         self._w[..., -1] = counts.log()
         self._moves = self._turns = x.new_zeros(len(x), 0, self._w[0].numel())
-        self._loss, self._gradient, self._p = self._evaluate(self._w)
+        self._loss, self._gradient, self._errors = self._evaluate(self._w)
 
     def logits(self, x: Tensor) -> Tensor:
         """``(fits, classes, rows)``, of ``(fits, features, rows)``."""
@@ -53,7 +54,7 @@ class LogisticFits:
             direction = self._direction(ease)
             slope, move = direction @ self._gradient.mT, direction * -length
             tried = self._w + move.view_as(self._w)
-            loss, gradient, self._p = self._evaluate(tried)
+            loss, gradient, self._errors = self._evaluate(tried)
             self._moves = torch.cat([self._moves[:, 1 - _MEMORY :], move], 1)
             self._turns = torch.cat([self._turns[:, 1 - _MEMORY :], gradient - self._gradient], 1)
             # A step that overshot is taken back. What it showed of the curvature is kept.
@@ -65,19 +66,23 @@ class LogisticFits:
         return slope.flatten() < _TOLERANCE * self._x.shape[2]
 
     def _evaluate(self, w: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss, the flat gradient and the probabilities."""
+        """The loss, the flat gradient and the probabilities minus the labels."""
         weights = w[..., :-1].contiguous()
-        log_p = (weights @ self._x).add_(w[..., -1:]).log_softmax(1)
+        logits = (weights @ self._x).add_(w[..., -1:])
+        logits.sub_(logits.amax(1, keepdim=True))
+        own = logits.gather(1, self._y)
+        odds = logits.clamp_(min=_NEGLIGIBLE).exp_()
+        totals = odds.sum(1, keepdim=True)
+        errors = odds.div_(totals).scatter_add_(1, self._y, self._minus_ones)
         loss = self._l2 / 2 * weights.square().sum((1, 2), keepdim=True)
-        loss -= log_p.gather(1, self._y).sum(2, keepdim=True)
-        p = log_p.clamp_(min=_NEGLIGIBLE).exp_()
-        errors = p.scatter(1, self._y, p.gather(1, self._y) - 1)
+        loss += totals.log_().sub_(own).sum(2, keepdim=True)
         parts = (errors @ self._x.mT).add_(weights, alpha=self._l2), errors.sum(2, keepdim=True)
-        return loss, torch.cat(parts, 2).flatten(1)[:, None], p
+        return loss, torch.cat(parts, 2).flatten(1)[:, None], errors
 
     def _ease(self) -> Tensor:
         """One over the curvature, for each class and each column of the squares."""
-        curvature = (self._p * (1 - self._p)) @ self._squares
+        size = self._errors.abs()  # p or 1 - p
+        curvature = (size * (1 - size)) @ self._squares
         curvature[..., :-1] += self._l2
         return 1 / (curvature + 1e-6)
 

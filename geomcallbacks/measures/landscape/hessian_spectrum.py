@@ -17,7 +17,6 @@ from geomcallbacks.functional.landscape.hessian import (
     check_settings,
     hessian_spectrum,
 )
-from geomcallbacks.functional.landscape.vectors import Space
 from geomcallbacks.model import Group
 from geomcallbacks.model.derivatives.curvature import CurvatureName, CurvatureOf, Operator
 from geomcallbacks.model.derivatives.landscape import Landscape, Part
@@ -25,7 +24,7 @@ from geomcallbacks.model.parallel.ranks import is_first_rank
 
 from ..base import Readings
 from ..shared_pass import SharedPass
-from .base import GIB, LandscapeMeasure, Teamwork, with_caveats
+from .base import GIB, LandscapeMeasure, Teamwork, space_of, with_caveats
 
 
 @dataclass(eq=False, kw_only=True)
@@ -109,25 +108,16 @@ class HessianSpectrum(LandscapeMeasure):
         landscape: Landscape,
         operator_of: Callable[[Sequence[Part]], Operator],
     ) -> tuple[Eigenspectrum, Estimate | None]:
-        team = landscape.team
-        # Slices of a replicated model's vectors too: they divide the basis's memory by the ranks.
-        own = slice(None) if landscape.gathering else slice(team.rank, None, team.size)
-        length = len(range(landscape.size)[own])
-
         def spectrum(parts: Sequence[Part], in_full: bool) -> Eigenspectrum:
             operator = operator_of(parts)
 
             def product(vector: Tensor) -> Tensor:
                 tick(1)
-                if landscape.gathering or team.size == 1:
-                    return operator(vector)
-                whole = vector.new_zeros(landscape.size)
-                whole[own] = vector
-                return operator(team.sum(whole))[own].contiguous()
+                return operator(vector)
 
             return hessian_spectrum(
                 product,
-                torch.empty(length, dtype=landscape.dtype, device=landscape.device),
+                torch.empty(landscape.size, dtype=landscape.dtype, device=landscape.device),
                 k=self.k if in_full else 1,
                 smallest=self.smallest and in_full,
                 trace_probes=self.trace_probes * in_full,
@@ -136,7 +126,7 @@ class HessianSpectrum(LandscapeMeasure):
                 max_products=self.max_products,
                 memory_gb=self.memory_gb / 2,
                 seed=self.model.spec.seed,
-                space=Space(team.sum, team.rank, team.size),
+                space=space_of(landscape),
             )
 
         spread = None

@@ -122,7 +122,8 @@ class LLC(LandscapeMeasure):
         ):
             losses, space = ChainLosses(landscape), space_of(landscape)
             with losses.batching():
-                sampler = Langevin(losses, landscape.center, losses.batches, sampling, tick, space)
+                center, in_turn = landscape.center, losses.width == 1
+                sampler = Langevin(losses, center, losses.batches, sampling, tick, space, in_turn)
                 yield prepared(sampler), losses.width
 
     def step_size_for(self, sampler: Langevin, group: Group) -> float:

@@ -59,6 +59,6 @@ class KNNProbe(BaseMeasure):
 
     def compute(self, shared: SharedPass) -> Readings:
         choice = self._choices[shared.group.name]
-        rows, labels = shared.result(ProbeRows, self._site, choice).rows(), choice.labels
+        rows, labels = shared.result(ProbeRows, self._site, choice).rows, choice.labels
         yield "knn_accuracy", knn_accuracy(rows, labels, self.k, choice.examples)
         yield "knn_accuracy_chance", labels.unique(return_counts=True)[1].max() / len(labels)

@@ -102,9 +102,9 @@ class LinearProbe(BaseMeasure):
     def _last_layer(self, shared: SharedPass) -> Readings:
         group, choice = shared.group.name, self._choices[shared.group.name]
         yield "probe_coverage", choice.coverage
-        rows = shared.result(ProbeRows, self._sites[-1], choice)
-        require_finite(rows.rows(), "The activations")
-        score = rows.probed(self.l2)
+        layer = shared.result(ProbeRows, self._sites[-1], choice)
+        require_finite(layer.rows, "The activations")
+        score = layer.probed(self.l2)
         yield (headline := f"probe_{choice.score}"), score
         step, first = self.history.baseline(self.key(headline, group)) or (shared.step, score)
         note = f"first measured at step {step}, not 0" if step else None
@@ -115,7 +115,7 @@ class LinearProbe(BaseMeasure):
             yield "probe_gap", Estimate(score - own, score.note)
         count = len(choice.labels)
         sample = torch.linspace(0, count - 1, min(count, _RIDGE_ROWS)).round().long()
-        readout = ridge_readout(rows.rows()[sample], choice.labels[sample])
+        readout = ridge_readout(layer.rows[sample], choice.labels[sample])
         yield "ridge_r2", readout.r2
         if readout.accuracy is not None:
             yield "ridge_accuracy", readout.accuracy
@@ -130,7 +130,7 @@ class LinearProbe(BaseMeasure):
 
 
 def _model_score(predictions: Tensor, choice: RowChoice) -> float:
-    test = ~choice.is_train
+    _, test = choice.sides
     given, labels = predictions[choice.examples[test], choice.positions[test]], choice.labels[test]
     if labels.is_floating_point():
         return r_squared(given, labels)

@@ -92,12 +92,13 @@ class ProbeRows(LayerCollector):
         # A layer that runs several times is read at its last call.
         self.parts[batch.index] = self._states(activation)[self.choice.among(batch)]
 
+    @cached_property
     def rows(self) -> Tensor:
         parts = self.in_order()
         return torch.cat([part.to(parts[0].device) for part in parts])
 
     def probe(self, l2: float | None) -> Probe:
-        rows, (train, test) = self.rows(), self.choice.sides
+        rows, (train, test) = self.rows, self.choice.sides
         penalty = l2 or usual_l2(rows.shape[1])
         return Probe(rows[train], rows[test], self.choice.labels[train], penalty)
 

@@ -60,6 +60,8 @@ class Activation:
         real = self.real_positions()
         if pool == "tokens" and real is None:
             return states.flatten(0, 1).clone()
+        if pool in ("first", "last") and real is None:
+            return states[:, 0 if pool == "first" else -1].clone()
         real = states.new_ones(states.shape[:2], dtype=torch.bool) if real is None else real
         if pool == "tokens":
             return states[real]

@@ -60,7 +60,8 @@ def landscape_of(
         keep_checkpointing(root)
         gathering = None
         if model.sharded:
-            gathering = Gathering(root, team, chosen, partial(widened, least=least))
+            convert = partial(widened, least=least)
+            gathering = stack.enter_context(Gathering(root, team, chosen, convert))
             stack.enter_context(saved_tensors_hooks(gathering.pack, gathering.unpack))
         with differentiable(root):
             leaves = gathering.leaves if gathering else list[Tensor](chosen)

@@ -32,6 +32,8 @@ class Curvature(ABC):
 
     def __call__(self, vector: Tensor) -> Tensor:
         team = self._landscape.team
+        if team.size > 1 and not self._landscape.gathering:
+            vector = team.sum(vector * (team.rank == 0))  # unlike devices draw unlike numbers
         total = self._summed(vector) if self._parts else torch.zeros_like(vector)
         if self._weight is None:
             self._weight = float(team.sum(vector.new_tensor(float(sum(self._weights.values())))))

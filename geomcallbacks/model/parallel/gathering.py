@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from geomcallbacks.checks import is_a
 
@@ -79,6 +80,12 @@ class Gathering:
         for module in root.modules():
             _silence_fsdp(module)
         team.wait()  # a rank that has failed by now can't serve its shards
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.forget()  # the team refers to this object, so only the garbage collector frees it
 
     def forget(self) -> None:
         """Call before each forward pass, since what is held belongs to the last one's graph."""

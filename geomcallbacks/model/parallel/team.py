@@ -99,8 +99,8 @@ class Team:
             self._known_to_all = self._first_error(needs.index(_FAILED), error)
         elif len(set(needs)) > 1:
             self._known_to_all = OtherRankError(
-                "the ranks differentiate different sharded modules. Shard only modules that "
-                "every batch runs"
+                "the ranks fell out of step. Use devices of one kind, and shard only modules "
+                "that every batch runs"
             )
         else:
             return

@@ -84,14 +84,16 @@ def text():
 
 def measures():
     options = {"every": 100, "strict": True}
-    lean = {"k": 2, "smallest": False, "trace_probes": 0, "density_probes": 0, **options}
+    lean = {"smallest": False, "trace_probes": 0, "density_probes": 0, "tolerance": 0.01, **options}
+    few = HeldOut(text()[1], size=4, batch_size=2)
+    density = {"nbeta": 300, "localization": 5000, "step_size": 2e-4}
     return [
-        HessianSpectrum(**lean),
-        HessianSpectrum(name="gn", curvature="gauss_newton", memory_gb=0, tolerance=0.01, **lean),
-        HessianSpectrum(name="gain", parameters="*.0.gain", k=1, **options),
+        HessianSpectrum(k=2, **lean),
+        HessianSpectrum(few, name="gn", k=1, curvature="gauss_newton", memory_gb=0, **lean),
+        HessianSpectrum(few, name="gain", parameters="*.0.gain", k=1, **options),
         GradientRank(**options),
-        GradientRank(name="sketched", memory_gb=0, **options),
-        LLC(chains=2, draws=30, localization=500, step_size=1e-3, **options),
+        GradientRank(few, name="sketched", memory_gb=0, **options),
+        LLC(chains=2, burn_in=6, draws=24, **density, **options),
         RankMe(**options),
         TaskAccuracy(**options),
     ]

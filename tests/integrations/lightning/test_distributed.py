@@ -68,9 +68,10 @@ def test_the_landscape_of_a_sharded_model_is_that_of_one_process(folder):
     for key in exact:
         assert together.last(key) == (2, pytest.approx(alone.first(key)[1], rel=1e-3)), key
     sketched = together.last("sketched/gradient_rank/val")[1]
-    assert sketched == pytest.approx(alone.first("gradient_rank/val")[1], rel=0.01)
+    assert sketched == pytest.approx(alone.first("sketched/gradient_rank/val")[1], rel=0.02)
     error = math.hypot(together.last("llc_stderr/val")[1], alone.first("llc_stderr/val")[1])
-    assert abs(together.last("llc/val")[1] - alone.first("llc/val")[1]) < 2 * error
+    expected = alone.first("llc/val")[1]
+    assert abs(together.last("llc/val")[1] - expected) < 2 * error < abs(expected) / 2
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -9,7 +9,12 @@ from measures.landscape.landscape_kit import measure, mlp, transformer
 from torch import nn
 
 from geomcallbacks import LLC, HeldOut, SetupError
-from geomcallbacks.functional.landscape.chains import balanced, has_spikes, split_r_hat, standard_error
+from geomcallbacks.functional.landscape.chains import (
+    balanced,
+    has_spikes,
+    split_r_hat,
+    standard_error,
+)
 from geomcallbacks.functional.landscape.learning_coefficient import llc
 from geomcallbacks.model.derivatives import chain_losses
 
@@ -31,7 +36,9 @@ def regression(inputs, hidden, outputs, rank, examples=10_000, noise=0.1, batch_
     net[1].weight.data.zero_()[:, :rank].normal_()
     x = torch.randn(examples, inputs)
     y = net(x).detach() + noise * torch.randn(examples, outputs)
-    return net, HeldOut((x, y), size=examples, batch_size=batch_size, targets=lambda batch: batch[1])
+    return net, HeldOut(
+        (x, y), size=examples, batch_size=batch_size, targets=lambda batch: batch[1]
+    )
 
 
 def test_reduced_rank_regressions_match_the_closed_form_in_order():
@@ -54,7 +61,7 @@ def test_the_automatic_step_allows_for_minibatch_noise(batch_size):
 def test_minibatches_own_levels_are_no_part_of_the_error():
     torch.manual_seed(0)
     order, levels = torch.cat([torch.randperm(16) for _ in range(7)])[:100], 50 * torch.randn(16)
-    runs = [balanced(levels[order] + torch.randn(1, 100), order.tolist(), 16) for _ in range(200)]
+    runs = [balanced(levels[order] + torch.randn(1, 100), order[None], 16) for _ in range(200)]
     means = torch.stack([draws.mean() for draws, _ in runs])
     assert float(means.mean()) == pytest.approx(float(levels.mean()), abs=0.03)
     assert statistics.mean(error for _, error in runs) == pytest.approx(float(means.std()), rel=0.2)
@@ -160,10 +167,24 @@ def test_batched_chains_equal_chains_run_in_turn(make, monkeypatch):
     monkeypatch.setattr(chain_losses.ChainLosses, "_together", spy)
     batched = run()
     assert widths.count(3) == 12
-    monkeypatch.setattr(chain_losses, "_BATCHED_BYTES_ON_CPU", 0)
+    monkeypatch.setattr(chain_losses.ChainLosses, "_together", chain_losses.ChainLosses._in_turn)
     assert run()["llc"] == pytest.approx(batched["llc"], rel=1e-3)
     assert widths.count(3) == 12
     assert list(batched.curves["llc_traces"]) == ["draw", "chain_0", "chain_1", "chain_2"]
+
+
+def test_chains_that_run_in_turn_see_the_minibatches_in_orders_of_their_own(monkeypatch):
+    net, batch = mlp()
+    in_turn, seen = chain_losses.ChainLosses._in_turn, []
+    monkeypatch.setattr(chain_losses, "_BATCHED_BYTES_ON_CPU", 0)
+    monkeypatch.setattr("geomcallbacks.functional.landscape.langevin._NOISE_PROBES", 0)
+    monkeypatch.setattr(
+        chain_losses.ChainLosses,
+        "_in_turn",
+        lambda *given: seen.append(given[2]) or in_turn(*given),
+    )
+    measure(net, LLC(HeldOut(batch, batch_size=4), burn_in=0, draws=20, chains=3, step_size=1e-3))
+    assert seen[-20:] != seen[-40:-20]
 
 
 def test_a_random_loss_that_modifies_its_batch_is_paired_with_its_baseline():
