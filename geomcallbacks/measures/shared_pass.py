@@ -90,6 +90,7 @@ class SharedPass:
     def __init__(self, model: BoundModel, group: Group, step: int) -> None:
         self.model, self.group, self.step = model, group, step
         self.gave_way = False
+        self._on_activity: Callable[[str], Any] = id
         self._collectors: dict[tuple[Callable[..., Collector], tuple[Any, ...]], Collector] = {}
         self._errors: dict[Collector, Exception] = {}
 

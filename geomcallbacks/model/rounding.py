@@ -18,6 +18,7 @@ from .names import device_of
 from .objective import MicroBatch
 
 _FEWEST_BATCHES = 3  # one is run twice, so with fewer there is nothing to gain
+_FEWEST_ROWS, _MOST_ROWS = 8, 1024
 _OF_VARIATION, _OF_LOSS = 0.05, 0.005
 
 
@@ -54,6 +55,8 @@ class RoundingWatch:
         self._model, self._sites, self._has_loss = model, sites, has_loss
         self._device = device_of(model.root)
         self._rows: defaultdict[Site, list[Tensor]] = defaultdict(list)
+        self._others: defaultdict[Site, list[Tensor]] = defaultdict(list)
+        """Some later rows, since a micro-batch of one example shows no variation."""
         self._losses: list[Tensor] = []
         self._checksum = torch.zeros((), device=self._device)
         self._first: MicroBatch | None = None
@@ -66,9 +69,11 @@ class RoundingWatch:
 
     def read(self, activation: Activation) -> None:
         self._checksum += activation.tensor.sum(dtype=torch.float32).to(self._device)
-        if activation.batch.index == 0:
-            rows = activation.rows(self._model.pool(activation.site))
-            self._rows[activation.site].append(rows.to(self._device, torch.float32))
+        site, is_first = activation.site, activation.batch.index == 0
+        if is_first or sum(map(len, self._others[site])) < _FEWEST_ROWS:
+            rows = activation.rows(self._model.pool(site))[:_MOST_ROWS]
+            kept = self._rows if is_first else self._others
+            kept[site].append(rows.to(self._device, torch.float32, copy=True))
 
     def score(self, batch: MicroBatch, output: Any) -> None:
         if (scores := main_output(output)) is not None:  # masked ones may well be -inf
@@ -91,9 +96,10 @@ class RoundingWatch:
 
     def rounding(self) -> Rounding:
         sizes = []
-        for calls in self._rows.values():
+        for site, calls in self._rows.items():
             rough, exact = torch.cat(calls).chunk(2)
-            sizes += [(rough - exact).square().mean(), (exact - exact.mean(0)).square().mean()]
+            variance = torch.cat([rough, *self._others[site]]).var(0, correction=0).mean()
+            sizes += [(rough - exact).square().mean(), variance]
         rough, exact = self._losses or [self._checksum.new_ones(())] * 2
         *found, loss = torch.stack([*sizes, ((rough - exact) / exact).square()]).sqrt().tolist()
         errors, variations = (dict(zip(self._rows, found[n::2], strict=True)) for n in (0, 1))

@@ -34,11 +34,11 @@ def network(rank=WIDTH, offset=0.0):
     return net
 
 
-def measured(net, precision, make):
+def measured(net, precision, make, batch_size=BATCH):
     generator = torch.Generator().manual_seed(1)
     x = torch.randn(ROWS, WIDTH, generator=generator)
     data = TensorDataset(x, x[:, :4].argmax(1))
-    callbacks = make(HeldOut(data, batch_size=BATCH), every=1, strict=True)
+    callbacks = make(HeldOut(data, batch_size=batch_size), every=1, strict=True)
     Counted.passes.clear()
     model = Classifier(lambda: net, lr=0.0)
     fit(callbacks, model, [DataLoader(data, 8)], precision=precision, max_steps=1)
@@ -72,6 +72,11 @@ def test_a_healthy_model_repeats_one_micro_batch_and_is_within_a_percent():
         assert rough[key] == pytest.approx(exact[key], rel=0.01)
         assert rough[key] != exact[key]
         assert not history.notes(key)
+
+
+def test_micro_batches_of_one_example_need_no_second_pass():
+    exact, rough = (measured(network(), each, suite, 1)[0] for each in ("32-true", "bf16-mixed"))
+    assert exact["rankme/val"] != rough["rankme/val"] == pytest.approx(exact["rankme/val"], 0.01)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 4, 16])

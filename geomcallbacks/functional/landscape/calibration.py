@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .langevin import PILOT_CHAIN, Langevin, Walk
+from .langevin import Langevin, Walk
 
 # Step size times stiffness. At 4 the stiffest direction blows up.
 _AIM, _TOLERATED_IN_PILOT, _TOLERATED = 1.5, 2.0, 3.0
@@ -13,6 +13,7 @@ _AIM, _TOLERATED_IN_PILOT, _TOLERATED = 1.5, 2.0, 3.0
 _HEAT_AIM, NOTABLE_HEAT = 0.055, 0.08
 _STEP_DIGITS = (1, 1.5, 2, 3, 4, 5, 7)
 _PILOT_STEPS = 48
+_PILOT_CHAIN = 2**31
 _ATTEMPTS = 8
 
 
@@ -54,7 +55,7 @@ def settle_step_size(sampler: Langevin, held: float | None) -> float:
     step_size = round_down(_AIM / stiffness, _STEP_DIGITS)
     # The curvature where chains go can be far higher than where they start.
     for _ in range(_ATTEMPTS):
-        pilot = sampler.walk([PILOT_CHAIN], _pilot_steps(sampler), step_size)
+        pilot = sampler.walk([_PILOT_CHAIN], _pilot_steps(sampler), step_size)
         reached = stiffness_reached(sampler, pilot)
         if step_size * reached <= _TOLERATED_IN_PILOT:
             break
@@ -68,7 +69,7 @@ def precondition(sampler: Langevin) -> None:
     It is frozen afterwards, since a scaling that follows the chain changes what is sampled.
     """
     step_size = settle_step_size(sampler, None)
-    pilot = sampler.walk([PILOT_CHAIN], _pilot_steps(sampler), step_size, track_force=True)
+    pilot = sampler.walk([_PILOT_CHAIN], _pilot_steps(sampler), step_size, track_force=True)
     assert pilot.mean_square_force is not None
 
     def mean(vector: Tensor) -> Tensor:

@@ -17,8 +17,6 @@ Losses = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
 SamplerName = Literal["sgld", "rmsprop"]
 
-PILOT_CHAIN = 2**31
-
 _CORRECTION_BYTES = 2**29
 _STEPS_BETWEEN_CHECKS = 32  # each is a host sync
 _POWER_ITERATIONS = 12
@@ -50,7 +48,7 @@ class Walk:
     end: Tensor
     """Where the first chain ended."""
     heat: float
-    """Roughly what minibatch noise adds to the first chain's ``nbeta`` times the mean loss."""
+    """Roughly what minibatch noise adds to ``nbeta`` times the mean loss. Only chain 0 tells."""
     mean_square_force: Tensor | None
 
 
@@ -86,10 +84,8 @@ class Langevin:
         self.preconditioner: Tensor | None = None
         self._losses, self.batches, self._tick = losses, batches, tick
         self._corrections: Tensor | None = None
-        if (
-            batches > 1
-            and batches * self.size * center.itemsize <= _CORRECTION_BYTES * space.slices
-        ):
+        needed = batches * self.size * center.itemsize / space.slices
+        if batches > 1 and needed <= _CORRECTION_BYTES:
             self._corrections = center.new_empty(batches, len(center))
         baseline = []
         for batch in range(batches):
@@ -120,7 +116,7 @@ class Langevin:
         for step, batch in enumerate(order):
             share = lasting.share
             excess[step], force = self._evaluate(weights, batch, share, lasting)
-            if step in probed and self.batches > 1 and chains[0] in (0, PILOT_CHAIN):
+            if step in probed and self.batches > 1 and chains[0] == 0:
                 noises.append(self._noise_in(force[0], weights[:1], batch, share[:1]))
             if squares is not None:
                 squares += force.square().mean(0) / steps
@@ -223,9 +219,9 @@ class _Lasting:
 
     def __init__(self, share: Tensor) -> None:
         self.share = share
-        self._products, self._squares = torch.zeros_like(share), share.new_full((), 1e-30)
+        self._products, self._squares = torch.zeros_like(share), share.new_zeros(())
 
     def observe(self, products: Tensor, square: Tensor) -> None:
         self._products.lerp_(products.to(self.share), 1 / _MEMORY)
         self._squares.lerp_(square, 1 / _MEMORY)
-        self.share = (self._products / self._squares).clamp_(0, 1)
+        self.share = (self._products / self._squares).nan_to_num_(0).clamp_(0, 1)
