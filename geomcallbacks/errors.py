@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class SetupError(ValueError):
-    """The callbacks can't measure this model or data as configured. The message has the remedy."""
+    """A model, data, file or setting that can't be used as given. The message has the remedy."""
 
 
 class NotApplicableError(SetupError):

@@ -6,7 +6,7 @@ from lightning.pytorch import Callback
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from geomcallbacks import Every, HeldOut, geometry_suite
+from geomcallbacks import Every, HeldOut, SetupError, geometry_suite
 
 from .mlp import mlp
 from .recipe import Optimization, Recipe
@@ -39,7 +39,7 @@ class Grokking(Recipe):
     ) -> None:
         super().__init__(optimization, seed)
         if not 0 < train_share < 1:
-            raise ValueError(f"train_share must be between 0 and 1, not {train_share}.")
+            raise SetupError(f"train_share must be between 0 and 1, not {train_share}.")
         self.net = mlp(2 * modulus, list(hidden), modulus)
         rng = np.random.default_rng(seed)
         pairs = torch.from_numpy(np.stack(np.divmod(rng.permutation(modulus**2), modulus), 1))

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
-from geomcallbacks import Every, HeldOut, geometry_suite
+from geomcallbacks import Every, HeldOut, SetupError, geometry_suite
 
 from .mlp import mlp
 from .recipe import Optimization, Recipe
@@ -38,7 +38,7 @@ class SparseParity(Recipe):
     ) -> None:
         super().__init__(optimization, seed)
         if not degrees or not 0 <= min(degrees) <= max(degrees) <= bits:
-            raise ValueError(f"degrees must be between 0 and bits ({bits}), not {degrees}.")
+            raise SetupError(f"degrees must be between 0 and bits ({bits}), not {degrees}.")
         self.net = mlp(bits + len(degrees), list(hidden), 2)
         rng = np.random.default_rng([seed, bits])
         self.counted = np.stack([rng.permutation(bits) < degree for degree in degrees])

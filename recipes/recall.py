@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
-from geomcallbacks import Every, HeldOut, geometry_suite
+from geomcallbacks import Every, HeldOut, SetupError, geometry_suite
 
 from .recipe import Optimization, Recipe
 from .transformer import Size, Transformer
@@ -49,7 +49,7 @@ class Recall(Recipe):
     ) -> None:
         super().__init__(optimization, seed)
         if not pairs or not 1 <= min(pairs) <= max(pairs) <= symbols:
-            raise ValueError(f"pairs must be between 1 and symbols ({symbols}), not {pairs}.")
+            raise SetupError(f"pairs must be between 1 and symbols ({symbols}), not {pairs}.")
         self.pairs, self.random_answers, self.symbols = pairs, random_answers, symbols
         self.net = Transformer(
             size,

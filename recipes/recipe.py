@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
+from geomcallbacks import SetupError
+
 _WORKERS = 4
 
 
@@ -104,7 +106,7 @@ class Recipe(LightningModule, ABC):
 
     def _total_steps(self) -> int:
         if self.trainer.max_steps < 1:
-            raise ValueError("A recipe's data is endless. Set --trainer.max_steps.")
+            raise SetupError("A recipe's data is endless. Set --trainer.max_steps.")
         return self.trainer.max_steps
 
 

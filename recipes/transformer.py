@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from geomcallbacks import SetupError
+
 
 @dataclass(frozen=True)
 class Size:
@@ -17,7 +19,7 @@ class Size:
 
     def __post_init__(self) -> None:
         if self.width % self.heads:
-            raise ValueError(f"A width of {self.width} can't be split into {self.heads} heads.")
+            raise SetupError(f"A width of {self.width} can't be split into {self.heads} heads.")
 
 
 class Attention(nn.Module):

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from geomcallbacks.console import printable
+from geomcallbacks.errors import SetupError
+from geomcallbacks.history.encoding import HistoryError
 
 # Only the chosen module is imported, so that reading a history doesn't wait for torch.
 _COMMANDS = {
@@ -33,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.overrides = rest
     try:
         chosen.run(options)
-    except (ValueError, OSError) as error:  # bad input; the message has the cause and the remedy
+    except (SetupError, HistoryError, OSError) as error:  # anything else is a bug
         print(printable(f"geomcallbacks {options.command}: {error}"), file=sys.stderr)
         return 2
     return 0

@@ -20,6 +20,7 @@ from geomcallbacks.analysis.series import Snapshot, expand, find_series
 from geomcallbacks.analysis.tables import describe_step
 from geomcallbacks.console import Console
 from geomcallbacks.detection import summarize
+from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History
 from geomcallbacks.history.metrics import groups_of
 from geomcallbacks.integrations.lightning.callbacks import PhaseDetector, RankMe
@@ -107,7 +108,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     if options.overrides and not options.config:
-        raise ValueError(f"unrecognized arguments: {' '.join(options.overrides)}")
+        raise SetupError(f"unrecognized arguments: {' '.join(options.overrides)}")
     console, series = Console(), _series(options)
     experiment = _experiment(options, series)
     data = _language_data(options) if options.data or not experiment else None
@@ -136,21 +137,21 @@ def _series(options: argparse.Namespace) -> list[Snapshot]:
         return find_series(options.models, options.revisions, options.trust_code)
     sources = [source for model in options.models for source in expand(model, options.revisions)]
     if not len(sources) == len(options.steps) == len(set(options.steps)):
-        raise ValueError(f"--steps needs {len(sources)} different numbers, one for each model.")
+        raise SetupError(f"--steps needs {len(sources)} different numbers, one for each model.")
     return sorted(map(Snapshot, options.steps, sources), key=lambda snapshot: snapshot.step)
 
 
 def _experiment(options: argparse.Namespace, series: Sequence[Snapshot]) -> Experiment | None:
     files = [snapshot for snapshot in series if isinstance(snapshot.source, Path)]
     if files and not options.config:
-        raise ValueError(
+        raise SetupError(
             f"{files[0].name} holds weights but not the model. Add the run's --config config.yaml, "
             "or call analyze(..., module=MyModule) in Python."
         )
     if not options.config:
         return None
     if len(files) < len(series):
-        raise ValueError("--config is for Lightning checkpoints. Leave it out for other models.")
+        raise SetupError("--config is for Lightning checkpoints. Leave it out for other models.")
     sys.path.append(str(Path.cwd()))  # where the training script found its own modules
     return load_experiment(
         options.config, options.model_class, options.data_class, options.overrides

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from geomcallbacks.console import printable
 from geomcallbacks.detection.backtest import replayed
+from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.forecast.finished import FinishedTask, tasks_in
 from geomcallbacks.detection.forecast.model import Forecaster, as_forecaster
 from geomcallbacks.detection.forecast.verdict import Verdict
-from geomcallbacks.detection.replaying import plan_of
-from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL
+from geomcallbacks.errors import SetupError
 from geomcallbacks.history import Measurement
+from geomcallbacks.logs import Reading, find_logs, read_runs
 from geomcallbacks.reporting.terminal import format_table
 
-from .detector_options import add_detector_arguments, chosen_columns, criterion_changes
-from .recordings import find_recordings, read_recording
+from .detector_options import add_detector_arguments, choices_in, for_the_detector
 
 _COLUMNS = {
     "Brier score": "brier",
@@ -38,11 +38,10 @@ def run(options: argparse.Namespace) -> None:
     forecaster = as_forecaster(options.forecaster)
     if options.fit:
         _require_writable(options.fit)
-    paths = dict.fromkeys(path for given in options.runs for path in find_recordings(given))
-    tasks = [task for path in paths for task in _tasks(path, options)]
+    tasks = [task for reading, plan in _readings(options) for task in _tasks(reading, plan)]
     decided = [task for task in tasks if task.is_complete or task.acquired is not None]
     if not decided:
-        raise ValueError(
+        raise SetupError(
             "No task was acquired or ran to its horizon, so there is nothing to score. Give "
             "finished runs, or an earlier --horizon."
         )
@@ -66,16 +65,27 @@ def run(options: argparse.Namespace) -> None:
         _say(f"Adapting didn't clearly help, so {options.fit} holds the forecast unchanged.")
 
 
-def _tasks(path: str, options: argparse.Namespace) -> list[FinishedTask]:
-    history = read_recording(path, options.step, options.run)
-    try:
-        chosen = chosen_columns(options, history)
-        plan = plan_of(history, chosen[SIGNAL], chosen[BEHAVIOR], options.chance, chosen[LOSS])
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
+def _readings(options: argparse.Namespace) -> Iterator[tuple[Reading, Plan]]:
+    """It says how they were read, and only once what holds for several."""
+    said = set()
+    for path in dict.fromkeys(path for given in options.runs for path in find_logs(given)):
+        try:
+            found = [
+                for_the_detector(each, options) for each in read_runs(path, choices_in(options))
+            ]
+        except SetupError as error:
+            raise SetupError(str(error) if path in str(error) else f"{path}: {error}") from error
+        for reading, plan in found:
+            if new := [remark for remark in reading.remarks if remark not in said]:
+                _say(f"{reading.title}: {' '.join(new)}")
+            said.update(new)
+            yield reading, plan
+
+
+def _tasks(reading: Reading, plan: Plan) -> list[FinishedTask]:
+    path, history, criterion = reading.title, reading.history, plan.criterion
     last = max((each.step for each in history.entries if isinstance(each, Measurement)), default=0)
-    criterion = plan.criterion.changed(**criterion_changes(options))
-    horizon = options.horizon or plan.horizon or last
+    horizon = plan.horizon or last
     if not (tasks := list(tasks_in(path, history, plan.wirings, criterion, horizon))):
         _say(f"Left out {path}: it has no values of a behaviour. Name one with --behavior.")
     return tasks
@@ -83,12 +93,12 @@ def _tasks(path: str, options: argparse.Namespace) -> list[FinishedTask]:
 
 def _require_writable(path: Path) -> None:
     if not path.parent.is_dir():
-        raise ValueError(f"There is no folder {path.parent}. Choose another place with --fit.")
+        raise SetupError(f"There is no folder {path.parent}. Choose another place with --fit.")
     if path.exists():
         try:
             Forecaster.load(path)
         except ValueError as error:
-            raise ValueError(
+            raise SetupError(
                 f"{path} exists, and is no forecaster. Choose another name."
             ) from error
 

@@ -5,6 +5,7 @@ import difflib
 from importlib.resources import files
 from pathlib import Path
 
+from geomcallbacks.errors import SetupError
 from geomcallbacks.reporting.terminal import format_table
 
 
@@ -23,7 +24,7 @@ def find_config(name: str) -> Path:
     near = [known for known in bundled if known.startswith(f"{name}/")]
     near = near or difflib.get_close_matches(name, bundled)
     hint = f"Did you mean {', '.join(near)}? " if near else ""
-    raise ValueError(f"There is no config {name!r}. {hint}`geomcallbacks list` shows them all.")
+    raise SetupError(f"There is no config {name!r}. {hint}`geomcallbacks list` shows them all.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

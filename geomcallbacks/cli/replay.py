@@ -2,38 +2,41 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 
 from geomcallbacks.console import printable
 from geomcallbacks.detection import Event, Forecast, replay
 from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL
+from geomcallbacks.logs import read_run
 from geomcallbacks.reporting.terminal import format_table
 
-from .detector_options import add_detector_arguments, chosen_columns, criterion_changes
-from .recordings import read_recording
+from .detector_options import add_detector_arguments, choices_in, for_the_detector, levels_in
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("path", help="geometry.jsonl, a TensorBoard folder, metrics.csv or a W&B CSV export")
+    add("path", help="a run's folder, or its geometry.jsonl, CSV, JSON or TensorBoard file")
     add_detector_arguments(parser)
     add("--horizon", type=int, help="the last step of training, which a forecast needs")
     add("--json", action="store_true", help="print all events and forecasts as JSON")
 
 
 def run(options: argparse.Namespace) -> None:
-    history = read_recording(options.path, options.step, options.run)
-    chosen = chosen_columns(options, history)
+    reading, _ = for_the_detector(read_run(options.path, choices_in(options)), options)
+    chosen, (chance, changes) = reading.roles, levels_in(options, reading)
+    if reading.remarks:
+        print(printable("\n".join(reading.remarks)), file=sys.stderr if options.json else None)
     found = replay(
-        history,
+        reading.history,
         chosen[SIGNAL],
         chosen[BEHAVIOR],
         loss=chosen[LOSS],
-        chance=options.chance,
-        horizon=options.horizon,
+        chance=chance,
+        horizon=options.horizon or reading.horizon,
         forecaster=options.forecaster,
-        **criterion_changes(options),
+        **changes,
     )
     if options.json:
         print(json.dumps({"events": found.events, "forecasts": found.forecasts}, default=asdict))

@@ -6,9 +6,17 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-from geomcallbacks.history import History
-from geomcallbacks.history.files import FILE_NAME, filesystem, find_runs, locate
+from geomcallbacks.console import printable
+from geomcallbacks.detection.forecast.model import as_forecaster
+from geomcallbacks.detection.recorder import judged
+from geomcallbacks.errors import SetupError
+from geomcallbacks.history import History, Info, topics
+from geomcallbacks.history.files import FILE_NAME, filesystem, locate
+from geomcallbacks.logs import Reading, find_logs, read_runs
 from geomcallbacks.reporting import write_report
+from geomcallbacks.reporting.page import destination, is_report
+
+from .detector_options import add_detector_arguments, choices_in, for_the_detector, is_plain
 
 _COMPARISON = "comparison.html"
 
@@ -18,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "runs",
         nargs="+",
         metavar="DIR",
-        help=f"a run's folder or its {FILE_NAME}, or a folder with several runs under it",
+        help="a run's folder or any log that `replay` reads, or a folder with several runs",
     )
     parser.add_argument(
         "-o",
@@ -29,16 +37,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--groups", nargs="+", metavar="GROUP", help="draw figures for these groups alone"
     )
+    add_detector_arguments(parser)
+    parser.add_argument("--horizon", type=int, help="the last step, which a forecast needs")
 
 
 def run(options: argparse.Namespace) -> None:
-    paths = list(dict.fromkeys(path for given in options.runs for path in _histories(given)))
-    beside = posixpath.join(posixpath.dirname(paths[0]), "report.html")
-    out = options.out or (beside if len(paths) == 1 else _COMPARISON)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
-        histories = [History.load(path) for path in paths]
+        paths = list(dict.fromkeys(path for given in options.runs for path in _logs(given)))
+        readings = [each for path in paths for each in read_runs(path, choices_in(options))]
+        out = options.out or (_beside(readings[0].path) if len(readings) == 1 else _COMPARISON)
         try:
+            _require_replaceable(out)
+            histories = [_history(reading, options) for reading in readings]
             written = write_report(histories, out, groups=options.groups)
         except OSError as error:
             reason = error.strerror or error
@@ -46,9 +57,30 @@ def run(options: argparse.Namespace) -> None:
     print(f"Wrote {written}")
 
 
-def _histories(given: str) -> Iterator[str]:
+def _logs(given: str) -> Iterator[str]:
     """A folder stands for its own run if it has one, and otherwise for all those under it."""
     fs, inside = filesystem(given)
-    has_own = fs.isfile(f"{inside}/{FILE_NAME}")
-    found = find_runs(given) if fs.isdir(inside) and not has_own else []
-    yield from found or [locate(given)]
+    yield from [locate(given)] if fs.isfile(f"{inside}/{FILE_NAME}") else find_logs(given)
+
+
+def _beside(path: str) -> str:
+    fs, inside = filesystem(path)
+    return posixpath.join(path if fs.isdir(inside) else posixpath.dirname(path), "report.html")
+
+
+def _require_replaceable(out: str) -> None:
+    fs, inside = destination(out)
+    if fs.isfile(inside) and (start := fs.cat_file(inside, end=2**16)) and not is_report(start):
+        raise SetupError(f"{inside} exists, and is no report. Choose another name with --out.")
+
+
+def _history(reading: Reading, options: argparse.Namespace) -> History:
+    """One of ours stands as it is, unless the options ask for another judgement."""
+    if not reading.remarks and is_plain(options):
+        return reading.history
+    reading, plan = for_the_detector(reading, options)
+    history = judged(reading.history, plan, as_forecaster(options.forecaster))
+    if reading.remarks:
+        print(printable(f"{reading.title}: {' '.join(reading.remarks)}"))
+        history.add(Info(0, topics.READING, {"run": reading.name, "remarks": reading.remarks}))
+    return history

@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from geomcallbacks.errors import SetupError
 from geomcallbacks.integrations.lightning.hooks import Hooks
 from geomcallbacks.reporting import write_report
 
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     config = find_config(options.config)
     if options.resume and not options.out:
-        raise ValueError("--resume needs the run's folder. Add --out DIR.")
+        raise SetupError("--resume needs the run's folder. Add --out DIR.")
     out = options.out or _new_folder(config)
     last = Path(out, "checkpoints", "last.ckpt")
     with warnings.catch_warnings():
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
     first_rank = "LOCAL_RANK" not in os.environ
     if resumed is None and first_rank and Path(out, "geometry.jsonl").exists():
         if not options.resume:
-            raise ValueError(f"{out} holds a run already. Add --resume, or choose another --out.")
+            raise SetupError(f"{out} holds a run already. Add --resume, or choose another --out.")
         Path(out, "geometry.jsonl").replace(Path(out, "geometry.superseded-0.jsonl"))
     with warnings.catch_warnings():
         # A recipe's batches depend on the step alone, so it does resume exactly mid-epoch.
@@ -93,6 +94,13 @@ class RecipeCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to resume from.")
+
+    def before_instantiate_classes(self) -> None:
+        """An empty ``trainer:`` in a YAML file wipes out that section's defaults."""
+        given = self.config.get("trainer")
+        self.config["trainer"] = self.parser.get_defaults()["trainer"]
+        for name, value in vars(given).items() if given else ():
+            self.config["trainer"][name] = value
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = self.config_init.trainer

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from geomcallbacks.errors import SetupError
+
 from .backtest import replayed, spot_checked
 from .forecast.examples import examples_of
 from .forecast.finished import FinishedTask
@@ -52,7 +54,7 @@ class _Fitter:
         found = [(t.run, e) for t in complete for e in examples_of(t, start.sources, moments, rng)]
         self._runs = [run for run, _ in found]
         if (count := len(set(self._runs))) < FEWEST_RUNS:
-            raise ValueError(
+            raise SetupError(
                 f"Fitting takes {FEWEST_RUNS} runs that reached their last step with three "
                 f"readings or more, and there are {count}. Add runs, or leave out --fit."
             )

@@ -39,12 +39,13 @@ class GroupDetector:
         self._criterion, self._chance = criterion, wiring.chance
         self._signal_name = wiring.keys.get(SIGNAL, SIGNAL).removesuffix(f"/{group}")
         self._dips = DipTracker()
-        self._reads_rank = self._signal_name.rpartition("/")[2] in (SIGNAL, "rankme")
+        self._reads_rank = self._signal_name.rpartition("/")[2].lower() in (SIGNAL, "rankme")
         self._vitals = VitalsTracker(self._reads_rank)
         self._progress = ProgressTracker(criterion)
         self._stages = StageTracker()
         self._acquisition = AcquisitionTracker(criterion)
         self._has_behavior = False
+        self._recorded: dict[int, float] = {}
         self._fell_at = 0
         self._recovered_at: int | None = None
         self._forecast_at: int | None = None
@@ -89,7 +90,7 @@ class GroupDetector:
         self._progress.add(step, known, self._chance)
         yield from self._geometry(step, known, horizon)
         for stage in self._stages.add(step, known[LLC]) if LLC in known else ():
-            text = f"the LLC changed by {stage.change:+.3g} in the stage from step {stage.start}"
+            text = f"the smoothed LLC changed by {stage.change:+.3g} from step {stage.start} on"
             yield "stage_boundary", stage.end, text
         if BEHAVIOR in known and acquisition.add(step, known[BEHAVIOR], self._chance):
             began = acquisition.streak[0]
@@ -107,6 +108,7 @@ class GroupDetector:
             performing = self._acquisition.holds if self._has_behavior else None
             is_early = step < _FIRST_STEPS and 0 < spent < _FIRST_SHARE
             point = Point(step, known[SIGNAL])
+            self._recorded[step] = point.value
             turn = self._dips.add(point, performing, self._why_harmless, is_early)
         # The rank of what is left of a dead layer may rise, and means nothing.
         if turn and (vitals.symptom is None or turn.kind in ("collapse", "relapse")):
@@ -137,8 +139,8 @@ class GroupDetector:
 
     def _describe(self, turn: Turn) -> str:
         change = (
-            f"{self._signal_name} {_VERBS[turn.kind]} from {turn.origin.value:.3g} at step "
-            f"{turn.origin.step} to {turn.reached.value:.3g} at step {turn.reached.step}"
+            f"{self._signal_name} {_VERBS[turn.kind]} from {self._quote(turn.origin)} "
+            f"to {self._quote(turn.reached)}"
         )
         if turn.kind == "recovery":
             return f"{change}. That is a good sign"
@@ -147,6 +149,12 @@ class GroupDetector:
         if symptom := self._vitals.latest:
             return f"{change}, and {symptom.text}. The model may be dying"
         return f"{change}. {self._progress.describe()}"
+
+    def _quote(self, point: Point) -> str:
+        """A turn is of smoothed values, which the tables and curves may not have."""
+        value, recorded = (f"{each:.3g}" for each in (point.value, self._recorded[point.step]))
+        aside = "" if value == recorded else f" (smoothed; {recorded} was recorded)"
+        return f"{value} at step {point.step}{aside}"
 
     def _describe_acquisition(self, step: int, horizon: int | None) -> str:
         side = "below" if self._criterion.mode == "min" else "above"

@@ -1,8 +1,10 @@
 """Writing into a history what a Detector finds in it."""
 
 from collections import Counter
+from dataclasses import replace
 
-from geomcallbacks.history import Event, History, Measurement
+from geomcallbacks.history import Event, History, Info, Measurement, topics
+from geomcallbacks.history.metrics import is_forecast
 
 from .comparison import Roadmap
 from .detector import Detector, Plan
@@ -67,3 +69,20 @@ class Recorder:
     def _is_after_last(self, key: str, step: int) -> bool:
         last = self._history.last_step(key)
         return last is None or step > last
+
+
+def judged(history: History, plan: Plan, forecaster: Forecaster) -> History:
+    """The history that these measurements would have made with a live detector."""
+    plan = replace(plan, forecaster=forecaster.identity)
+    found = History([Info(0, topics.DETECTOR, plan.as_data() | {"names": {}})], history.run)
+    found.path = history.path
+    recorder = Recorder(found, plan, forecaster, None)
+    for entry in history.entries:
+        if isinstance(entry, Measurement):
+            entry = replace(
+                entry, values={k: v for k, v in entry.values.items() if not is_forecast(k)}
+            )
+        if not isinstance(entry, Event) and getattr(entry, "topic", None) != topics.DETECTOR:
+            found.add(entry)
+            recorder.catch_up()
+    return found

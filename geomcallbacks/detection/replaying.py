@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from geomcallbacks.errors import SetupError
 from geomcallbacks.history import Entry, History, Info, Measurement, topics
 from geomcallbacks.history.metrics import STAND_INS, groups_of
 
@@ -99,7 +100,7 @@ def plan_of(
     for name in (signal, behavior, loss):
         if isinstance(name, str) and not has(name):
             listed = ", ".join(keys[:_MOST_LISTED]) + (", ..." if len(keys) > _MOST_LISTED else "")
-            raise ValueError(f"There is no metric or column {name!r}. There are: {listed}.")
+            raise SetupError(f"There is no metric or column {name!r}. There are: {listed}.")
     names = stored[-1].data["names"] if stored else {r: n for r, n in _DEFAULTS.items() if has(n)}
     signal, behavior = signal or names.get(SIGNAL), behavior or names.get(BEHAVIOR)
     plan = dataclasses.replace(plan, wirings=wire(keys, signal, behavior, chance, loss))
@@ -122,12 +123,12 @@ def _run(plan: Plan, forecaster: Forecaster, entries: Iterable[Any]) -> Detector
 def _rows(steps: list[int], columns: Mapping[str, list[float | None]]) -> Iterable[Measurement]:
     for role, values in columns.items():
         if len(values) != len(steps):
-            raise ValueError(
+            raise SetupError(
                 f"{role} has {len(values)} values for {len(steps)} steps. Fill gaps with None."
             )
     for index, step in enumerate(steps):
         if not math.isfinite(step) or step < (steps[index - 1] if index else 0):
-            raise ValueError(
+            raise SetupError(
                 f"Steps must start at 0 or later and never go back, but number {index + 1} is "
                 f"{step}. Sort the series by step."
             )

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Literal
 
 from geomcallbacks.checks import require, require_count
+from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History
 from geomcallbacks.history.metrics import (
     DEFAULT_GROUP,
@@ -58,7 +59,7 @@ class Criterion:
         require("mode", self.mode, self.mode in ("max", "min"), "'max' or 'min'")
         object.__setattr__(self, "patience", require_count("patience", self.patience))
         if self.mode == "max" and self.target is None and not 0 < self.threshold <= 1:
-            raise ValueError(
+            raise SetupError(
                 f"threshold is a share of the way from chance to 1, so it must be in (0, 1], not "
                 f"{self.threshold!r}. For a level in the metric's own unit, pass target=."
             )
@@ -72,7 +73,7 @@ class Criterion:
     ) -> "Criterion":
         """With whichever settings are given."""
         if threshold is not None and target is not None:
-            raise ValueError(
+            raise SetupError(
                 "Give either target, a level in the metric's own unit, or threshold, a share of "
                 "the way from chance to 1."
             )
@@ -113,7 +114,7 @@ def _plain(target: Target) -> float | dict[str, float]:
 
 def _level(target: object) -> float:
     if isinstance(target, bool) or not isinstance(target, Real) or not math.isfinite(target):
-        raise ValueError(
+        raise SetupError(
             f"target must be a finite number, or such numbers by group, not {target!r}."
         )
     return float(target)

@@ -3,3 +3,5 @@
 INFERRED, TITLES, DETECTOR, ALERT, STOPPED = "inferred", "titles", "detector", "alert", "stopped"
 DEFINITIONS, BASELINE, UNCONFIRMED = "definitions", "baseline", "unconfirmed"
 ANALYSIS, MODEL = "analysis", "model"
+READING = "reading"
+"""How another program's log was read. It is never stored."""

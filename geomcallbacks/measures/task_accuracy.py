@@ -23,6 +23,7 @@ from .collectors import NO_TARGETS, Predictions
 from .custom_metric import CustomMetric
 from .shared_pass import Collector, SharedPass
 
+_FEW_EXAMPLES = 30  # with fewer, an accuracy's standard error can pass 0.09
 _RARE = 0.8  # the accuracy of guessing, above which accuracy says little
 _COUPLED = "the loss couples examples, so it is defined per fixed micro-batch"
 
@@ -96,6 +97,13 @@ class TaskAccuracy(BaseMeasure):
             shared.request(Probabilities)
 
     def compute(self, shared: SharedPass) -> Readings:
+        examples = shared.group.examples
+        few = f"scored on only {examples} examples" if examples < _FEW_EXAMPLES else None
+        for name, value in self._readings(shared):
+            is_score = not name.endswith(("_chance", "_loss"))
+            yield name, Estimate(value, getattr(value, "note", None), few if is_score else None)
+
+    def _readings(self, shared: SharedPass) -> Readings:
         group, targets, kind = shared.group, shared.group.targets, self._kind(shared.group)
         if kind == "metric":
             metric = shared.result(CustomMetric, self.metric)

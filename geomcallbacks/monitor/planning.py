@@ -11,7 +11,7 @@ from .host import Host
 ENOUGH_POINTS = 20
 """With the first and the last. With fewer, the detector misses dips and forecasts worse."""
 
-_SHARE = 0.01  # of training, for the forward passes. What is computed from them comes on top.
+_SHARE = 0.008  # of training, for the forward passes. What is computed from them comes on top.
 _FORWARDS_IN_A_STEP = 3  # a backward pass costs two
 _POINTS_TO_A_DETAIL = 7
 _DECADES = 2  # at least; a dip within the first 1% of a run says nothing of the task

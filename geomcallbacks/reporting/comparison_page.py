@@ -9,10 +9,12 @@ from geomcallbacks.detection import GroupSummary, compare_runs
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history.metrics import is_supporting
 
-from . import story, tables, wording
+from . import tables, wording
+from .headline import headline
 from .notes import concerns
 from .pictures import Chapter, Picture, select
 from .plots.comparison import groups_by_metric, plot_comparison, runs_legend, view_with
+from .ranking import rank
 from .tables import Cell, Table
 from .view import RunView
 
@@ -23,16 +25,20 @@ _LEADING_METRICS = 2  # the signal and the behaviour, which are drawn for more g
 _MOST_LINES = 600  # in all figures of a leading metric
 _MOST_LEADING, _MOST_OTHERS = 48, 3  # groups
 _MOST_PAIRED = 4  # with more runs, each is held against the first alone
+_MOST_TOLD = 12  # runs that get a sentence
 _MOST_NOTES = 10  # for each run
 
 
 def comparison_contents(views: Views, groups: Sequence[str]) -> dict[str, Any]:
     trained = any(view.has_course for view in views.values())
     outcomes = [(name, _outcome(view)) for name, view in views.items() if trained]
+    compared, ranking = f"{len(views)} {'runs' if trained else 'models'} compared", rank(views)
+    remarks = [("Comparison", " ".join(ranking.remarks()))] if ranking else []
     return {
         "name": wording.listing(views, 4),
-        "headline": f"{len(views)} {'runs' if trained else 'models'} compared",
-        "sentences": [*outcomes, *_verdict(views)],
+        "headline": ranking.headline() if ranking else compared,
+        "sentences": [*remarks, *_verdict(views), *outcomes[:_MOST_TOLD]],
+        "ranking": ranking and ranking.table(views),
         "trained": trained,
         "agreement": _agreement(views),
         "acquired": _by_group(views, lambda each: each.acquired),
@@ -46,8 +52,8 @@ def comparison_contents(views: Views, groups: Sequence[str]) -> dict[str, Any]:
 
 def _outcome(view: RunView) -> str:
     if view.is_short_of_horizon:
-        return f"{story.headline(view)}, of {wording.step(view.horizon)} planned."
-    return f"{story.headline(view)}."
+        return f"{headline(view)}, of {wording.step(view.horizon)} planned."
+    return f"{headline(view)}."
 
 
 def _verdict(views: Views) -> Iterator[tuple[str, str]]:
@@ -62,9 +68,9 @@ def _verdict(views: Views) -> Iterator[tuple[str, str]]:
     split = [group for group in shared if len({found[group] is None for found in steps}) > 1]
     if split:
         yield "Difference", f"Only some of the runs acquired {wording.listing(split, 10)}."
-    elif shared:
+    elif len(shared) > 1:
         yield "Difference", "Of the groups that they share, the runs acquired the same ones."
-    else:
+    elif not shared:
         yield "Difference", "The runs have no group in common."
 
 

@@ -11,11 +11,11 @@ from geomcallbacks.history.metrics import bare, is_stage, is_supporting, sibling
 from .plots.layers import plot_layers
 from .plots.llc import plot_llc
 from .plots.metrics import plot_curve, plot_metric, plot_together
-from .plots.overview import MOST_ROWS, plot_overview
+from .plots.overview import MOST_ROWS, ROWS_ON_A_CARD, overview_card, plot_overview
 from .plots.sheet import Sheet
 from .plots.spectra import plot_hessian, plot_spectrum
 from .plots.tiles import PER_SHEET, plot_tiles
-from .plots.timeline import plot_timeline
+from .plots.timeline import plot_timeline, timeline_card
 from .view import Run, RunView, view_of
 
 Draw = Callable[[], Sheet]
@@ -64,29 +64,38 @@ class Section:
 
 def sections(view: RunView) -> list[Section]:
     """The most telling first."""
-    by_layer = [metric for metric in view.catalog.layers if not is_supporting(metric)]
-    found = [
-        *_phases(view),
-        *(_layers(view, metric) for metric in by_layer if view.catalog.is_titled(metric)),
-        *_curves(view),
-        *_llc(view),
-        *_families(view),
-        *(_layers(view, metric) for metric in by_layer if not view.catalog.is_titled(metric)),
-        _other_metrics(view),
-    ]
+    found = [*_phases(view), *_details(view, in_full=True), _other_metrics(view)]
     return [section for section in found if section.figures]
+
+
+def _details(view: RunView, in_full: bool) -> Iterator[Section]:
+    catalog = view.catalog
+    by_layer = [metric for metric in catalog.layers if not is_supporting(metric)]
+    yield from (_layers(view, metric, in_full) for metric in by_layer if catalog.is_titled(metric))
+    yield from (*_curves(view), *_llc(view, in_full), *_families(view))
+    yield from (_layers(view, m, in_full) for m in by_layer if not catalog.is_titled(m))
 
 
 def dashboard_sections(view: RunView) -> list[Section]:
     """A dashboard has small cards, and plots single metrics by itself."""
     groups = list(view.summaries)[:MOST_ROWS]
-    pages = [groups[start : start + PER_SHEET] for start in range(0, len(groups), PER_SHEET)]
-    tiles: dict[str, Draw] = {
-        str(number) if len(pages) > 1 else "": partial(plot_tiles, view, page)
-        for number, page in enumerate(pages, 1)
+    timelines: dict[str, Draw] = {group: partial(timeline_card, view, group) for group in groups}
+    found = [
+        _section("now", "Now", _paged(partial(plot_tiles, view), groups, PER_SHEET)),
+        _section(
+            "overview", "Overview", _paged(partial(overview_card, view), groups, ROWS_ON_A_CARD)
+        ),
+        _section("timeline", "Timeline", timelines),
+        *_details(view, in_full=False),
+    ]
+    return [section for section in found if section.figures]
+
+
+def _paged(draw: Callable[[list[str]], Sheet], groups: list[str], size: int) -> dict[str, Draw]:
+    pages = [groups[start : start + size] for start in range(0, len(groups), size)]
+    return {
+        str(n) if len(pages) > 1 else "": partial(draw, page) for n, page in enumerate(pages, 1)
     }
-    found = [_section("now", "Now", tiles), *sections(view)]
-    return [section for section in found if section.figures and section.name != "metrics"]
 
 
 def _section(name: str, title: str, figures: dict[str, Draw]) -> Section:
@@ -97,13 +106,13 @@ def _phases(view: RunView) -> Iterator[Section]:
     if view.summaries:
         yield _section("overview", "Overview", {"": partial(plot_overview, view)})
         timelines = {group: partial(plot_timeline, view, group) for group in view.summaries}
-        yield _section("timeline", "Timelines", dict(timelines))
+        yield _section("timeline", "Timeline", dict(timelines))
 
 
-def _layers(view: RunView, metric: str) -> Section:
+def _layers(view: RunView, metric: str, in_full: bool) -> Section:
     catalog = view.catalog
     figures: dict[str, Draw] = {
-        g: partial(plot_layers, view, g, metric) for g in catalog.layers[metric]
+        g: partial(plot_layers, view, g, metric, grows=in_full) for g in catalog.layers[metric]
     }
     title = f"{view.heading(metric)} {catalog.rows_of(metric)}"
     if view.has_course and bare(metric) in _GUIDES:
@@ -122,10 +131,12 @@ def _curves(view: RunView) -> Iterator[Section]:
             )
 
 
-def _llc(view: RunView) -> Iterator[Section]:
+def _llc(view: RunView, in_full: bool) -> Iterator[Section]:
     for metric, groups in view.catalog.scalars.items():
         if bare(metric) == "llc":
-            figures: dict[str, Draw] = {g: partial(plot_llc, view, g, metric) for g in groups}
+            figures: dict[str, Draw] = {
+                g: partial(plot_llc, view, g, metric, chains=in_full) for g in groups
+            }
             yield _section(metric, view.heading(metric), figures)
 
 

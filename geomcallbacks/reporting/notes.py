@@ -3,13 +3,14 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 from geomcallbacks.history import History, Measurement
 from geomcallbacks.history.metrics import is_forecast
 
-_NUMBER = re.compile(r"[-+]?\d[\d,]*\.?\d*(?:e[-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d+)?")
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Concern:
     is_gap: bool
     first: int
     last: int
+    scope: str
     texts: Counter[str] = field(default_factory=Counter)
     keys: dict[str, None] = field(default_factory=dict)
 
@@ -32,13 +34,24 @@ class Concern:
         return self.texts.total()
 
     @property
-    def example(self) -> str:
-        return self.texts.most_common(1)[0][0]
+    def merged(self) -> str:
+        """The wording, with each number as its whole range, so that the worst case shows."""
+        columns = iter(zip(*map(_NUMBER.findall, self.texts), strict=True))
+
+        def whole_range(_: re.Match[str]) -> str:
+            numbers = sorted(next(columns), key=lambda text: float(text.replace(",", "")))
+            return "…".join(dict.fromkeys((numbers[0], numbers[-1])))
+
+        return _NUMBER.sub(whole_range, next(iter(self.texts)))
 
 
-def concerns(history: History) -> list[Concern]:
-    """The commonest first. A forecast that abstains is no fault, and is left out."""
-    found: dict[tuple[str, bool], Concern] = {}
+def concerns(history: History, scope_of: Callable[[str], str] = lambda _: "") -> list[Concern]:
+    """The commonest first. A forecast that abstains is no fault, and is left out.
+
+    Args:
+        scope_of: Keys that differ in this are kept apart.
+    """
+    found: dict[tuple[str, bool, str], Concern] = {}
     for entry in history.entries:
         if not isinstance(entry, Measurement):
             continue
@@ -46,8 +59,8 @@ def concerns(history: History) -> list[Concern]:
             if is_forecast(key) or key not in entry.values:
                 continue
             is_gap = _is_gap(entry.values[key])
-            if (kind := (_reason(text), is_gap)) not in found:
-                found[kind] = Concern(is_gap, entry.step, entry.step)
+            if (kind := (_reason(text), is_gap, scope_of(key))) not in found:
+                found[kind] = Concern(is_gap, entry.step, entry.step, kind[-1])
             concern = found[kind]
             concern.texts[text] += 1
             concern.keys[key] = None
@@ -70,4 +83,4 @@ def record_count(history: History) -> int:
 
 @lru_cache(maxsize=4096)
 def _reason(text: str) -> str:
-    return _NUMBER.sub("#", text)
+    return _NUMBER.sub("\0", text)

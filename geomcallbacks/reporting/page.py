@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from geomcallbacks.console import spelled_out
+from geomcallbacks.errors import SetupError
 from geomcallbacks.history.files import PathLike, filesystem, full_path, replace_file
 
 from .comparison_page import comparison_contents
@@ -35,11 +37,7 @@ def write_report(runs: Runs, path: PathLike, *, groups: Sequence[str] | None = N
     known = dict.fromkeys(group for view in views.values() for group in view.catalog.groups)
     wanted: Iterable[str] = [groups] if isinstance(groups, str) else groups or ()
     chosen = [choose(known, group, "group")[0] for group in wanted]
-    fs, inside = filesystem(path)
-    if fs.isdir(inside) or os.fspath(path).endswith(("/", os.sep)):
-        inside = posixpath.join(inside, FILE_NAME)
-    if inside.endswith(".jsonl"):
-        raise ValueError(f"{inside} is the name of a history. Write the report to an .html file.")
+    fs, inside = destination(path)
     fs.makedirs(posixpath.dirname(inside), exist_ok=True)
     if len(views) == 1:
         [(name, view)] = views.items()
@@ -51,6 +49,20 @@ def write_report(runs: Runs, path: PathLike, *, groups: Sequence[str] | None = N
     else:
         fs.pipe_file(inside, page)
     return full_path(path, inside)
+
+
+def destination(path: PathLike) -> tuple[AbstractFileSystem, str]:
+    fs, inside = filesystem(path)
+    if fs.isdir(inside) or os.fspath(path).endswith(("/", os.sep)):
+        inside = posixpath.join(inside, FILE_NAME)
+    if inside.endswith(".jsonl"):
+        raise SetupError(f"{inside} is the name of a history. Write the report to an .html file.")
+    return fs, inside
+
+
+def is_report(start: bytes) -> bool:
+    """Going by a file's first bytes. It holds for the reports of every release."""
+    return start.startswith(b"<!DOCTYPE html>") and b'<p class="run">geomcallbacks report' in start
 
 
 def _render(template: str, contents: dict[str, Any]) -> bytes:

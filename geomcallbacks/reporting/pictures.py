@@ -40,7 +40,6 @@ class Chapter:
     guide: str
     pictures: Sequence[Picture]
     left_out: Sequence[str] = field(default_factory=list)
-    legend: Picture | None = None
 
 
 def select(names: Sequence[str], chosen: Sequence[str], most: int) -> tuple[list[str], list[str]]:

@@ -3,11 +3,15 @@
 import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 
+from geomcallbacks.errors import SetupError
 from geomcallbacks.history import Curve, History, Measurement, topics
+from geomcallbacks.history.files import FILE_NAME
 
 from .view import Run, RunView, view_of
 
 Runs = Run | Iterable[Run] | Mapping[str, Run]
+
+_NAMED_BY_FOLDER = (FILE_NAME, "metrics.csv", "trainer_state.json", "summary.csv", "results.csv")
 
 
 def views_of(runs: Runs) -> dict[str, RunView]:
@@ -18,7 +22,7 @@ def views_of(runs: Runs) -> dict[str, RunView]:
         given = [runs] if isinstance(runs, str) or not isinstance(runs, Iterable) else runs
         named = [(_folder(view.history), view) for view in map(view_of, given)]
     if not named:
-        raise ValueError("There are no runs to show. Give at least one.")
+        raise SetupError("There are no runs to show. Give at least one.")
     named = [each for path, view in named for each in _models(path, view) or [(path, view)]]
     names = _told_apart([path for path, _ in named])
     return dict(zip(names, (view for _, view in named), strict=True))
@@ -27,7 +31,9 @@ def views_of(runs: Runs) -> dict[str, RunView]:
 def _folder(history: History) -> list[str]:
     if history.path is None:
         return [f"run {history.run[:8]}"]
-    return posixpath.dirname(history.path).split("/")
+    folder, name = posixpath.split(history.path)
+    parts = (folder if name in _NAMED_BY_FOLDER else history.path).split("/")
+    return parts + [each.data["run"] for each in history.info(topics.READING) if each.data["run"]]
 
 
 def _models(path: list[str], view: RunView) -> list[tuple[list[str], RunView]]:

@@ -8,43 +8,23 @@ from geomcallbacks.detection import GroupSummary
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history import topics
 
+from .alarms import alarms, track_record
+from .headline import died_at
 from .notes import Concern, record_count
 from .view import RunView
 from .wording import count, expected_step, listing, number, percent, span, step
 
 
-def headline(view: RunView) -> str:
-    if not view.steps:
-        return "Nothing has been measured yet"
-    last, summaries = step(view.steps[-1]), list(view.summaries.values())
-    if summaries and all(each.phase == "degenerate" for each in summaries):
-        return f"The model has been degenerate since step {step(max(map(_died_at, summaries)))}"
-    if tasks := [each for each in summaries if view.key(each.group, BEHAVIOR)]:
-        done = [each.acquired for each in tasks if each.acquired is not None]
-        if len(tasks) > 1:
-            return f"{len(done)} of {len(tasks)} tasks acquired by step {last}"
-        outcome = (
-            f"was acquired at step {step(done[0])}" if done else f"is not acquired by step {last}"
-        )
-        return f"Task “{tasks[0].group}” {outcome}"
-    if len(summaries) == 1:
-        return f"“{summaries[0].group}” is in the {summaries[0].phase} phase at step {last}"
-    if phases := Counter(each.phase for each in summaries).most_common():
-        return f"At step {last}: {listing(f'{n} {phase}' for phase, n in phases)}"
-    if not view.has_course and (models := view.history.info(topics.MODEL)):
-        return f"The geometry of {models[0].data.get('name')}"
-    return f"Measured at {span(view.steps)}"
-
-
 def sentences(view: RunView, concerns: Sequence[Concern]) -> list[tuple[str, str]]:
     """Topics, each with what there is to say about it."""
     said = {
-        "Progress": _progress(view),
         "Degenerate": _degenerate(view),
-        "Geometry": _geometry(view),
         "Acquired": _acquired(view),
         "Not acquired": _pending(view),
         "Forecast": _forecasts(view),
+        "Alarms": _alarms(view),
+        "Geometry": _geometry(view),
+        "Progress": _progress(view),
         "Trust": _trust(view, concerns),
     }
     return [(topic, text) for topic, parts in said.items() if (text := " ".join(parts))]
@@ -62,15 +42,11 @@ def _progress(view: RunView) -> Iterator[str]:
         )
 
 
-def _died_at(summary: GroupSummary) -> int:
-    return max(event.step for event in summary.events if event.kind == "degenerate")
-
-
 def _degenerate(view: RunView) -> Iterator[str]:
     if dead := [each for each in view.summaries.values() if each.phase == "degenerate"]:
         last = [event for event in dead[0].events if event.kind == "degenerate"][-1]
         where = f" in {listing(each.group for each in dead)}" if len(view.summaries) > 1 else ""
-        yield f"From {span(map(_died_at, dead))}{where}, {last.message}."
+        yield f"From {span(map(died_at, dead))}{where}, {last.message}."
 
 
 def _geometry(view: RunView) -> Iterator[str]:
@@ -110,15 +86,12 @@ def _acquired(view: RunView) -> Iterator[str]:
     done.sort(key=lambda each: each.acquired or 0)
     if len(done) > 2:
         yield f"The first was {_with_step(done[0])} and the last {_with_step(done[-1])}."
-    elif done and len(view.summaries) == 1:
-        level = number(view.level(done[0].group))
-        yield f"Its {view.title(BEHAVIOR)} passed {level} at step {step(done[0].acquired)}."
-    elif done:
+    elif done and len(view.summaries) > 1:
         yield f"{listing(f'{each.group} at step {step(each.acquired)}' for each in done)}."
     if leads := [each.gap for each in done if each.gap and each.gap > 0]:
         lead = f"{step(median(leads))} steps"
         if len(done) == 1:
-            yield f"The recovery came {lead} before that."
+            yield f"The recovery came {lead} before the acquisition."
         else:
             share = f"{len(leads)} of {len(done)}"
             yield f"Recovery came before acquisition in {share}, by a median of {lead}."
@@ -133,37 +106,41 @@ def _with_step(summary: GroupSummary) -> str:
 def _pending(view: RunView) -> Iterator[str]:
     summaries = view.summaries.values()
     waiting = [s for s in summaries if s.acquired is None and view.key(s.group, BEHAVIOR)]
-    if len(summaries) > 1 and waiting:
-        yield f"{listing((each.group for each in waiting), 10)}."
-    elif waiting and (last := view.history.last(waiting[0].keys[BEHAVIOR])):
-        level = number(view.level(waiting[0].group))
-        yield f"Its {view.title(BEHAVIOR)} is {number(last[1])}, and the target is {level}."
-    if stalled := [each.group for each in waiting if each.stalled]:
+    if len(summaries) == 1 or not waiting:
+        return
+    yield f"{listing((each.group for each in waiting), 10)}."
+    if stalled := [each.group for each in waiting if view.is_stalled(each.group)]:
         share = "All" if len(stalled) == len(waiting) else str(len(stalled))
         yield f"{share} of them stalled." if len(stalled) > 3 else f"{listing(stalled)} stalled."
+    if near := [each.group for each in waiting if view.awaiting(each.group) is not None]:
+        yield f"At the target, and awaiting confirmation: {listing(near)}."
 
 
 def _forecasts(view: RunView) -> Iterator[str]:
     forecasts = [found for group in view.summaries if (found := view.open_forecast(group))]
     likely = [forecast for forecast in forecasts if (forecast.probability or 0) >= 0.5]
     likely.sort(key=lambda forecast: forecast.median or 0)
-    by_then = f"acquired by step {step(view.horizon)}"
     if len(likely) > 1:
-        yield f"{len(likely)} of the rest will probably be {by_then}."
+        yield f"{len(likely)} of the rest will probably be acquired by step {step(view.horizon)}."
         yield f"The first should be {likely[0].group}, near step {expected_step(likely[0])}."
     elif forecasts:
-        best = max(forecasts, key=lambda forecast: forecast.probability or 0)
-        when = f", near step {expected_step(best)}" if likely else ""
-        yield f"{best.group} is {percent(best.probability or 0)} likely to be {by_then}{when}."
+        yield from outlook(view, max(forecasts, key=lambda each: each.probability or 0).group)
         if len(forecasts) > 1:
             yield "The others are less likely."
-        elif best.final_median is not None:
-            ends = f"{number(best.final_low)} to {number(best.final_high)}"
-            yield f"It should end near {number(best.final_median)} (80%: {ends})."
     else:
         yield from _abstention(view)
-    yield from _track_record(view)
-    yield from _withdrawn_stalls(view)
+
+
+def outlook(view: RunView, group: str) -> Iterator[str]:
+    """One group's open forecast."""
+    if (forecast := view.open_forecast(group)) is None:
+        return
+    odds, by = forecast.probability or 0, f"by step {step(view.horizon)}"
+    when = f", near step {expected_step(forecast)}" if odds >= 0.5 else ""
+    yield f"{group} is {percent(odds)} likely to be acquired {by}{when}."
+    if forecast.final_median is not None:
+        ends = f"{number(forecast.final_low)} to {number(forecast.final_high)}"
+        yield f"It should end near {number(forecast.final_median)} (80%: {ends})."
 
 
 def _abstention(view: RunView) -> Iterator[str]:
@@ -173,28 +150,12 @@ def _abstention(view: RunView) -> Iterator[str]:
         yield f"There is none now: {reasons.most_common(1)[0][0]}."
 
 
-def _track_record(view: RunView) -> Iterator[str]:
-    """How the run's own precursors turned out."""
-    summaries = view.summaries.values()
-    if called := [s for s in summaries if any(event.kind == "precursor" for event in s.events)]:
-        right = sum(each.acquired is not None for each in called)
-        missed = sum(each.acquired is not None for each in summaries) - right
-        so_far = " so far" if view.is_short_of_horizon else ""
-        if len(summaries) == 1:
-            yield f"A precursor was raised, and acquisition {'came' if right else 'has not come'}."
-            return
-        tasks = count(len(called), "task")
-        yield f"A precursor was raised for {tasks}, and {right} of them made it{so_far}."
-        if missed:
-            yield f"Another {missed} got there unannounced."
-
-
-def _withdrawn_stalls(view: RunView) -> Iterator[str]:
-    given_up = [s for s in view.summaries.values() if any(e.kind == "stalled" for e in s.events)]
-    if wrong := [each.group for each in given_up if each.acquired is not None]:
-        yield f"Wrongly called stalled, and then acquired: {listing(wrong)}."
-    if open_again := [s.group for s in given_up if s.acquired is None and not s.stalled]:
-        yield f"No longer called stalled: {listing(open_again)}."
+def _alarms(view: RunView) -> Iterator[str]:
+    yield from track_record(found := alarms(view))
+    announced = {alarm.event.group for alarm in found if alarm.event.kind == "precursor"}
+    acquired = {group for group, each in view.summaries.items() if each.acquired is not None}
+    if found and len(view.summaries) > 1 and (missed := len(acquired - announced)):
+        yield f"{count(missed, 'task')} got there without a precursor."
 
 
 def _trust(view: RunView, concerns: Sequence[Concern]) -> Iterator[str]:

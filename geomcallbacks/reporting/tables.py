@@ -1,16 +1,18 @@
 """The tables that the report, TensorBoard and W&B share."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from geomcallbacks.console import spelled_out
-from geomcallbacks.detection.settings import SIGNAL
+from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history import Event
-from geomcallbacks.history.metrics import is_supporting
+from geomcallbacks.history.metrics import is_forecast, is_supporting
 
 from . import wording
+from .alarms import Alarm
 from .notes import Concern
+from .remedies import remedy, without_advice
 from .view import RunView
 
 Cell = str | float | None
@@ -28,15 +30,15 @@ class Table:
     rows: Sequence[Sequence[Cell]]
 
     def without_empty_columns(self) -> "Table":
-        kept = [i for i in range(len(self.header)) if any(row[i] is not None for row in self.rows)]
+        columns = enumerate(self.header)
+        return self.without(*(n for i, n in columns if all(row[i] is None for row in self.rows)))
+
+    def without(self, *names: str) -> "Table":
+        kept = [i for i, name in enumerate(self.header) if name not in names]
         return Table([self.header[i] for i in kept], [[row[i] for i in kept] for row in self.rows])
 
     def texts(self) -> list[list[str]]:
         return [list(map(_text, row)) for row in self.rows]
-
-    def markdown(self) -> str:
-        rows = [self.header, ["---"] * len(self.header), *self.texts()]
-        return "\n".join(f"| {' | '.join(map(as_markdown, row))} |" for row in rows)
 
 
 def _text(cell: Cell) -> str:
@@ -62,30 +64,77 @@ def status_table(view: RunView) -> Table:
         expected = wording.expected_step(forecast) if forecast else None
         floor = None if each.floor is None else float(each.floor)
         doubt = f"{DOUBT} see the notes" if view.is_doubted(group) else None
-        rows.append([group, wording.phase(each), floor, *steps, probability, expected, doubt])
+        rows.append([group, view.phase(group), floor, *steps, probability, expected, doubt])
     return Table(header, rows).without_empty_columns()
 
 
-def events_table(events: Iterable[Event]) -> Table:
-    rows = [(e.step, e.group, e.kind, e.detected_at, e.message) for e in events]
-    return Table(["step", "group", "kind", "detected at", "message"], rows)
+def overview_table(view: RunView, groups: Sequence[str]) -> Table:
+    rows: list[list[Cell]] = []
+    for group in groups:
+        each, forecast = view.summaries[group], view.open_forecast(group)
+        odds = wording.percent(forecast.probability or 0) if forecast else None
+        expected = wording.expected_step(forecast) if forecast else None
+        floor = None if each.floor is None else float(each.floor)
+        now = [latest(view, view.key(group, role)) for role in (SIGNAL, BEHAVIOR)]
+        rows.append([group, view.phase(group), *now, floor, each.acquired, odds, expected])
+    header = ["group", "phase now", *(view.title(role) or role for role in (SIGNAL, BEHAVIOR))]
+    header += ["floor", "acquired at", "probability", "expected step"]
+    return Table(header, rows).without_empty_columns()
 
 
-def notes_table(view: RunView, concerns: Iterable[Concern]) -> Table:
+def events_table(
+    events: Iterable[Event], outcomes: Mapping[Event, str] | None = None, by_group: bool = True
+) -> Table:
+    """With ``outcomes``, an alarm's kind says how it turned out."""
+
+    def kind(event: Event) -> str:
+        return f"{event.kind} ({outcomes[event]})" if outcomes and event in outcomes else event.kind
+
+    rows = [(e.step, e.group, kind(e), e.detected_at, e.message) for e in events]
+    table = Table(["step", "group", "kind", "detected at", "message"], rows)
+    return table if by_group else table.without("group")
+
+
+def alarms_table(alarms: Iterable[Alarm]) -> Table:
+    rows = [(e.group, e.kind, e.detected_at, outcome, sequel) for e, outcome, sequel in alarms]
+    return Table(["group", "alarm", "at step", "outcome", "what came of it"], rows)
+
+
+def values_table(view: RunView, group: str) -> Table:
+    """Every scalar of one group. A lone group also has those that name none."""
+    rows: list[list[Cell]] = []
+    for metric, keys in view.catalog.scalars.items():
+        key = keys.get(group) or (keys.get("") if len(view.catalog.groups) == 1 else None)
+        if key and not is_forecast(key):
+            first = view.history.first(key) if view.has_course else None
+            rows.append([view.catalog.title(metric), first and float(first[1]), latest(view, key)])
+    return Table(["metric", "first", "latest"], rows).without_empty_columns()
+
+
+def layers_table(view: RunView, group: str, most: int) -> Table:
+    columns = {m: groups[group] for m, groups in view.catalog.layers.items() if group in groups}
+    layers = list(dict.fromkeys(layer for keys in columns.values() for layer in keys))[:most]
+    rows = [[name, *(latest(view, keys.get(name)) for keys in columns.values())] for name in layers]
+    return Table(["layer", *map(view.catalog.title, columns)], rows)
+
+
+def notes_table(view: RunView, concerns: Iterable[Concern], by_group: bool = True) -> Table:
     rows: list[list[Cell]] = []
     for concern in concerns:
         metrics, groups = zip(*(view.catalog.places[key] for key in concern.keys), strict=True)
         rows.append(
             [
                 "missing" if concern.is_gap else "in doubt",
-                ("e.g. " if len(concern.texts) > 1 else "") + concern.example,
+                without_advice(concern.merged),
+                remedy(next(iter(concern.texts)), concern.is_gap),
                 wording.listing(dict.fromkeys(filter(None, groups)), 12) or None,
                 wording.listing(dict.fromkeys(metrics)),
                 wording.span([concern.first, concern.last]),
                 concern.records,
             ]
         )
-    return Table(["value", "why", "groups", "metrics", "when", "numbers"], rows)
+    table = Table(["value", "why", "what to do", "groups", "metrics", "when", "numbers"], rows)
+    return table if by_group else table.without("groups")
 
 
 def latest_table(view: RunView) -> Table:

@@ -3,12 +3,15 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import TypeVar
 
 from geomcallbacks.detection import Forecast, GroupSummary, summarize
 from geomcallbacks.detection.forecast import forecast_key
+from geomcallbacks.detection.forecast.alarms import TURNED
 from geomcallbacks.detection.replaying import plan_of
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
+from geomcallbacks.errors import SetupError
 from geomcallbacks.history import Curve, Event, History, Measurement, topics
 from geomcallbacks.history.catalog import Catalog
 
@@ -53,7 +56,7 @@ class RunView:
     def followed(self, groups: str | Sequence[str] | None, most: int) -> list[str]:
         """These groups, checked, or the first that have phases."""
         if not self.summaries:
-            raise ValueError("Phases take RankMe or TaskAccuracy at two steps or more.")
+            raise SetupError("Phases take RankMe or TaskAccuracy at two steps or more.")
         wanted = [groups] if isinstance(groups, str) else groups or list(self.summaries)[:most]
         return [choose(self.summaries, group, "group")[0] for group in wanted]
 
@@ -87,6 +90,47 @@ class RunView:
         last = self.history.last(self.key(group, BEHAVIOR) or "")
         chance = self._plan.wirings[group].chance_in(self.history)
         return last is not None and self._plan.criterion.for_group(group).is_met(last[1], chance)
+
+    @property
+    def mode(self) -> str:
+        return self._plan.criterion.mode
+
+    def awaiting(self, group: str) -> int | None:
+        """Since when a task has been at its level, if for too short a time to count as acquired."""
+        key = self.key(group, BEHAVIOR)
+        if key is None or self.summaries[group].acquired is not None or not self.holds(group):
+            return None
+        criterion = self._plan.criterion.for_group(group)
+        chance = self._plan.wirings[group].chance_in(self.history)
+        latest_first = reversed(list(zip(*self.history.series(key), strict=True)))
+        return min(s for s, _ in takewhile(lambda p: criterion.is_met(p[1], chance), latest_first))
+
+    def withdrawal(self, stall: Event) -> int | None:
+        """When the forecast stopped believing in a stall. Older histories have no event for it."""
+        later = self.series(forecast_key("probability", stall.group))
+        turned = later.steps[(later.steps > stall.detected_at) & (later.values >= TURNED)].tolist()
+        said = (e for e in self.summaries[stall.group].events if e.kind == "stall_withdrawn")
+        turned += [event.step for event in said if event.step > stall.detected_at]
+        return int(min(turned)) if turned else None
+
+    def is_stalled(self, group: str) -> bool:
+        """Whether a stall was raised, and is still believed."""
+        summary = self.summaries[group]
+        if not summary.stalled or self.awaiting(group) is not None:
+            return False
+        return self.withdrawal([e for e in summary.events if e.kind == "stalled"][-1]) is None
+
+    def standing(self, group: str) -> str | None:
+        """What there is to say of a task beyond its phase."""
+        summary = self.summaries[group]
+        if self.awaiting(group) is not None:
+            return "awaits confirmation"
+        if summary.acquired is None and any(event.kind == "stalled" for event in summary.events):
+            return "stalled" if self.is_stalled(group) else "stall withdrawn"
+        return None
+
+    def phase(self, group: str) -> str:
+        return ", ".join(filter(None, (self.summaries[group].phase, self.standing(group))))
 
     def is_doubted(self, group: str) -> bool:
         """Whether the numbers behind a group's phases carry notes."""
@@ -139,8 +183,8 @@ def choose(
 ) -> tuple[str, T]:
     """The named option, or the first."""
     if not options:
-        raise ValueError(f"The history has no {kind}. {remedy}".strip())
+        raise SetupError(f"The history has no {kind}. {remedy}".strip())
     name = next(iter(options)) if name is None else name
     if name not in options:
-        raise ValueError(f"The history has no {kind} {name!r}. It has {listing(options, 30)}.")
+        raise SetupError(f"The history has no {kind} {name!r}. It has {listing(options, 30)}.")
     return name, options[name]

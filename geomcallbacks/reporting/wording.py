@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from geomcallbacks.detection import Forecast, GroupSummary
+from geomcallbacks.detection import Forecast
 
 NOTHING = "–"
 
@@ -73,7 +73,3 @@ def expected_step(forecast: Forecast | None) -> str:
         for value in (forecast.low, forecast.median, forecast.high)
     )
     return f"{median} ({low} to {high})"
-
-
-def phase(summary: GroupSummary) -> str:
-    return f"{summary.phase}, stalled" if summary.stalled else summary.phase

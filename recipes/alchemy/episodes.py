@@ -6,6 +6,8 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from geomcallbacks import SetupError
+
 from .chemistry import CHEMISTRIES, POTION_MAPS, STONE_SETS, Ints, Walks, on_side, walks
 
 TaskName = Literal["withheld", "composition", "decomposition"]
@@ -42,9 +44,9 @@ class Task:
 
     def __post_init__(self) -> None:
         if self.name not in get_args(TaskName):
-            raise ValueError(f"task must be one of {get_args(TaskName)}, not {self.name!r}.")
+            raise SetupError(f"task must be one of {get_args(TaskName)}, not {self.name!r}.")
         if self.hops not in HOPS:
-            raise ValueError(f"hops must be 2, 3, 4 or 5, not {self.hops!r}.")
+            raise SetupError(f"hops must be 2, 3, 4 or 5, not {self.hops!r}.")
 
     @property
     def shown(self) -> Walks:
@@ -62,7 +64,7 @@ class Task:
             shown = shown[axes[shown] != withheld].reshape(len(chemistries), -1)
             asked = asked[axes[asked] == withheld].reshape(len(chemistries), -1)
         if not 1 <= queries <= asked.shape[1]:
-            raise ValueError(
+            raise SetupError(
                 f"An episode of this task has 1 to {asked.shape[1]} queries, not {queries}."
             )
         asked = asked[:, :queries]

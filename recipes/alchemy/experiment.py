@@ -15,6 +15,7 @@ from geomcallbacks import (
     LinearProbe,
     PhaseDetector,
     RankMe,
+    SetupError,
     TaskAccuracy,
 )
 
@@ -66,11 +67,11 @@ class Alchemy(Recipe):
     ) -> None:
         super().__init__(optimization, seed)
         if encoding not in get_args(EncodingName):
-            raise ValueError(f"encoding must be 'compact' or 'paper', not {encoding!r}.")
+            raise SetupError(f"encoding must be 'compact' or 'paper', not {encoding!r}.")
         if encoding == "paper" and queries != 1:
-            raise ValueError("The paper's encoding ends with a single query. Set queries to 1.")
+            raise SetupError("The paper's encoding ends with a single query. Set queries to 1.")
         if min(batch_size, held_out, size.layers, size.mlp_ratio) < 1:
-            raise ValueError("batch_size, held_out, layers and mlp_ratio must be at least 1.")
+            raise SetupError("batch_size, held_out, layers and mlp_ratio must be at least 1.")
         self.task, self.encoding = Task(task, hops), encoding
         self.net = PaperTransformer(size) if encoding == "paper" else CompactTransformer(size)
         self.batch_size, self.queries = batch_size, queries

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from geomcallbacks import SetupError
+
 from .spelling import IGNORE, Spelling
 from .tasks import Integers, Task
 
@@ -59,7 +61,7 @@ class TaskMixture:
     ) -> None:
         shares = np.array([(weights or {}).get(task, 1.0) for task in tasks])
         if shares.min() < 0 or not shares.any():
-            raise ValueError("Weights of tasks must not be negative, or all zero.")
+            raise SetupError("Weights of tasks must not be negative, or all zero.")
         self._shares = shares / shares.sum()
         self.parts = [TaskData(t, spelling, held_out, t in random_answers, seed) for t in tasks]
 

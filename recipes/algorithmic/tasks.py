@@ -7,6 +7,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from geomcallbacks import SetupError
+
 Integers = NDArray[np.int64]
 
 BLANK = -1
@@ -106,5 +108,5 @@ def select(names: list[str]) -> list[Task]:
     for name in names:
         if not any(name in (task.name, task.family) for task in TASKS):
             families = ", ".join(dict.fromkeys(task.family for task in TASKS))
-            raise ValueError(f"There is no task {name!r}. Choose from {families}, or add a level.")
+            raise SetupError(f"There is no task {name!r}. Choose from {families}, or add a level.")
     return [task for task in TASKS if task.name in names or task.family in names]

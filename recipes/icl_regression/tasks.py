@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from geomcallbacks import SetupError
+
 
 @dataclass(frozen=True)
 class Tasks:
@@ -17,7 +19,7 @@ class Tasks:
 
     def __post_init__(self) -> None:
         if self.dimensions < 1 or self.pairs < 2 or self.noise_variance <= 0:
-            raise ValueError(
+            raise SetupError(
                 f"Regression needs a dimension, two pairs and a positive noise variance: {self}."
             )
 

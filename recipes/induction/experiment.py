@@ -12,6 +12,7 @@ from geomcallbacks import (
     Measure,
     PhaseDetector,
     RankMe,
+    SetupError,
     TaskAccuracy,
 )
 from geomcallbacks.functional import repeated_tokens
@@ -69,14 +70,14 @@ class Induction(Recipe):
     ) -> None:
         super().__init__(optimization, seed)
         if context < _SHORTEST_CONTEXT:
-            raise ValueError(f"context must be at least {_SHORTEST_CONTEXT}, not {context}.")
+            raise SetupError(f"context must be at least {_SHORTEST_CONTEXT}, not {context}.")
         if text is None:
             corpus = language.generate(vocabulary, seed)
         else:
             corpus = tokenize(read_text(text, encoding), vocabulary, _TRAINING_SHARE)
         self.corpus, unseen = np.split(corpus, [round(_TRAINING_SHARE * len(corpus))])
         if len(unseen) <= context:
-            raise ValueError(
+            raise SetupError(
                 f"{text or 'The corpus'} has {len(corpus)} tokens, and a context of {context} "
                 f"needs about {10 * (context + 1)}. Give more text, or lower --model.context."
             )

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from geomcallbacks import SetupError
+
 Tokens = NDArray[np.int32]
 
 _FOLLOWERS = 4
@@ -35,7 +37,7 @@ class Language:
 
     def __post_init__(self) -> None:
         if min(self.names, self.idioms) < 0 or self.names + self.idioms > 1 or self.document < 1:
-            raise ValueError(
+            raise SetupError(
                 "names and idioms must be shares that add up to at most 1, and document must be "
                 f"positive. They are {self.names}, {self.idioms} and {self.document}."
             )

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from geomcallbacks import SetupError
+
 from .generated import Tokens
 
 _BYTES = 256
@@ -14,24 +16,24 @@ def read_text(path: str, encoding: str) -> str:
     try:
         text = Path(path).read_text(encoding)
     except LookupError:
-        raise ValueError(f"There is no text encoding {encoding!r}. {remedy}") from None
+        raise SetupError(f"There is no text encoding {encoding!r}. {remedy}") from None
     except UnicodeError as error:
-        raise ValueError(f"{path} is not {encoding} text ({error}). {remedy}") from None
+        raise SetupError(f"{path} is not {encoding} text ({error}). {remedy}") from None
     if "\0" in text:
-        raise ValueError(f"{path} has NUL characters, so it is not {encoding} text. {remedy}")
+        raise SetupError(f"{path} has NUL characters, so it is not {encoding} text. {remedy}")
     return text
 
 
 def tokenize(text: str, vocabulary: int, training_share: float) -> Tokens:
     """Byte-pair tokens, with merges that are learned from the training part alone."""
     if vocabulary < _BYTES:
-        raise ValueError(
+        raise SetupError(
             f"Text needs a token for each byte. Set --model.vocabulary to at least {_BYTES}."
         )
     try:
         from tokenizers import ByteLevelBPETokenizer
     except ImportError:
-        raise ValueError(
+        raise SetupError(
             "Training on a text file needs a tokenizer: pip install 'geomcallbacks[hf]'."
         ) from None
     tokenizer = ByteLevelBPETokenizer(unicode_normalizer="nfc")

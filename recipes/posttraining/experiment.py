@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
-from geomcallbacks import Every, Measure, RankMe, TaskAccuracy
+from geomcallbacks import Every, Measure, RankMe, SetupError, TaskAccuracy
 
 from ..algorithmic import Algorithmic
 from ..algorithmic.data import TaskMixture
@@ -85,9 +85,9 @@ class PostTraining(Algorithmic):
             seed=seed,
         )
         if not trained or not set(select(list(trained))) <= {p.task for p in self.data.parts}:
-            raise ValueError(f"trained must name some of the tasks {tasks}, not {trained}.")
+            raise SetupError(f"trained must name some of the tasks {tasks}, not {trained}.")
         if not ks or min(ks) < 1:
-            raise ValueError(f"ks must be positive numbers of tries, not {ks}.")
+            raise SetupError(f"ks must be positive numbers of tries, not {ks}.")
         self.objective, self.base, self.pretraining = objective or SFT(), base, pretraining
         self.ks, self.samples, self.end = ks, samples, self.spelling.vocabulary.index(END)
         self.reference = copy.deepcopy(self.net).requires_grad_(False)
@@ -105,7 +105,7 @@ class PostTraining(Algorithmic):
             for model in (self.net, self.reference):
                 model.load_state_dict(weights)
         except RuntimeError as error:
-            raise ValueError(
+            raise SetupError(
                 f"{self._base_path} holds another model. Set --model.size and --model.style to "
                 f"those in its run's config.yaml. {' '.join(str(error).split())[:300]}"
             ) from None
@@ -165,9 +165,9 @@ class PostTraining(Algorithmic):
 def _read_weights(path: Path) -> dict[str, Tensor]:
     remedy = "Give --model.base a file such as DIR/checkpoints/last.ckpt of an algorithmic run."
     if not path.is_file():
-        raise ValueError(f"There is no file {path}. {remedy}")
+        raise SetupError(f"There is no file {path}. {remedy}")
     try:
         state = torch.load(path, "cpu", weights_only=True)["state_dict"]
     except (pickle.UnpicklingError, EOFError, RuntimeError, LookupError, TypeError):
-        raise ValueError(f"{path} is not a checkpoint of plain weights. {remedy}") from None
+        raise SetupError(f"{path} is not a checkpoint of plain weights. {remedy}") from None
     return {k.removeprefix("net."): value for k, value in state.items() if k.startswith("net.")}

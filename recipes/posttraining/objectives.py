@@ -7,6 +7,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
+from geomcallbacks import SetupError
+
 from ..algorithmic.spelling import IGNORE
 from .answers import Batch, is_right, log_probability, repeated
 
@@ -40,7 +42,7 @@ class DPO(Objective):
 
     def __init__(self, beta: float = 0.5) -> None:
         if beta <= 0:
-            raise ValueError(f"DPO's beta must be positive, not {beta}.")
+            raise SetupError(f"DPO's beta must be positive, not {beta}.")
         self.beta = beta
 
     def loss(self, models: Models, batch: Batch) -> Tensor:
@@ -63,7 +65,7 @@ class RL(Objective):
 
     def __init__(self, rollouts: int = 8) -> None:
         if rollouts < 2:
-            raise ValueError(f"RL compares a problem's rollouts, so it needs 2, not {rollouts}.")
+            raise SetupError(f"RL compares a problem's rollouts, so it needs 2, not {rollouts}.")
         self.rollouts = rollouts
 
     def loss(self, models: Models, batch: Batch) -> Tensor:

@@ -8,7 +8,16 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
-from geomcallbacks import Every, HeldOut, LogSpaced, Measure, PhaseDetector, RankMe, TaskAccuracy
+from geomcallbacks import (
+    Every,
+    HeldOut,
+    LogSpaced,
+    Measure,
+    PhaseDetector,
+    RankMe,
+    SetupError,
+    TaskAccuracy,
+)
 
 from ..recipe import Optimization, Recipe
 
@@ -34,7 +43,7 @@ class ThreePhases(Recipe):
     ) -> None:
         super().__init__(Optimization(lr), seed=0)
         if len(counts) < 2 or min(counts) < 1 or dimensions < 2:
-            raise ValueError(
+            raise SetupError(
                 "The toy needs two classes, an example of each, and two dimensions. It has counts "
                 f"{counts} and {dimensions} dimensions."
             )

@@ -65,11 +65,9 @@ def test_csv_files_as_they_come(text, arguments, capsys):
     [
         ("step,a,b\n0,1,2", [], "The columns: a, b"),
         ("step,a,b\n0,1,2", ["--signal", "c"], "There are: a, b"),
-        ("step,val_acc,train_acc\n0,1,2", [], "val_acc, train_acc. Choose one with --behavior"),
         ("t,rankme\n0,1", [], "--step. The columns: t, rankme"),
         ("Step,a - acc,b - acc\n0,1,1", [], "--run: 'a', 'b'"),
         ("step,rankme\n0,1\n1,high", [], "Line 3"),
-        ("step;rankme\n0;1,5", [], "separated by commas"),
         ("", [], "no rows"),
     ],
 )

@@ -122,3 +122,12 @@ def test_list_and_a_mistyped_name(capsys):
     assert all(re.search(rf"{name} +[A-Z]", listed) for name in bundled_configs())
     assert main(["train", "algorithmic/quik"]) == 2
     assert "Did you mean algorithmic/quick" in capsys.readouterr().err
+
+
+def test_an_empty_trainer_section_is_fine(capsys, monkeypatch):
+    monkeypatch.setattr("geomcallbacks.cli.train.write_report", lambda history, path: path)
+    Path("own.yaml").write_text("model:\n  class_path: geomrecipes.grokking.Grokking\ntrainer:\n")
+    assert main(["train", "own.yaml", "--out", "out", "--trainer.max_steps=1"]) == 0
+    assert History.load("out").entries
+    assert main(["train", "own.yaml"]) == 2
+    assert "Set --trainer.max_steps" in capsys.readouterr().err

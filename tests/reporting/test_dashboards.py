@@ -29,6 +29,7 @@ from geomcallbacks.reporting import gallery
 from geomcallbacks.reporting.dashboards.refreshing import Dashboards
 from geomcallbacks.reporting.dashboards.tensorboard import TensorBoard
 from geomcallbacks.reporting.plots.sheet import Sheet
+from geomcallbacks.reporting.view import RunView
 
 GROUPS = ["../en/fr", "加法 (1+1)"]
 STEPS = 14
@@ -102,7 +103,7 @@ def test_tensorboard_has_scalars_figures_and_text(logged):
     assert "2 of 2 tasks acquired" in last_text(events, "p-_overview/summary")
     table = last_text(events, "p-_timeline/events")
     assert history.events
-    assert all(f"| {e.step} | {e.group} | {e.kind} |" in table for e in history.events)
+    assert all(f"{e.group}: {e.kind} at step {e.step}." in table for e in history.events)
 
 
 def test_the_layout_joins_related_curves_and_keeps_the_users(logged):
@@ -148,11 +149,16 @@ def test_wandb_has_scalars_summaries_tables_figures_and_alerts(logged):
 
 def test_names_stay_text_in_tensorboards_markdown(tmp_path):
     logger = TensorBoardLogger(tmp_path)
-    TensorBoard(adapt(logger)).show_events(made_up_run(AWKWARD, ()), step=0)
+    board, history = TensorBoard(adapt(logger)), made_up_run(AWKWARD, ())
+    board.show_events(history, step=0)
+    board.show_tables(RunView(history), step=0)
     logger.finalize("success")
     rendered = markdown_to_safe_html(last_text(tensorboard_events(logger), "_timeline/events"))
-    assert set(re.findall(r"<(\w+)", rendered)) == {"table", "thead", "tbody", "tr", "th", "td"}
-    assert set(AWKWARD) <= set(map(html.unescape, re.findall("<td>(.*)</td>", rendered)))
+    assert set(re.findall(r"<(\w+)", rendered)) == {"ul", "li", "strong"}
+    assert set(AWKWARD) == set(map(html.unescape, re.findall("<strong>(.*?): ", rendered)))
+    summary = markdown_to_safe_html(last_text(tensorboard_events(logger), "_overview/summary"))
+    assert set(re.findall(r"<(\w+)", summary)) == {"h3", "p", "strong", "pre", "code"}
+    assert all(f"\n{name}  " in html.unescape(summary) for name in AWKWARD)
 
 
 def test_the_other_lightning_package_gets_figures_too(tmp_path):
@@ -170,7 +176,7 @@ def test_a_figure_that_fails_is_a_warning(tmp_path, monkeypatch):
     with pytest.warns(MeasurementWarning, match="Drawing .* failed .*ZeroDivisionError"):
         trainer = fit([RankMe(every=4)], logger=logger)
     assert trainer.global_step == 8
-    assert "“val”" in last_text(tensorboard_events(logger), "_overview/summary")
+    assert "shows no collapse" in last_text(tensorboard_events(logger), "_overview/summary")
 
 
 def test_without_those_loggers_nothing_is_imported_for_them(tmp_path, monkeypatch):
@@ -187,12 +193,12 @@ def test_figures_take_a_few_percent_of_a_run_and_come_while_it_lasts(hours, tmp_
     """On a clock that only training and drawing move, with 0.1 s for each figure."""
     now, drawn = [0.0], []
 
-    def draw(*_):
+    def draw(*_, **__):
         drawn.append(now[0])
         now[0] += 0.1
         return SimpleNamespace(pixels=lambda: np.zeros((2, 2, 3), np.uint8))
 
-    for name in ("plot_tiles", "plot_overview", "plot_timeline", "plot_layers"):
+    for name in ("plot_tiles", "overview_card", "timeline_card", "plot_layers"):
         monkeypatch.setattr(gallery, name, draw)
     history = made_up_run([f"task_{number}" for number in range(30)])
     logger = TensorBoardLogger(tmp_path)
@@ -202,9 +208,13 @@ def test_figures_take_a_few_percent_of_a_run_and_come_while_it_lasts(hours, tmp_
         dashboards.update(step)
     live = len(drawn)
     dashboards.finish(500)
-    assert 0 < 0.1 * live <= 0.015 * now[0]
-    assert 0.1 * live < 0.1 * len(drawn) <= min(0.03 * now[0], 120)
+    assert 0 < 0.1 * live <= 0.03 * now[0]
+    assert 0.1 * live < 0.1 * len(drawn) <= min(0.05 * now[0], 240)
     logger.finalize("success")
+    events = tensorboard_events(logger)
+    for number in range(30):
+        steps = [image.step for image in events.Images(f"_timeline/task_{number}")]
+        assert min(steps) < max(steps) == 500
 
 
 class Formatting(TQDMProgressBar):

@@ -12,7 +12,7 @@ from reporting.made_up_runs import AWKWARD, LEARNED, RANK, STEPS, made_up_run, s
 
 from geomcallbacks.cli import main
 from geomcallbacks.history import Curve, History, Info, Measurement
-from geomcallbacks.reporting import run_page, write_report
+from geomcallbacks.reporting import group_sections, write_report
 
 pytestmark = pytest.mark.filterwarnings("error:Can't draw", "error::RuntimeWarning")
 
@@ -52,9 +52,12 @@ def report(runs, **options):
 
 def test_it_begins_with_what_happened_and_lists_the_doubts():
     history = made_up_run(layers=())
-    for step, fit in ((1500, 0.81), (2000, 0.85)):
+    for step, fit in ((1500, 0.85), (2000, 0.61)):
         values = {"alpha_req/add": 1.0, "alpha_req/mul": None}
-        notes = {"alpha_req/add": f"poor fit (R² = {fit})", "alpha_req/mul": "out of memory"}
+        notes = {
+            "alpha_req/add": f"poor power-law fit (R² = {fit})",
+            "alpha_req/mul": "out of memory",
+        }
         history.add(Measurement(step, values, notes))
     history.add(Measurement(0, {"forecast_low/add": None}, {"forecast_low/add": "abstains"}))
     page = report(history)
@@ -62,14 +65,15 @@ def test_it_begins_with_what_happened_and_lists_the_doubts():
         "1 of 2 tasks acquired by step 2,000",
         "The records end at step 2,000 of 4,000",
         "collapsed in 2 of 2 groups (step 20) and recovered in 2 (step 400)",
-        "add at step 1,000. The recovery came 600 steps before that.",
+        "add at step 1,000. The recovery came 600 steps before the acquisition.",
         "mul is 72% likely to be acquired by step 4,000, near step 3,000 (2,400 to 3,800).",
         "Of 48 numbers, 2 are in doubt and 2 are missing.",
     ):
         assert sentence in page.text
+    remedy = "Read the eigenspectrum, and not α."
     when = ["alpha_req", "steps 1,500 to 2,000", "2"]
-    assert ["in doubt", "e.g. poor fit (R² = 0.81)", "add", *when] in page.rows
-    assert ["missing", "out of memory", "mul", *when] in page.rows
+    assert ["in doubt", "poor power-law fit (R² = 0.61…0.85)", remedy, "add", *when] in page.rows
+    assert ["missing", "out of memory", "Lower HeldOut's batch_size.", "mul", *when] in page.rows
     assert "abstains" not in page.text
     assert ["add", "acquired", "3", "100", "20", "400", "1,000", "600", "–", "–"] in page.rows
 
@@ -118,7 +122,7 @@ def test_chromium_shows_it_with_no_network(awkward_report, tmp_path):
 def test_a_run_without_a_detector_is_replayed():
     rows = zip(STEPS, RANK, LEARNED, strict=True)
     history = History(Measurement(s, {"rankme/a": r, "heldout_accuracy/a": x}) for s, r, x in rows)
-    assert "Task “a” was acquired at step 1,000" in report(history).text
+    assert "reached the target of 0.5 at step 1,000" in report(history).text
 
 
 def test_one_finished_model_gets_its_values_and_layer_profiles():
@@ -163,9 +167,9 @@ def test_a_figure_that_fails_leaves_its_reason_and_the_rest():
 
 
 def test_the_figures_are_bounded_and_the_rest_can_be_chosen(monkeypatch):
-    monkeypatch.setattr(run_page, "_MOST_TIMELINES", 1)
+    monkeypatch.setattr(group_sections, "_MOST_TIMELINES", 1)
     history = made_up_run(["a", "b", "c"], ())
-    assert "Not drawn: b, c." in report(history).text
+    assert report(history).text.count("Not drawn: Timeline.") == 2
     chosen = report(history, groups=["c"])
     assert [name for name in chosen.images if name.startswith("Timeline")] == ["Timeline: c"]
     with pytest.raises(ValueError, match=r"no group 'd'\. It has a, b and c"):
@@ -221,8 +225,9 @@ def test_finished_models_are_compared_by_depth():
     [
         (["nowhere"], "There is no file or folder nowhere"),
         (["empty"], "There is no geometry.jsonl under empty"),
-        (["notes.txt"], "doesn't begin with the header"),
+        (["notes.txt"], "has no rows below its header"),
         (["run", "--out", "run/geometry.jsonl"], "is the name of a history"),
+        (["run", "--out", "notes.txt"], "notes.txt exists, and is no report"),
         (["run", "--out", "notes.txt/report.html"], "Choose a place with --out"),
     ],
 )
@@ -230,5 +235,7 @@ def test_the_command_explains_bad_input(arguments, message, tmp_path, capsys):
     (tmp_path / "empty").mkdir()
     (tmp_path / "notes.txt").write_text("step,rankme\n")
     saved(History(), tmp_path / "run")
+    assert main(["report", "run"]) == main(["report", "run"]) == 0
     assert main(["report", *arguments]) == 2
+    assert (tmp_path / "notes.txt").read_text() == "step,rankme\n"
     assert message in capsys.readouterr().err

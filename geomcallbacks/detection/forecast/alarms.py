@@ -4,7 +4,8 @@ from .model import Calibration
 
 ALARM_KINDS = ("precursor", "stalled", "stall_withdrawn")
 
-_TURNED = 0.25
+TURNED = 0.25
+"""The probability at which a stall is withdrawn."""
 # Larger models grok far later than the corpus's small ones, so the probability is too low for them.
 _WAIT_FOR_GROKKING = 0.75  # of the horizon
 
@@ -29,7 +30,7 @@ class Alarms:
         previous, self._previous = self._previous, probability
         if probability is None:
             return []
-        kinds = ["stall_withdrawn"] if self.is_stalled and probability >= _TURNED else []
+        kinds = ["stall_withdrawn"] if self.is_stalled and probability >= TURNED else []
         if not is_met and not self._announced and probability >= self._levels.precursor:
             kinds.append("precursor")
         # Stopping a run that would have succeeded is the costlier mistake, so it takes two

@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
+from geomcallbacks.errors import SetupError
+
 from ..gaussian_process import Floats
 from ..settings import BEHAVIOR
 from . import network
@@ -70,16 +72,16 @@ class Forecaster:
         """Read a file that ``geomcallbacks backtest --fit`` wrote."""
         remedy = "Write one with `geomcallbacks backtest DIR --fit FILE`."
         if not Path(path).is_file() or Path(path).stat().st_size > _LARGEST_FILE:
-            raise ValueError(f"There is no forecaster of at most 20 MB at {path}. {remedy}")
+            raise SetupError(f"There is no forecaster of at most 20 MB at {path}. {remedy}")
         try:
             return cls._from_data(json.loads(Path(path).read_bytes()))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is no forecaster ({error!r}). {remedy}") from error
+            raise SetupError(f"{path} is no forecaster ({error!r}). {remedy}") from error
 
     @classmethod
     def _from_data(cls, data: Mapping[str, Any]) -> "Forecaster":
         if (data["format"], data["version"]) != (FORMAT, VERSION):
-            raise ValueError(f"this release reads version {VERSION} of {FORMAT}")
+            raise SetupError(f"this release reads version {VERSION} of {FORMAT}")
         spreads = {
             source: Spread(**{name: np.array(row, float) for name, row in spread.items()})
             for source, spread in data["spreads"].items()
@@ -90,9 +92,9 @@ class Forecaster:
         needed = {n: (members, i + 1, o) for n, (i, o) in network.shapes(inputs, width).items()}
         fits = {name: each.shape for name, each in weights.items()} == needed
         if not fits or not all(np.isfinite(each).all() for each in weights.values()):
-            raise ValueError("its weights are damaged")
+            raise SetupError("its weights are damaged")
         if unknown := spreads.keys() - {BEHAVIOR, *SOURCES}:
-            raise ValueError(f"it reads signals that this release lacks: {sorted(unknown)}")
+            raise SetupError(f"it reads signals that this release lacks: {sorted(unknown)}")
         return cls(spreads, weights, Calibration(**data["calibration"]), data["about"])
 
     def as_text(self) -> str:

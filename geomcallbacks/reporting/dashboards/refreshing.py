@@ -14,8 +14,9 @@ from .board import Board, Drawing
 _SHORTEST_INTERVAL = 60.0  # seconds
 _GROWTH = 1.25  # of the run's age from one full refresh to the next, so that they stay few
 # A figure takes about 0.1 s, so each of these comes to about 1% of the run's time.
-_AGE_PER_LIVE_FIGURE, _AGE_PER_LAST_FIGURE = 60.0, 10.0  # seconds
-_SUMMARIES, _ONE_OF_EACH_KIND, _MOST_LIVE, _MOST_LAST = 2, 9, 48, 192  # figures
+_AGE_PER_LIVE_FIGURE, _AGE_PER_LAST_FIGURE, _WAIT_PER_TIMELINE = 60.0, 10.0, 10.0  # seconds
+_ONE_OF_EACH_KIND, _MOST_LIVE, _MOST_LAST = 6, 48, 192  # further figures
+_SUMMARIES, _TIMELINE = ("now", "overview"), "timeline"
 _ADVICE = "Training goes on, and `geomcallbacks report` can draw the figures from the history."
 
 
@@ -31,7 +32,7 @@ class Dashboards:
     ) -> None:
         self._boards, self._history, self._console = boards, history, console
         self._clock, self._began = clock, clock()
-        self._refreshed_at = self._fully_refreshed_at = 0.0
+        self._refreshed_at = self._fully_refreshed_at = self._next_timelines = 0.0
         self._events_shown = self._events_drawn = 0
         view = RunView(history)
         self._tell_boards(lambda board: board.lay_out(view))
@@ -46,24 +47,31 @@ class Dashboards:
         if has_news and age >= self._refreshed_at + _SHORTEST_INTERVAL:
             self._refreshed_at, self._events_drawn = age, self._events_shown
             self._fully_refreshed_at = age if is_full else self._fully_refreshed_at
-            self._refresh(step, _SUMMARIES + is_full * min(age / _AGE_PER_LIVE_FIGURE, _MOST_LIVE))
+            further = is_full * min(age / _AGE_PER_LIVE_FIGURE - 1, _MOST_LIVE)
+            self._refresh(step, age >= self._next_timelines, further)
 
     def finish(self, step: int, briefly: bool = False) -> None:
         """``briefly`` draws only the summaries, as suits a ``Budget`` that is spent by now."""
         earned = min((self._clock() - self._began) / _AGE_PER_LAST_FIGURE, _MOST_LAST)
-        self._refresh(step, _SUMMARIES if briefly else _ONE_OF_EACH_KIND + earned)
+        self._refresh(step, not briefly, 0 if briefly else _ONE_OF_EACH_KIND + earned)
 
-    def _refresh(self, step: int, figures: float) -> None:
+    def _refresh(self, step: int, with_timelines: bool, further: float) -> None:
+        """The summaries, perhaps every group's timeline, and so many further figures."""
         view, drawings = RunView(self._history), []
         self._tell_boards(lambda board: board.show_tables(view, step))
         kinds = dashboard_sections(view)
+        whole = [*_SUMMARIES, *[_TIMELINE] * with_timelines]
+        chosen = [(kind, name) for kind in kinds if kind.name in whole for name in kind.figures]
+        if with_timelines:
+            self._next_timelines = self._refreshed_at + _WAIT_PER_TIMELINE * len(view.summaries)
         first_then_others = [
-            (section, name)
+            (kind, name)
             for part in (slice(1), slice(1, None))
-            for section in kinds
-            for name in list(section.figures)[part]
+            for kind in kinds
+            if kind.name not in (*_SUMMARIES, _TIMELINE)
+            for name in list(kind.figures)[part]
         ]
-        for section, name in first_then_others[: int(figures)]:
+        for section, name in chosen + first_then_others[: int(further)]:
             give_way()
             with self._console.guarded(f"Drawing {section.title}", advice=_ADVICE):
                 drawings.append(Drawing(section.name, name, section.figures[name]().pixels()))

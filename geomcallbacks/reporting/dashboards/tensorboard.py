@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+from geomcallbacks.console import spelled_out
 from geomcallbacks.history import History
 
 from .. import story, tables
+from ..headline import headline
 from ..notes import concerns
+from ..terminal import format_table
 from ..view import RunView
 from .board import Drawing, Logger
 from .tensorboard_layout import write_layout
@@ -13,7 +16,7 @@ from .tensorboard_layout import write_layout
 # TensorBoard sorts an underscore first, and opens the first two sections.
 _OVERVIEW, _TIMELINE = "_overview", "_timeline"
 _TAGS = {"now": f"{_OVERVIEW}/now", "overview": f"{_OVERVIEW}/phases", "timeline": _TIMELINE}
-_MORE = "Figures are drawn as the run ages. For the others, run `geomcallbacks report` on the run."
+_MORE = "For all figures and numbers, run `geomcallbacks report` on the run."
 _MOST_EVENTS, _MOST_NOTES = 200, 30
 
 
@@ -26,19 +29,29 @@ class TensorBoard:
 
     def show_events(self, history: History, step: int) -> None:
         # The earlier ones too, since TensorBoard serves only ten samples of a text.
-        newest_first = history.events[-_MOST_EVENTS:][::-1]
-        self._write(f"{_TIMELINE}/events", tables.events_table(newest_first).markdown(), step)
+        items = (
+            _item(f"{event.group}: {event.kind} at step {event.step:,}", event.message)
+            for event in reversed(history.events[-_MOST_EVENTS:])
+        )
+        self._write(f"{_TIMELINE}/events", "\n".join(items), step)
 
     def show_tables(self, view: RunView, step: int) -> None:
         found = concerns(view.history)
-        parts = [f"### {tables.as_markdown(story.headline(view))}"]
+        parts = [f"### {tables.as_markdown(headline(view))}"]
         parts += (
             f"**{topic}.** {tables.as_markdown(text)}"
             for topic, text in story.sentences(view, found)
         )
+        if view.summaries:
+            parts.append(_as_code(tables.overview_table(view, list(view.summaries))))
+        notes = tables.notes_table(view, found[:_MOST_NOTES]).texts()
+        parts.append(
+            "\n".join(
+                _item(f"{metrics} of {groups}, {when}", f"{state.capitalize()}: {why}. {remedy}")
+                for state, why, remedy, groups, metrics, when, _ in notes
+            )
+        )
         parts.append(_MORE)
-        shown = (tables.status_table(view), tables.notes_table(view, found[:_MOST_NOTES]))
-        parts += (table.markdown() for table in shown if table.rows)
         self._write(f"{_OVERVIEW}/summary", "\n\n".join(parts), step)
 
     def show_figures(self, drawings: Sequence[Drawing], step: int) -> None:
@@ -52,3 +65,13 @@ class TensorBoard:
 
     def _write(self, tag: str, markdown: str, step: int) -> None:
         self._writer.add_text(self.logger.prefix + tag, markdown, step)
+
+
+def _item(subject: str, text: str) -> str:
+    return f"- **{tables.as_markdown(subject)}.** {tables.as_markdown(text)}"
+
+
+def _as_code(table: tables.Table) -> str:
+    """TensorBoard breaks the words and numbers of a real table wherever it runs out of room."""
+    rows = [list(map(spelled_out, row)) for row in (table.header, *table.texts())]
+    return "\n".join(f"    {line}" for line in format_table(rows, left=2).split("\n"))

@@ -14,7 +14,8 @@ from geomcallbacks.detection.phases import events_by_group, phase_changes
 from geomcallbacks.history import History
 from geomcallbacks.history.metrics import FORECAST_PREFIX
 
-from .. import story, tables
+from .. import tables
+from ..headline import headline
 from ..notes import concerns
 from ..view import RunView
 from .board import Drawing, Logger
@@ -46,7 +47,7 @@ class WeightsAndBiases:
         self._summarize({f"phase/{g}": phase_changes(e)[-1][1] for g, e in by_group.items()})
 
     def show_tables(self, view: RunView, step: int) -> None:
-        facts: dict[str, str | float | None] = {"headline": story.headline(view)}
+        facts: dict[str, str | float | None] = {"headline": headline(view)}
         for group, each in view.summaries.items():
             facts |= {f"phase/{group}": each.phase, f"floor/{group}": each.floor}
             facts |= {f"acquired_step/{group}": each.acquired}

@@ -9,7 +9,7 @@ from ..series import Series
 from ..view import RunView, choose
 from .grids import profile
 from .metrics import lines
-from .parts import Legend, draw_series, line_key, line_style, set_ticks, value_axis
+from .parts import Legend, draw_series, line_style, marked_key, set_ticks, value_axis
 from .sheet import HEIGHT, WIDTH, Sheet
 
 
@@ -64,7 +64,7 @@ def runs_legend(names: list[str]) -> Sheet:
 
 
 def _legend(names: list[str], width: float) -> Legend:
-    return Legend([line_key(name, *line_style(i)) for i, name in enumerate(names)], width)
+    return Legend([marked_key(name, i) for i, name in enumerate(names)], width)
 
 
 def _by_depth(views: Mapping[str, RunView], metric: str, group: str, legend: bool) -> Sheet:
@@ -78,7 +78,9 @@ def _by_depth(views: Mapping[str, RunView], metric: str, group: str, legend: boo
         values = np.array([series.values[-1] for series in layers], float)
         doubted = np.array([series.doubted[-1] for series in layers], bool)
         color, dashes = line_style(index)
-        draw_series(axes, Series(depths, values, doubted), color, ls=dashes, marker="o", ms=2.5)
+        # Smaller than those beneath, which then show around them.
+        marks = {"marker": marked_key("", index).get_marker(), "ms": 8 - 5 * index / len(views)}
+        draw_series(axes, Series(depths, values, doubted), color, ls=dashes, **marks)
     axes.set_xlim(0, 1.03)
     set_ticks(axes.xaxis)
     axes.set_xlabel("relative depth")

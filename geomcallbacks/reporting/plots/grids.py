@@ -26,10 +26,11 @@ def heatmap(
     *,
     limits: tuple[float, float] | None = None,
     signed: bool = False,
+    grows: bool = True,
 ) -> Sheet:
     """Each cell has the value of the nearest measurement. Gaps are grey."""
     steps = np.unique(np.concatenate([series.steps for series in rows.values()]))
-    sheet, axes, labels = _frame(list(rows), right=0.82)
+    sheet, axes, labels = _frame(list(rows), right=0.82, grows=grows)
     step_axis(axes, steps.tolist())
     scale = axes.xaxis.get_transform()
     positions = scale.transform(steps)
@@ -59,9 +60,9 @@ def profile(rows: Mapping[str, Series], label: str, *, joined: bool) -> Sheet:
     return sheet
 
 
-def _frame(names: list[str], right: float) -> tuple[Sheet, Axes, RowLabels]:
+def _frame(names: list[str], right: float, grows: bool = True) -> tuple[Sheet, Axes, RowLabels]:
     labels = RowLabels(names, _NAME_CELLS)
-    height = min(max(len(names) * _ROW, HEIGHT - _TOP - _BOTTOM), _TALLEST)
+    height = min(max(len(names) * _ROW * grows, HEIGHT - _TOP - _BOTTOM), _TALLEST)
     sheet = Sheet(WIDTH, _TOP + height + _BOTTOM)
     return sheet, sheet.panel(labels.width, _TOP, WIDTH - labels.width - right, height), labels
 

@@ -1,5 +1,6 @@
 """One metric in every layer."""
 
+from geomcallbacks.errors import SetupError
 from geomcallbacks.history.metrics import bare
 
 from ..tables import DOUBT
@@ -8,13 +9,16 @@ from .grids import heatmap, profile
 from .sheet import Sheet
 
 
-def plot_layers(run: Run, group: str | None = None, metric: str = "rankme_layers") -> Sheet:
+def plot_layers(
+    run: Run, group: str | None = None, metric: str = "rankme_layers", *, grows: bool = True
+) -> Sheet:
     """A heatmap of layer × step, or a profile by layer if there is one step.
 
     Args:
         run: A ``History``, or the folder of a run.
         group: Defaults to the first.
         metric: Such as ``"rankme_layers"``, ``"probe_layers"`` or ``"pga_layers"``.
+        grows: Whether many layers make the figure taller. If not, fewer of them are named.
     """
     view = view_of(run)
     remedy = "Add LayerwiseCollapse, LinearProbe or SubspacePGA."
@@ -26,12 +30,12 @@ def plot_layers(run: Run, group: str | None = None, metric: str = "rankme_layers
         view.catalog.title(metric),
     )
     if not rows:
-        raise ValueError(f"{metric} has no values for {group!r}.")
+        raise SetupError(f"{metric} has no values for {group!r}.")
     if any(len(series) > 1 for series in rows.values()):
         name = bare(metric)
         is_share = name == "probe_layers" and not any((s.values < 0).any() for s in rows.values())
         limits = (0.0, 1.0) if is_share else None
-        sheet = heatmap(rows, title, limits=limits, signed=name == "pga_layers")
+        sheet = heatmap(rows, title, limits=limits, signed=name == "pga_layers", grows=grows)
     else:
         sheet = profile(rows, title, joined=True)
     doubt = f" {DOUBT}" if any(series.doubted.any() for series in rows.values()) else ""

@@ -19,18 +19,21 @@ from .style import BLUE, FONT_SIZE, MUTED
 _MOST_NAMED_STAGES = 8
 
 
-def plot_llc(run: Run, group: str | None = None, metric: str = "llc") -> Sheet:
+def plot_llc(
+    run: Run, group: str | None = None, metric: str = "llc", *, chains: bool = True
+) -> Sheet:
     """The LLC within two standard errors, its stages, and the latest traces of its chains.
 
     Args:
         run: A ``History``, or the folder of a run.
         group: Defaults to the first.
         metric: Needed only for a callback with a ``name``, as in ``"name/llc"``.
+        chains: Whether to add the panel of traces.
     """
     view = view_of(run)
     keys = view.catalog.scalars.get(metric, {})
     group, key = choose(keys, group, f"{metric} for a group", "Add LLC.")
-    traces = view.history.curves(f"{sibling(metric, 'llc_traces')}/{group}")
+    traces = view.history.curves(f"{sibling(metric, 'llc_traces')}/{group}") if chains else []
     sheet = Sheet(WIDTH, HEIGHT + (1.75 if traces else 0))
     sheet.entitle(group, "LLC ± 2 standard errors")
     axes = sheet.panel(0.72, 0.36, WIDTH - 0.92, HEIGHT - 0.84)

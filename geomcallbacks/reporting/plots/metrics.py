@@ -4,13 +4,25 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from geomcallbacks.errors import SetupError
+
 from ..series import Series
 from ..tables import DOUBT
 from ..view import Run, RunView, choose, view_of
 from ..wording import step
 from . import lettering
 from .grids import heatmap, profile
-from .parts import Legend, draw_series, line_key, line_style, set_ticks, step_axis, value_axis
+from .parts import (
+    Legend,
+    draw_series,
+    line_key,
+    line_marks,
+    line_style,
+    marked_key,
+    set_ticks,
+    step_axis,
+    value_axis,
+)
 from .sheet import HEIGHT, WIDTH, Sheet
 from .style import LINES
 
@@ -31,7 +43,7 @@ def plot_metric(run: Run, metric: str) -> Sheet:
     rows = {name: series for name, series in found.items() if len(series)}
     title, is_forecast = view.catalog.title(metric), metric == "forecast_probability"
     if not rows:
-        raise ValueError(f"{metric} has no values.")
+        raise SetupError(f"{metric} has no values.")
     if all(len(series) == 1 for series in rows.values()):
         sheet = profile(rows, lettering.fitted(title, 40), joined=False)
     elif len(rows) <= len(LINES):
@@ -47,13 +59,14 @@ def plot_metric(run: Run, metric: str) -> Sheet:
 
 def lines(rows: Mapping[str, Series], label: str, *, named: bool | None = None) -> Sheet:
     """``named`` says whether there is a legend. By default there is for more than one line."""
-    entries = [line_key(name, *line_style(index)) for index, name in enumerate(rows)]
+    entries = [marked_key(name, index) for index, name in enumerate(rows)]
     key = Legend(entries if (len(rows) > 1 if named is None else named) else (), WIDTH)
     sheet = Sheet(WIDTH, HEIGHT + key.height)
     axes = sheet.panel(0.68, 0.36, WIDTH - 0.88, HEIGHT - 0.84)
     for index, series in enumerate(rows.values()):
         color, dashes = line_style(index)
-        draw_series(axes, series, color, linestyle=dashes)
+        marks = line_marks(index, len(rows)) if len(rows) > 1 else {}
+        draw_series(axes, series, color, linestyle=dashes, **marks)
     steps = np.unique(np.concatenate([series.steps for series in rows.values()]))
     step_axis(axes, steps.tolist() or [0])
     values = np.concatenate([series.values for series in rows.values()])

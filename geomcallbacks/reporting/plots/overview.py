@@ -13,10 +13,10 @@ from ..tables import DOUBT
 from ..view import Run, RunView, view_of
 from . import lettering, marks
 from .parts import Legend, RowLabels, step_axis
-from .sheet import WIDTH, Sheet
+from .sheet import CARD_HEIGHT, WIDTH, Sheet
 from .style import FONT_SIZE, PHASES
 
-MOST_ROWS = 150
+MOST_ROWS, ROWS_ON_A_CARD = 150, 12
 
 _ROW, _BAR = 0.2, 0.36  # inches; half a bar's height, in rows
 _BOTTOM = 0.5
@@ -61,10 +61,26 @@ def plot_overview(run: Run, groups: Sequence[str] | None = None) -> Sheet:
     return sheet
 
 
+def overview_card(view: RunView, groups: Sequence[str]) -> Sheet:
+    """The bars alone, of at most ``ROWS_ON_A_CARD`` groups, for a dashboard."""
+    labels, forecasts = RowLabels(groups, 12), list(map(view.open_forecast, groups))
+    key, sheet = (
+        Legend(marks.legend_entries(view, groups, _KINDS), WIDTH),
+        Sheet(WIDTH, CARD_HEIGHT),
+    )
+    height = min(CARD_HEIGHT - key.height - _BOTTOM + 0.05, 3 * _ROW * len(groups))
+    axes = sheet.panel(labels.width, key.height, WIDTH - labels.width - 0.15, height)
+    step_axis(axes, view.steps, marks.farthest(forecasts))
+    _draw_rows(axes, view, groups)
+    labels.draw(sheet, axes)
+    key.draw(sheet, on_top=True)
+    return sheet
+
+
 def _columns(view: RunView, groups: Sequence[str]) -> dict[str, list[str]]:
     summaries = [view.summaries[group] for group in groups]
     forecasts = [view.open_forecast(group) for group in groups]
-    columns = {"phase now": [wording.phase(each) for each in summaries]}
+    columns = {"phase now": list(map(view.phase, groups))}
     signal = view.title(SIGNAL, groups)
     if signal and any(each.floor is not None for each in summaries):
         columns[f"{lettering.fitted(signal, 18)} floor"] = [

@@ -20,6 +20,7 @@ from .style import DASHES, FONT_SIZE, INK, LINES, MUTED
 _NAME_CELLS = 26
 _ROW_PITCH = 0.135  # inches that a row's label needs
 _LEGEND_ROW = 0.2
+_SHAPES = "os^Dv"
 
 
 def compact(value: float, _position: object = None) -> str:
@@ -81,6 +82,9 @@ def draw_series(axes: Axes, series: Series, color: str, **style: Any) -> None:
     """A line that breaks at gaps. Values in doubt get hollow dots."""
     series = series.thinned()
     style = {"color": color, "lw": 1.6, "marker": "", **style}
+    if places := style.pop("places", None):
+        _mark_along(axes, series, places, style)
+        style["marker"] = ""
     axes.plot(series.steps, series.values, **style)
     known = np.pad(np.isfinite(series.values), 1)
     alone = known[1:-1] & ~known[:-2] & ~known[2:]
@@ -92,9 +96,29 @@ def draw_series(axes: Axes, series: Series, color: str, **style: Any) -> None:
             )
 
 
+def _mark_along(axes: Axes, series: Series, places: Sequence[float], style: dict[str, Any]) -> None:
+    """At these shares of a line's length, on a logarithmic axis."""
+    if len(series) > 1:
+        along = np.log1p(series.steps.clip(0))
+        chosen = along[0] + (along[-1] - along[0]) * np.array(places)
+        style = style | {"linestyle": "", "zorder": 3}
+        axes.plot(np.expm1(chosen), np.interp(chosen, along, series.values), **style)
+
+
 def line_style(index: int) -> tuple[str, str]:
     """A colour and a dash pattern."""
     return LINES[index % len(LINES)], DASHES[index // len(LINES) % len(DASHES)]
+
+
+def line_marks(index: int, count: int) -> dict[str, Any]:
+    """Each line has its marks at other places, so that one that lies under another still shows."""
+    spacing = max(0.2, 0.03 * count)  # of the line's length
+    places = np.arange(spacing * (index + 0.5) / count, 1, spacing).tolist()
+    return {"marker": _SHAPES[index % len(_SHAPES)], "ms": 5, "mew": 0, "places": places}
+
+
+def marked_key(label: str, index: int) -> Line2D:
+    return line_key(label, *line_style(index), marker=_SHAPES[index % len(_SHAPES)], ms=5, mew=0)
 
 
 def line_key(label: str, color: str, dashes: str = "-", **style: Any) -> Line2D:

@@ -21,6 +21,8 @@ from . import lettering
 from .style import FONT_SIZE, INK, MUTED, RULE
 
 WIDTH, HEIGHT = 4.2, 2.8  # inches, of a figure with one panel
+CARD_HEIGHT = 2.6
+"""With ``WIDTH``, the shape of an image card in TensorBoard: 361 by 215 pixels."""
 
 _DPI = 110  # TensorBoard drops pixels to shrink an image, so more would look worse
 _LABEL_DROP = 0.23  # inches

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
+from geomcallbacks.detection import GroupSummary
+from geomcallbacks.detection.forecast import forecast_key
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 
 from .. import wording
@@ -15,8 +18,8 @@ from ..tables import DOUBT
 from ..view import Run, RunView, view_of
 from . import marks
 from .parts import Legend, doubt_key, draw_series, line_key, set_ticks, step_axis, twin, value_axis
-from .sheet import HEIGHT, WIDTH, Sheet
-from .style import BLUE, EVENTS, INK, MUTED, PHASES
+from .sheet import CARD_HEIGHT, HEIGHT, WIDTH, Sheet
+from .style import BLUE, EVENTS, FONT_SIZE, FORECAST, INK, MUTED, PHASES
 
 _TURNS = ("collapse", "relapse", "recovery", "compression", "degenerate")
 _COLUMNS = 3
@@ -45,6 +48,18 @@ def plot_timeline(
     return sheet
 
 
+def timeline_card(view: RunView, group: str) -> Sheet:
+    """For a dashboard. Its overview has the key to the phases."""
+    entries = [line_key("target", MUTED, ":", lw=1)] * bool(view.key(group, BEHAVIOR))
+    entries += [line_key("probability", FORECAST, "--", lw=1)] * bool(len(_odds(view, group)))
+    if marks.farthest([view.shown_forecast(group)]):
+        entries.append(line_key("expected step", FORECAST, marker="o", ms=4, lw=2))
+    key, sheet = Legend(entries, WIDTH), Sheet(WIDTH, CARD_HEIGHT)
+    _draw_panel(sheet, view, group, 0, -0.08, CARD_HEIGHT + 0.1 - key.height * 0.8)
+    key.draw(sheet)
+    return sheet
+
+
 def timeline_legend(view: RunView) -> Sheet:
     """One legend for timelines that are drawn without."""
     key = Legend(_legend_entries(view, list(view.summaries)), _COLUMNS * WIDTH)
@@ -59,15 +74,19 @@ def _legend_entries(view: RunView, groups: Sequence[str]) -> list[Artist]:
         entries.append(line_key(signal, BLUE))
     if behavior := view.title(BEHAVIOR, groups):
         entries += [line_key(behavior, INK), line_key("target", MUTED, ":", lw=1)]
+    if any(len(_odds(view, group)) for group in groups):
+        entries.append(line_key("probability", FORECAST, "--", lw=1))
     entries += marks.legend_entries(view, groups, EVENTS)
     entries += marks.forecast_entries(map(view.shown_forecast, groups))
     return [*entries, doubt_key()] if any(map(view.is_doubted, groups)) else entries
 
 
-def _draw_panel(sheet: Sheet, view: RunView, group: str, left: float, top: float) -> None:
+def _draw_panel(
+    sheet: Sheet, view: RunView, group: str, left: float, top: float, height: float = HEIGHT
+) -> None:
     doubt = f" {DOUBT}" if view.is_doubted(group) else ""
     sheet.entitle(group + doubt, _status(view, group), left, top)
-    axes = sheet.panel(left + 0.58, top + 0.36, WIDTH - 1.2, HEIGHT - 0.84)
+    axes = sheet.panel(left + 0.58, top + 0.36, WIDTH - 1.2, height - 0.84)
     step_axis(axes, view.steps, marks.farthest([view.shown_forecast(group)]))
     _shade_phases(axes, view, group)
     signal, behavior = view.title(SIGNAL, [group]), view.title(BEHAVIOR, [group])
@@ -76,6 +95,7 @@ def _draw_panel(sheet: Sheet, view: RunView, group: str, left: float, top: float
         draw_series(axes, series, BLUE)
         _mark_on(axes, series, view, group, _TURNS)
         axes.set_ylim(_limits(series, least=0))
+        _mark_floor(axes, view.summaries[group])
         value_axis(axes, signal, BLUE)
     if behavior:
         _draw_behavior(twin(axes) if signal else axes, view, group, behavior)
@@ -85,10 +105,25 @@ def _status(view: RunView, group: str) -> str:
     summary, forecast = view.summaries[group], view.open_forecast(group)
     if summary.acquired is not None:
         return f"acquired at step {wording.step(summary.acquired)}"
+    standing = view.standing(group)
     if forecast and forecast.probability is not None:
-        return f"{wording.percent(forecast.probability)} likely to be acquired"
-    waiting = view.key(group, BEHAVIOR) and not summary.stalled
-    return f"{summary.phase}, not acquired" if waiting else wording.phase(summary)
+        odds = wording.percent(forecast.probability)
+        return f"{standing}, {odds}" if standing else f"{odds} likely to be acquired"
+    waiting = view.key(group, BEHAVIOR) and "not acquired"
+    return standing or ", ".join(filter(None, (summary.phase, waiting)))
+
+
+def _mark_floor(axes: Axes, summary: GroupSummary) -> None:
+    if summary.floor is not None and summary.floor_step is not None:
+        place = summary.floor_step, summary.floor
+        axes.plot(*place, "o", ms=5, mfc=BLUE, mec="white", mew=0.8, zorder=6, clip_on=False)
+        text = f"floor {wording.number(summary.floor)}"
+        style: dict[str, Any] = {"color": BLUE, "size": FONT_SIZE - 1, "ha": "center", "zorder": 7}
+        low, high = axes.get_ylim()
+        has_room_below = summary.floor - low > 0.15 * (high - low)
+        axes.annotate(
+            text, place, (0, -12 if has_room_below else 8), "data", "offset points", **style
+        )
 
 
 def _shade_phases(axes: Axes, view: RunView, group: str) -> None:
@@ -111,7 +146,12 @@ def _draw_behavior(axes: Axes, view: RunView, group: str, title: str) -> None:
     axes.set_ylim((-0.04, 1.12) if is_share else _limits(series, least=level))
     value_axis(axes, title, INK)
     if is_share:
+        draw_series(axes, _odds(view, group), FORECAST, lw=1, linestyle="--")
         set_ticks(axes.yaxis, [0, 0.5, 1])
+
+
+def _odds(view: RunView, group: str) -> Series:
+    return view.series(forecast_key("probability", group))
 
 
 def _mark_on(axes: Axes, series: Series, view: RunView, group: str, kinds: Sequence[str]) -> None:
