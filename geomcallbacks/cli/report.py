@@ -12,7 +12,7 @@ from geomcallbacks.detection.recorder import judged
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History, Info, topics
 from geomcallbacks.history.files import FILE_NAME, filesystem, locate
-from geomcallbacks.logs import Reading, find_logs, read_runs
+from geomcallbacks.logs import find_logs, is_history, read_runs
 from geomcallbacks.reporting import write_report
 from geomcallbacks.reporting.page import destination, is_report
 
@@ -45,11 +45,10 @@ def run(options: argparse.Namespace) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
         paths = list(dict.fromkeys(path for given in options.runs for path in _logs(given)))
-        readings = [each for path in paths for each in read_runs(path, choices_in(options))]
-        out = options.out or (_beside(readings[0].path) if len(readings) == 1 else _COMPARISON)
+        histories = [each for path in paths for each in _histories(path, options)]
+        out = options.out or (_beside(paths[0]) if len(histories) == 1 else _COMPARISON)
         try:
             _require_replaceable(out)
-            histories = [_history(reading, options) for reading in readings]
             written = write_report(histories, out, groups=options.groups)
         except OSError as error:
             reason = error.strerror or error
@@ -74,13 +73,15 @@ def _require_replaceable(out: str) -> None:
         raise SetupError(f"{inside} exists, and is no report. Choose another name with --out.")
 
 
-def _history(reading: Reading, options: argparse.Namespace) -> History:
+def _histories(path: str, options: argparse.Namespace) -> Iterator[History]:
     """One of ours stands as it is, unless the options ask for another judgement."""
-    if not reading.remarks and is_plain(options):
-        return reading.history
-    reading, plan = for_the_detector(reading, options)
-    history = judged(reading.history, plan, as_forecaster(options.forecaster))
-    if reading.remarks:
-        print(printable(f"{reading.title}: {' '.join(reading.remarks)}"))
-        history.add(Info(0, topics.READING, {"run": reading.name, "remarks": reading.remarks}))
-    return history
+    if is_history(path) and is_plain(options):
+        yield History.load(path)
+        return
+    for found in read_runs(path, choices_in(options)):
+        reading, plan = for_the_detector(found, options)
+        history = judged(reading.history, plan, as_forecaster(options.forecaster))
+        if reading.remarks:
+            print(printable(f"{reading.title}: {' '.join(reading.remarks)}"))
+            history.add(Info(0, topics.READING, {"run": reading.name, "remarks": reading.remarks}))
+        yield history

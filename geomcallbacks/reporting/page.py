@@ -15,9 +15,9 @@ from geomcallbacks.console import spelled_out
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history.files import PathLike, filesystem, full_path, replace_file
 
-from .comparison_page import comparison_contents
+from .contents.comparison_page import comparison_contents
+from .contents.run_page import run_contents
 from .plots.style import PHASES
-from .run_page import run_contents
 from .runs import Runs, views_of
 from .view import choose
 

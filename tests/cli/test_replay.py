@@ -81,3 +81,10 @@ def test_an_unfinished_run_gets_its_forecast_in_words(capsys):
     Path("a.csv").write_text("\n".join(table("step,rankme,acc", "{},{},{}").split("\n")[:26]))
     assert main(["replay", "a.csv", "--horizon", "4000"]) == 0
     assert "val: at step 1200, " in capsys.readouterr().out
+
+
+def test_a_message_says_where_it_quotes_a_smoothed_value():
+    collapse, *_ = replay(range(0, 800, 100), [20, 24, 21, 5, 3, 3, 3, 3], [0] * 8).events
+    assert "from 21 at step 200 to 5 at step 300." in collapse.message
+    collapse, *_ = replay(range(0, 800, 100), [20, 24, 12, 5, 3, 3, 3, 3], [0] * 8).events
+    assert "from 20 at step 100 (smoothed; 24 was recorded) to " in collapse.message

@@ -10,7 +10,7 @@ from PIL import Image
 from reporting.made_up_runs import ALPHA, AWKWARD, LEARNED, RANK, STEPS, made_up_run, saved
 
 from geomcallbacks import reporting
-from geomcallbacks.history import Curve, History, Measurement
+from geomcallbacks.history import Curve, Event, History, Measurement
 from geomcallbacks.history.catalog import Catalog
 from geomcallbacks.reporting.gallery import dashboard_sections
 from geomcallbacks.reporting.plots import lettering
@@ -52,8 +52,25 @@ def test_the_tiles_give_every_group_its_phase_a_cardful_at_a_time():
     groups = [f"task_{number}" for number in range(26)]
     tiles = dashboard_sections(RunView(made_up_run(groups, ())))[0].figures
     assert list(tiles) == ["1", "2"]
-    last = ["task_24", "acquired ✓", "task_25", "recovering 72%"]
-    assert texts(tiles["2"]())[:5] == ["13 of 26 tasks acquired by step 2,000", *last]
+    title, key, *rest = texts(tiles["1"]())
+    assert (title, key) == (
+        "13 of 26 tasks acquired by step 2,000",
+        "✓ acquired   % likely by step 4,000",
+    )
+    assert rest[:4] == ["task_0 ✓", "acquired", "task_1", "recovering 72%"]
+    assert "task_25" in texts(tiles["2"]())
+
+
+def test_a_stalled_tile_keeps_its_phase_and_probability():
+    history = made_up_run()
+    history.add(Event("stalled", "mul", 2000, 2000, ""))
+    found = texts(dashboard_sections(RunView(history))[0].figures[""]())
+    assert {"mul ✕", "recovering 72%"} <= set(found)
+    assert "✕ stalled" in found[1]
+
+
+def test_the_timeline_marks_the_floor():
+    assert "floor 3" in texts(reporting.plot_timeline(made_up_run(), "add"))
 
 
 def test_a_long_shot_gets_no_expected_step():

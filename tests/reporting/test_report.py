@@ -12,7 +12,8 @@ from reporting.made_up_runs import AWKWARD, LEARNED, RANK, STEPS, made_up_run, s
 
 from geomcallbacks.cli import main
 from geomcallbacks.history import Curve, History, Info, Measurement
-from geomcallbacks.reporting import group_sections, write_report
+from geomcallbacks.reporting import write_report
+from geomcallbacks.reporting.contents import group_sections
 
 pytestmark = pytest.mark.filterwarnings("error:Can't draw", "error::RuntimeWarning")
 
@@ -239,3 +240,14 @@ def test_the_command_explains_bad_input(arguments, message, tmp_path, capsys):
     assert main(["report", *arguments]) == 2
     assert (tmp_path / "notes.txt").read_text() == "step,rankme\n"
     assert message in capsys.readouterr().err
+
+
+def test_a_history_of_layers_alone_needs_no_choice_of_columns(tmp_path):
+    rows = [Measurement(s, {f"rankme_layers/val/{n}": 9.0 for n in "ab"}) for s in (0, 5)]
+    assert main(["report", str(saved(History(rows), tmp_path / "run"))]) == 0
+
+
+def test_options_judge_a_history_anew(tmp_path):
+    saved(made_up_run(["add"], ()), tmp_path / "run")
+    assert main(["report", "run", "--target", "0.2"]) == 0
+    assert "reached the target of 0.2 at step 700" in Page(tmp_path / "run/report.html").text

@@ -16,7 +16,7 @@ from .parts import Legend, RowLabels, step_axis
 from .sheet import CARD_HEIGHT, WIDTH, Sheet
 from .style import FONT_SIZE, PHASES
 
-MOST_ROWS, ROWS_ON_A_CARD = 150, 12
+MOST_ROWS, ROWS_ON_A_CARD = 150, 8
 
 _ROW, _BAR = 0.2, 0.36  # inches; half a bar's height, in rows
 _BOTTOM = 0.5

@@ -98,11 +98,11 @@ def draw_series(axes: Axes, series: Series, color: str, **style: Any) -> None:
 
 def _mark_along(axes: Axes, series: Series, places: Sequence[float], style: dict[str, Any]) -> None:
     """At these shares of a line's length, on a logarithmic axis."""
-    if len(series) > 1:
-        along = np.log1p(series.steps.clip(0))
+    if len(series := series.take(series.steps > 0)):
+        along = np.log(series.steps)
         chosen = along[0] + (along[-1] - along[0]) * np.array(places)
         style = style | {"linestyle": "", "zorder": 3}
-        axes.plot(np.expm1(chosen), np.interp(chosen, along, series.values), **style)
+        axes.plot(np.exp(chosen), np.interp(chosen, along, series.values), **style)
 
 
 def line_style(index: int) -> tuple[str, str]:

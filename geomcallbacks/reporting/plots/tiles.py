@@ -33,7 +33,7 @@ def plot_tiles(view: RunView, groups: Sequence[str]) -> Sheet:
     for number, line in enumerate(reversed(key)):
         sheet.write(_GAP, _HEIGHT - (number + 0.5) * _LINE, line, color=MUTED, size=FONT_SIZE - 0.5)
     columns = min(4, math.ceil(len(groups) / _ROOMY))
-    first, rows = (len(title) + 0.3) * _LINE, max(2, math.ceil(len(groups) / columns))
+    first, rows = (len(title) + 0.3) * _LINE, math.ceil(len(groups) / columns)
     width, height = _WIDTH / columns, (_HEIGHT - first - len(key) * _LINE) / rows
     names = lettering.told_apart(groups, int(width / lettering.inches("n")) - 5)
     for index, (group, name) in enumerate(zip(groups, names, strict=True)):
@@ -63,7 +63,7 @@ def _key(view: RunView, groups: Sequence[str]) -> list[str]:
     parts = [f"{sign} {meaning}" for meaning, sign in _SIGNS.items() if meaning in standings]
     parts += [f"{DOUBT} in doubt"] * any(map(view.is_doubted, groups))
     if any(map(view.open_forecast, groups)):
-        parts.append(f"% chance by step {wording.step(view.horizon)}")
+        parts.append(f"% likely by step {wording.step(view.horizon)}")
     unbroken = "   ".join(part.replace(" ", "\xa0") for part in parts)
     return [line.replace("\xa0", " ") for line in textwrap.wrap(unbroken, 72)]
 

@@ -119,11 +119,10 @@ def _mark_floor(axes: Axes, summary: GroupSummary) -> None:
         axes.plot(*place, "o", ms=5, mfc=BLUE, mec="white", mew=0.8, zorder=6, clip_on=False)
         text = f"floor {wording.number(summary.floor)}"
         style: dict[str, Any] = {"color": BLUE, "size": FONT_SIZE - 1, "ha": "center", "zorder": 7}
-        low, high = axes.get_ylim()
-        has_room_below = summary.floor - low > 0.15 * (high - low)
-        axes.annotate(
-            text, place, (0, -12 if has_room_below else 8), "data", "offset points", **style
-        )
+        # High above the dip, since the other curves are low there too.
+        leader = {"arrowstyle": "-", "color": BLUE, "lw": 0.5, "shrinkA": 0}
+        above = summary.floor_step, 0.82
+        axes.annotate(text, place, above, "data", ("data", "axes fraction"), leader, **style)
 
 
 def _shade_phases(axes: Axes, view: RunView, group: str) -> None:

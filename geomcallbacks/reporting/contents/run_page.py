@@ -7,17 +7,17 @@ from typing import Any
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history import topics
 
-from . import story, tables
-from .alarms import alarms
-from .gallery import Section, sections
+from .. import story, tables
+from ..alarms import alarms
+from ..gallery import Section, sections
+from ..headline import headline
+from ..notes import concerns
+from ..plots.overview import MOST_ROWS
+from ..plots.timeline import timeline_legend
+from ..view import RunView
 from .group_sections import group_sections
-from .headline import headline
-from .notes import concerns
 from .overview import overview_of
 from .pictures import Chapter, Picture, select
-from .plots.overview import MOST_ROWS
-from .plots.timeline import timeline_legend
-from .view import RunView
 
 # With these, the time to write a report doesn't grow with the run.
 _MOST_KINDS = 24

@@ -8,9 +8,9 @@ from statistics import mean, median_low
 
 from geomcallbacks.detection.settings import BEHAVIOR
 
-from .tables import Cell, Table
-from .view import RunView
-from .wording import listing, number, step
+from ..tables import Cell, Table
+from ..view import RunView
+from ..wording import listing, number, step
 
 Views = Mapping[str, RunView]
 
@@ -63,7 +63,8 @@ class Ranking:
 
     def remarks(self) -> Iterator[str]:
         best, second = self.entries[:2]
-        if best.score is not None and second.score is not None and not second.is_dead:
+        is_clear = not (second.is_dead or _are_level(best.score, second.score))
+        if best.score is not None and second.score is not None and is_clear:
             yield f"The lead is {number(abs(best.score - second.score))}, from one run of each."
         if len(self.groups) > 1:
             yield f"A score is the mean over the {len(self.groups)} groups that all runs have."
@@ -85,18 +86,23 @@ class Ranking:
         titles = {m: next(iter(views.values())).catalog.title(m) for m in others}
         others = [metric for metric in others if titles[metric] != self.title]
         rows: list[list[Cell]] = []
-        for place, each in enumerate(self.entries, 1):
+        for each in self.entries:
             view = views[each.name]
             behind = None if each.score is None or best is None else abs(best - each.score)
             beside = (_score(view, _keys(view, m), self.groups, self.at) for m in others)
             state = "degenerate" if each.is_dead else None
             scores = [each.score, behind, *beside, each.arrival]
-            rank = None if each.score is None else place
+            rank = None if each.score is None else self._place(each)
             rows.append([each.name, rank, *scores, each.final, each.last_step, state])
         header = ["run", "rank", f"{self.title} at step {step(self.at)}", "behind the best"]
         header += [*(titles[metric] for metric in others), "target reached at"]
         header += [f"last {self.title}", "last step", "state"]
         return Table(header, rows).without_empty_columns()
+
+    def _place(self, entry: Entry) -> int:
+        """Runs that nothing tells apart share one."""
+        outcomes = [(each.score, each.arrival, each.is_dead) for each in self.entries]
+        return 1 + outcomes.index((entry.score, entry.arrival, entry.is_dead))
 
 
 def rank(views: Views) -> Ranking | None:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .gallery import Draw
+from ..gallery import Draw
 
 _PIXELS = 96  # to the CSS inch
 

@@ -9,14 +9,14 @@ from geomcallbacks.detection import GroupSummary, compare_runs
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history.metrics import is_supporting
 
-from . import tables, wording
-from .headline import headline
-from .notes import concerns
+from .. import tables, wording
+from ..headline import headline
+from ..notes import concerns
+from ..plots.comparison import groups_by_metric, plot_comparison, runs_legend, view_with
+from ..tables import Cell, Table
+from ..view import RunView
 from .pictures import Chapter, Picture, select
-from .plots.comparison import groups_by_metric, plot_comparison, runs_legend, view_with
 from .ranking import rank
-from .tables import Cell, Table
-from .view import RunView
 
 Views = Mapping[str, RunView]
 

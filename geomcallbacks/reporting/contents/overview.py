@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from . import tables
-from .plots import marks
-from .plots.parts import compact, log_ticks
-from .plots.style import PHASES
-from .view import RunView
-from .wording import is_plausible, step
+from .. import tables
+from ..plots import marks
+from ..plots.parts import compact, log_ticks
+from ..plots.style import PHASES
+from ..view import RunView
+from ..wording import is_plausible, step
 
 _GLYPHS = {"precursor": "◆", "acquired": "★", "stalled": "✕", "stall_withdrawn": "✚"}
 

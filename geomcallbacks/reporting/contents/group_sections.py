@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from . import story, tables
-from .alarms import alarms
-from .gallery import Section
-from .headline import of_group
-from .notes import concerns
+from .. import story, tables
+from ..alarms import alarms
+from ..gallery import Section
+from ..headline import of_group
+from ..notes import concerns
+from ..plots.timeline import plot_timeline
+from ..view import RunView
 from .pictures import Picture
-from .plots.timeline import plot_timeline
-from .view import RunView
 
 # With these, the time to write a report doesn't grow with the run.
 _MOST_FIGURES, _MOST_TIMELINES = 200, 100
