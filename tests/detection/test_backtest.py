@@ -166,7 +166,7 @@ def test_histories_bring_their_own_target_and_horizon(capsys):
         (["runs", "--behavior", "f1"], "metrics.csv: There is no metric or column 'f1'"),
         (["runs", "--horizon", "1000", "--target", "1"], "nothing to score"),
         (["runs", "--forecaster", "none.json"], "There is no forecaster"),
-        (["empty"], "empty holds no geometry.jsonl"),
+        (["empty"], "no geometry.jsonl under empty"),
     ],
 )
 def test_mistakes(arguments, message, capsys):

@@ -13,7 +13,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 import geomcallbacks as g
 from geomcallbacks import replay
 from geomcallbacks.detection import summarize
-from geomcallbacks.reporting import story
+from geomcallbacks.reporting.headline import headline
 from geomcallbacks.reporting.view import view_of
 
 FALLING = through({0: 20, 800: 8})
@@ -138,7 +138,7 @@ def test_a_model_that_dies_is_degenerate_and_stops_the_run(weight, value, sympto
     [event] = [event for event in detector.events if event.kind == "degenerate"]
     assert symptom in event.message and 12 <= event.step <= trainer.global_step <= 18
     assert "degenerate" in detector.responses.alert_on
-    assert "degenerate since step" in story.headline(view_of(detector.history))
+    assert "degenerate since step" in headline(view_of(detector.history))
     if weight == "2.bias":
         assert last(detector.history, "rankme/val") == 0
 

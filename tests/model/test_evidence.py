@@ -163,7 +163,7 @@ def test_a_loss_with_noise_is_the_steps_own_and_the_same_at_equal_weights():
 
 def test_a_masked_language_model_that_sees_its_answers_is_flagged():
     config = DistilBertConfig(vocab_size=12, dim=8, n_layers=1, n_heads=2, hidden_dim=8)
-    model, tokens = DistilBertForMaskedLM(config), torch.randint(1, 12, (16, 6))
+    model, tokens = DistilBertForMaskedLM(config), torch.randint(1, 12, (32, 6))
     labels = tokens.masked_fill(torch.arange(6) < 4, -100)
     with pytest.warns(MeasurementWarning, match="inputs hold the tokens that it is asked for"):
         seen = g.analyze(model, g.TaskAccuracy(HeldOut({"input_ids": tokens, "labels": labels})))

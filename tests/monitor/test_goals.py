@@ -115,7 +115,7 @@ def test_a_withdrawn_stall_does_not_count_towards_a_stop():
     assert told[:3] == [("late", "stalled"), ("late", "stall_withdrawn"), ("other", "stalled")]
     assert trainer.global_step == 100
     page = Path(write_report(detector.history, "report.html")).read_text(encoding="utf-8")
-    assert "Wrongly called stalled, and then acquired: late." in page
+    assert "Wrong: late was called stalled at step" in page
 
 
 def test_the_suite_gives_the_forecast_every_signal_that_it_reads():
