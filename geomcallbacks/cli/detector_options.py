@@ -23,7 +23,7 @@ def add_detector_arguments(parser: argparse.ArgumentParser) -> None:
     add("--loss", metavar="COLUMN", help="a held-out loss, which improves the forecast")
     add("--step", metavar="COLUMN", help="the steps (default: a step, or else the epoch)")
     add("--run", help="one of the runs of a W&B export, or of a file that was appended to")
-    add("--group", nargs="+", default=(), metavar="COLUMN", help="what tells a step's rows apart")
+    add("--group-by", nargs="+", default=(), metavar="COLUMN", help="splits a step's rows")
     either = argparse.BooleanOptionalAction
     add("--percent", action=either, help="whether the behaviour is in percent")
     add("--target", type=float, help="the level to reach, in the metric's own unit")
@@ -40,7 +40,7 @@ def chance(text: str) -> float | str:
 
 def choices_in(options: argparse.Namespace) -> Choices:
     roles = {role: getattr(options, role) for role in (SIGNAL, BEHAVIOR, LOSS)}
-    return Choices(roles, options.step, options.run, options.group, options.percent)
+    return Choices(roles, options.step, options.run, options.group_by, options.percent)
 
 
 def is_plain(options: argparse.Namespace) -> bool:
@@ -75,11 +75,8 @@ def levels_in(options: argparse.Namespace, reading: Reading) -> tuple[Any, dict[
     """The chance level, and the changes to the criterion. Percentages become shares here too."""
 
     def as_share(level: Any) -> Any:
-        return (
-            level / 100
-            if reading.in_percent and level not in (None, "auto") and level > 1
-            else level
-        )
+        is_percent = reading.in_percent and isinstance(level, float) and level > 1
+        return level / 100 if is_percent else level
 
     changes = {name: getattr(options, name) for name in _CRITERION}
     changes["target"] = as_share(options.target)

@@ -154,8 +154,8 @@ def _judge_repeats(
         labels = _labelling([each for each in rows if name in each.row.cells])
         raise SetupError(
             f"{log.path} has several values of {name!r} at the steps {shown}. Name the columns "
-            f"that tell them apart, as in --group {' '.join(labels) or 'COLUMN'}, or a finer one "
-            "with --step."
+            f"that tell them apart, as in --group-by {' '.join(labels) or 'COLUMN'}, or a "
+            "finer one with --step."
         )
 
 

@@ -136,7 +136,7 @@ def test_several_rows_a_step_are_grouped(text, run):
 
 def test_groups_of_the_users_choice(run):
     path = written(table("shots,step,acc", "4,{s},{a}\n0,{s},0.01"))
-    assert run(path, "--group", "shots")[0] == [("4", "acquired", 7000)]
+    assert run(path, "--group-by", "shots")[0] == [("4", "acquired", 7000)]
 
 
 @pytest.mark.parametrize(

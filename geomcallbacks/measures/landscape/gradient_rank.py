@@ -127,9 +127,9 @@ class GradientRank(LandscapeMeasure):
 def _blur(rank: Estimate, columns: int) -> str | None:
     # A random projection to m columns lowers a rank r by a factor of about exp(-r / 2m).
     loss = 1 - math.exp(-rank / (2 * columns))
-    return (
-        f"the sketch lowers the rank by about {loss:.0%}; raise memory_gb" if loss > 0.01 else None
-    )
+    if loss > 0.01:
+        return f"the sketch lowers the rank by about {loss:.0%}; raise memory_gb"
+    return None
 
 
 def _means(sums: Tensor, weights: Tensor) -> Tensor:
