@@ -33,6 +33,7 @@ class StepTimer(Callback):
 
 def measure(task, steps, accelerator, folder):
     overrides = [f"--trainer.max_steps={steps + 1}", f"--trainer.accelerator={accelerator}"]
+    overrides += ["--trainer.precision=32"] * (accelerator == "cpu")  # most emulate bf16, slowly
     timer = StepTimer()
     cli = Run(folder, f"{task}-paper", 0, overrides).build([timer])
     model = cli.model

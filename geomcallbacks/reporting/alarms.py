@@ -12,7 +12,7 @@ from .wording import count, listing, step
 Outcome = Literal["right", "wrong", "withdrawn", "open"]
 
 _MOST_NAMED = 8
-_SAID = {"precursor": "was expected to be acquired", "stalled": "was called stalled"}
+_SAID = {"precursor": "had a precursor", "stalled": "was called stalled"}
 
 
 class Alarm(NamedTuple):
