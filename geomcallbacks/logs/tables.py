@@ -50,12 +50,12 @@ def _find_header(path: str, text: str, names: Collection[str], step: str | None)
             width, needed = (sum(map(bool, each)) for each in (cells, below))
             if _is_header(cells, names) and width >= max(2, needed):
                 return line, mark
-    rows = (cells for mark in ",;\t" for _, cells in tops[mark])
-    widest = max(rows, key=len, default=[])
     for mark in ",;\t":  # a row with too many cells is named later
         for line, cells in tops[mark]:
             if len(cells) > 1 and _is_header(cells, names):
                 return line, mark
+    rows = (cells for mark in ",;\t" for _, cells in tops[mark])
+    widest = max(rows, key=len, default=[])
     raise no_step_column(path, step, [cell.strip() for cell in widest])
 
 

@@ -1,7 +1,7 @@
 """What the comparison of several runs holds."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,7 @@ from ..plots.comparison import groups_by_metric, plot_comparison, runs_legend, v
 from ..tables import Cell, Table
 from ..view import RunView
 from .pictures import Chapter, Picture, select
-from .ranking import rank
-
-Views = Mapping[str, RunView]
+from .ranking import Views, rank
 
 _MOST_METRICS = 24
 _LEADING_METRICS = 2  # the signal and the behaviour, which are drawn for more groups

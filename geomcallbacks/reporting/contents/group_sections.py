@@ -1,12 +1,13 @@
 """The report's section on each group: all of its figures and numbers."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from geomcallbacks.history import Event
+
 from .. import story, tables
-from ..alarms import alarms
 from ..gallery import Section
 from ..headline import of_group
 from ..notes import concerns
@@ -30,7 +31,11 @@ class GroupSection:
 
 
 def group_sections(
-    view: RunView, groups: Sequence[str], kinds: Sequence[Section], chosen: Sequence[str]
+    view: RunView,
+    groups: Sequence[str],
+    kinds: Sequence[Section],
+    chosen: Sequence[str],
+    outcomes: Mapping[Event, str],
 ) -> Iterator[GroupSection]:
     """Timelines are drawn first. Then groups get all their other figures, while room lasts."""
     drawn = [group for group in groups if group in chosen] if chosen else groups[:_MOST_TIMELINES]
@@ -40,7 +45,6 @@ def group_sections(
         notes[concern.scope].append(concern)
     for event in view.events:
         events[event.group].append(event)
-    outcomes = {alarm.event: alarm.outcome for alarm in alarms(view)}
     for group in groups:
         own = [kind for kind in kinds if group in kind.figures]
         shown = own if group in drawn else []

@@ -107,8 +107,7 @@ class Ranking:
 
 def rank(views: Views) -> Ranking | None:
     """By the task if all runs follow the same score; else by a probe, RankMe or LiDAR."""
-    if not all(view.has_course for view in views.values()):
-        views = {name: view for name, view in views.items() if view.has_course}
+    views = {name: view for name, view in views.items() if view.has_course}
     if len(views) < 2:
         return None
     for title, sign, keys, is_task in _yardsticks(views):

@@ -28,6 +28,7 @@ _MOST_NOTES = 100
 
 def run_contents(name: str, view: RunView, chosen: Sequence[str]) -> dict[str, Any]:
     found, raised = concerns(view.history), alarms(view)
+    outcomes = {alarm.event: alarm.outcome for alarm in raised}
     by_name = {section.name: section for section in sections(view) if section.name != "overview"}
     metrics, kinds = by_name.pop("metrics", None), list(by_name.values())
     known = dict.fromkeys([*view.summaries, *(group for kind in kinds for group in kind.figures)])
@@ -42,7 +43,7 @@ def run_contents(name: str, view: RunView, chosen: Sequence[str]) -> dict[str, A
         "happened": {event.kind for event in view.events},
         "signal": view.title(SIGNAL),
         "behavior": view.title(BEHAVIOR),
-        "groups": list(group_sections(view, groups, kinds[:_MOST_KINDS], chosen)),
+        "groups": list(group_sections(view, groups, kinds[:_MOST_KINDS], chosen, outcomes)),
         "more_groups": [group for group in known if group not in groups],
         "legend": has_legend and Picture.of("Legend", partial(timeline_legend, view)),
         "guides": {kind.title: kind.guide for kind in kinds if kind.guide},
@@ -53,9 +54,7 @@ def run_contents(name: str, view: RunView, chosen: Sequence[str]) -> dict[str, A
         "alarms": tables.alarms_table(raised[-_MOST_EVENTS:]),
         "status": tables.status_table(view),
         "latest": tables.latest_table(view),
-        "events": tables.events_table(
-            view.events[-_MOST_EVENTS:], {alarm.event: alarm.outcome for alarm in raised}
-        ),
+        "events": tables.events_table(view.events[-_MOST_EVENTS:], outcomes),
         "event_count": len(view.events),
         "setup": tables.Table(["what", "how"], list(_setup(view))),
     }
