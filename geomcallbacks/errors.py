@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class SetupError(ValueError):
-    """A model, data, file or setting that can't be used as given. The message has the remedy."""
+    """Raised for a model, data, file or setting that can't be used. It gives the remedy."""
 
 
 class NotApplicableError(SetupError):
@@ -14,11 +14,11 @@ class NotApplicableError(SetupError):
 
 
 class MeasurementError(RuntimeError):
-    """A measure with ``strict=True`` failed."""
+    """Raised when a measure with ``strict=True`` fails."""
 
 
 class MeasurementWarning(UserWarning):
-    """Something went wrong with measuring, and training goes on."""
+    """Warns that something went wrong with measuring, while training goes on."""
 
 
 def is_meant_to_end_the_run(error: BaseException) -> bool:

@@ -7,6 +7,7 @@ import torch
 os.environ.update(
     WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", OMP_NUM_THREADS="1"
 )
+os.environ["WANDB_BASE_URL"] = "http://127.0.0.1:9"  # in case a release asks its server offline
 torch.set_num_threads(1)
 
 

@@ -3,13 +3,25 @@
 import os
 import socket
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import lightning.pytorch as pl
+import pytest
 import torch
+from packaging.version import Version
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
+
+
+def has(**lowest):
+    return all(Version(version(name)) >= Version(least) for name, least in lowest.items())
+
+
+def needs(**lowest):
+    """Skips a test of something that older releases of a library lack."""
+    return pytest.mark.skipif(not has(**lowest), reason=f"needs {lowest}")
 
 
 def blobs(count=96, seed=0, features=8, classes=3):
@@ -72,8 +84,9 @@ def make_trainer(callbacks=(), package=pl, **options):
 
 def fit(callbacks=(), model=None, data=None, ckpt_path=None, weights_only=None, **options):
     trainer = make_trainer(callbacks, **options)
+    loading = {"weights_only": weights_only} if has(lightning="2.6") else {}
     model, data = model or Classifier(), data or loaders()
-    trainer.fit(model, *data, ckpt_path=ckpt_path, weights_only=weights_only)
+    trainer.fit(model, *data, ckpt_path=ckpt_path, **loading)
     return trainer
 
 

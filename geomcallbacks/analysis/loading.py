@@ -49,7 +49,7 @@ class Loading:
 
     def find_device(self) -> torch.device:
         if self.device == "auto":
-            found = torch.accelerator.current_accelerator(check_available=True)
+            found = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
             return found or torch.device("cpu")
         try:
             return torch.empty(0, device=self.device).device

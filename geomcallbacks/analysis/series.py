@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from geomcallbacks.checks import is_count
-from geomcallbacks.errors import SetupError
+from geomcallbacks.errors import MeasurementWarning, SetupError
 
 from .checkpoints import have_same_weights, read_checkpoint
 from .pretrained import Pretrained, is_model_folder, match_revisions
@@ -69,8 +70,20 @@ def find_series(
     stages = {stage for s in sources for stage in _STAGE.findall(getattr(s, "revision", "") or "")}
     if len(stages) > 1:
         raise SetupError(f"Each of {sorted(stages)} counts its steps anew. {_GIVE_STEPS}")
+    if len(known) == len(listed):
+        _warn_of_separate_runs(known)
     by_step = itertools.groupby(sorted(known, key=_step), key=_step)
     return [_the_one(list(alike), trust_code) for _, alike in by_step]
+
+
+def _warn_of_separate_runs(listed: list[Snapshot]) -> None:
+    """Each stage of post-training counts its steps from 0, and its folder's name tells none."""
+    is_named = any(_step_in(Path(each.name).name) is not None for each in listed)
+    is_folder = all(isinstance(each.source, Pretrained) for each in listed)
+    if is_folder and not is_named and listed != (ordered := sorted(listed, key=_step)):
+        order = ", ".join(f"{each.name} at step {each.step}" for each in ordered)
+        message = f"These are taken for one run: {order}. Do they count apart? {_GIVE_STEPS}"
+        warnings.warn(message, MeasurementWarning, stacklevel=2)
 
 
 def expand(model: Model, revisions: Sequence[str] | None) -> list[Source]:
@@ -104,6 +117,9 @@ def _under(path: Path) -> Iterator[Source]:
     if path.is_file():
         yield path
     elif is_model_folder(path):
+        if any(map(is_model_folder, path.glob("checkpoint-*"))):
+            message = f"{path} is one model. For its checkpoints, give {path / 'checkpoint-*'}."
+            warnings.warn(message, MeasurementWarning, stacklevel=2)
         yield Pretrained(str(path))
     elif path.suffix == ".ckpt":
         consolidated = path.with_suffix(".ckpt.consolidated")

@@ -21,7 +21,7 @@ class Agreement:
 
 
 def compare_runs(a: History, b: History) -> dict[str, Agreement]:
-    """For the floors, and for the steps of collapse, recovery and acquisition."""
+    """Correlate two runs' groups by floor, and by step of collapse, recovery and acquisition."""
     from scipy.stats import spearmanr  # slow to import
 
     others = {summary.group: summary for summary in summarize(b)}

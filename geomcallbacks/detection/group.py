@@ -1,5 +1,6 @@
 """One group's readings in, its events and forecasts out."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 
 from geomcallbacks.history import Event
@@ -17,6 +18,7 @@ from .trackers.vitals import VitalsTracker
 
 _VERBS = {"collapse": "fell", "relapse": "fell again", "recovery": "rose", "compression": "eased"}
 _FIRST_STEPS, _FIRST_SHARE = 30, 0.05  # of the horizon
+_SPLITS = {"", "epoch", "eval", "step", "test", "train", "val", "valid", "validation"}
 _IS_DEAD = "The model no longer tells inputs apart, and is unlikely to again. Stop, and check"
 _CAUSES = {
     "nan": "the learning rate, the precision and the data",
@@ -26,6 +28,16 @@ _CAUSES = {
 
 Finding = tuple[str, int, str]
 """An event's kind, step and message."""
+
+
+def _is_rankme(name: str) -> bool:
+    """Whether 1 is the signal's least value, as it needn't be for a variant of RankMe.
+
+    >>> [_is_rankme(name) for name in ("val/RankMe", "rankme_val", "rankme_normalized")]
+    [True, True, False]
+    """
+    words = set(re.split(r"[\W_]", name.rpartition("/")[2].lower()))
+    return name == SIGNAL or words - _SPLITS == {"rankme"}
 
 
 class GroupDetector:
@@ -39,7 +51,7 @@ class GroupDetector:
         self._criterion, self._chance = criterion, wiring.chance
         self._signal_name = wiring.keys.get(SIGNAL, SIGNAL).removesuffix(f"/{group}")
         self._dips = DipTracker()
-        self._reads_rank = self._signal_name.rpartition("/")[2].lower() in (SIGNAL, "rankme")
+        self._reads_rank = _is_rankme(self._signal_name)
         self._vitals = VitalsTracker(self._reads_rank)
         self._progress = ProgressTracker(criterion)
         self._stages = StageTracker()

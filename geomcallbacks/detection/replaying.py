@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import Entry, History, Info, Measurement, topics
-from geomcallbacks.history.metrics import STAND_INS, groups_of
+from geomcallbacks.history.metrics import SCORES, STAND_INS, groups_of
 
 from .detector import Detector, Plan
 from .forecast.model import Forecaster, ForecasterLike, as_forecaster
@@ -15,7 +15,7 @@ from .settings import BEHAVIOR, CONTEXT, LOSS, SIGNAL, Criterion, Mode, Target, 
 
 Series = Iterable[float | None]
 
-_DEFAULTS = {SIGNAL: "rankme", BEHAVIOR: "heldout_accuracy"}
+_DEFAULTS = {SIGNAL: ("rankme",), BEHAVIOR: SCORES}
 _MOST_LISTED = 100
 
 
@@ -35,8 +35,9 @@ def replay(
     forecaster: ForecasterLike = None,
     group: str = "val",
 ) -> Detector:
-    """Run the live detector's code over series, and return it: see ``.events`` and ``.forecasts``.
+    """Find the events and forecasts of a recorded run, as the live detector would have.
 
+    It returns the detector: see its ``events`` and ``forecasts``.
     What it says at a step depends on nothing after that step.
 
     Args:
@@ -101,7 +102,8 @@ def plan_of(
         if isinstance(name, str) and not has(name):
             listed = ", ".join(keys[:_MOST_LISTED]) + (", ..." if len(keys) > _MOST_LISTED else "")
             raise SetupError(f"There is no metric or column {name!r}. There are: {listed}.")
-    names = stored[-1].data["names"] if stored else {r: n for r, n in _DEFAULTS.items() if has(n)}
+    usual = {role: next(filter(has, names), None) for role, names in _DEFAULTS.items()}
+    names = stored[-1].data["names"] if stored else usual
     signal, behavior = signal or names.get(SIGNAL), behavior or names.get(BEHAVIOR)
     plan = dataclasses.replace(plan, wirings=wire(keys, signal, behavior, chance, loss))
     doubts = history.info(topics.UNCONFIRMED)

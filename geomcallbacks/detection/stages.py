@@ -20,6 +20,8 @@ _SAME_BOUNDARY = 1.25  # live estimates within this factor are one boundary
 
 @dataclass(frozen=True)
 class Stage:
+    """A stretch of steps between two boundaries, with the curve's change over it."""
+
     start: int
     end: int
     change: float

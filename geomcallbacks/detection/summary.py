@@ -55,7 +55,10 @@ class GroupSummary:
 
 
 def summarize(history: History) -> list[GroupSummary]:
-    """From the events that were found live or, if the run had no detector, from a replay."""
+    """Sum up each group of a run: its longest dip, its floor and its acquisition.
+
+    It goes by the events that were found live or, if the run had no detector, by a replay.
+    """
     events = history.events if history.info(topics.DETECTOR) else replay(history).events
     by_group = defaultdict(list)
     for event in events:

@@ -9,8 +9,9 @@ _NO_VARIATION = "the activations are all the same"
 
 
 def isotropy(z: Tensor | Spectrum) -> Estimate:
-    """``(P - 1) / (columns - 1)``, where ``P = (Σλ)² / Σλ²`` over the covariance's eigenvalues.
+    """How evenly the variance is spread over directions, from 0 to 1.
 
+    It is ``(P - 1) / (columns - 1)``, where ``P = (Σλ)² / Σλ²`` over the covariance's eigenvalues.
     It is 1 if all directions vary alike, and 0 if only one varies.
 
     >>> import torch

@@ -36,7 +36,9 @@ def previous_token(weights: Tensor, real: Tensor | None = None) -> Attended:
 
 
 def prefix_matching(weights: Tensor, tokens: Tensor, real: Tensor | None = None) -> Attended:
-    """In ``A B … A``, the attention from the last A to B, summed over all earlier A.
+    """Each head's induction score.
+
+    In ``A B … A``, it is the attention from the last A to B, summed over all earlier A.
 
     Args:
         weights: ``(examples, heads, queries, keys)`` of self-attention.

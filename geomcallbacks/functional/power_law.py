@@ -16,7 +16,7 @@ _GOOD_FIT = 0.9
 
 @dataclass(frozen=True)
 class PowerLawFit:
-    """``eigenvalue ∝ rank ** -alpha`` over ``ranks`` (first and last, counted from 1)."""
+    """A fit of ``eigenvalue ∝ rank ** -alpha`` over ``ranks`` (first and last, counted from 1)."""
 
     alpha: Estimate
     r_squared: Estimate
@@ -58,8 +58,9 @@ def _why_unfit(found: Spectrum, first: int, last: int) -> str | None:
 
 
 def alpha_req(z: Tensor | Spectrum) -> Estimate:
-    """α-ReQ of ``(rows, columns)`` representations: the exponent of :func:`fit_power_law`.
+    """α-ReQ: how fast the covariance eigenvalues of ``(rows, columns)`` representations decay.
 
+    It is the exponent that ``fit_power_law`` finds.
     >>> half = torch.diag(torch.arange(1.0, 201.0) ** -0.5)
     >>> round(alpha_req(torch.cat([half, -half])), 4)
     1.0

@@ -29,7 +29,9 @@ def effective_rank(weights: Tensor) -> float:
 
 
 def rankme(z: Tensor | Spectrum, spectrum: SpectrumForm = "singular") -> Estimate:
-    """RankMe: ``exp(-Σ pᵢ log pᵢ)``, where ``p`` is a spectrum divided by its sum.
+    """RankMe: the effective number of directions that representations use.
+
+    It is ``exp(-Σ pᵢ log pᵢ)``, where ``p`` is a spectrum divided by its sum.
 
     Args:
         z: ``(rows, columns)`` representations, one row per example or token.

@@ -17,7 +17,7 @@ _TYPES: dict[str, type[Entry]] = {
 
 
 class HistoryError(ValueError):
-    """A history can't be found or read. The message says why."""
+    """Raised when a history can't be found or read. The message says why."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Measurement:
-    """Values by key. ``None`` is a gap, and its note gives the reason."""
+    """The values of one step, by key. ``None`` is a gap, and its note gives the reason."""
 
     step: int
     values: dict[str, float | None]

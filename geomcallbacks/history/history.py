@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class History:
-    """A run's ``(key, step, value)`` records with their notes, and its curves and events.
+    """Holds a run's ``(key, step, value)`` records with their notes, and its curves and events.
 
     Attributes:
         run: The run's id, which a resume keeps.
@@ -54,6 +54,7 @@ class History:
         return history
 
     def add(self, entry: Entry) -> None:
+        """Append an entry, in memory alone."""
         self.entries.append(entry)
         if isinstance(entry, Measurement):
             for key in entry.values:
@@ -99,13 +100,13 @@ class History:
         return _first_value(key, reversed(self._by_key.get(key, [])))
 
     def baseline(self, key: str) -> tuple[int, float] | None:
-        """Like ``first``, but since a resume last changed what the key measures."""
+        """The earliest step and value of a key since a resume last changed its meaning."""
         return _first_value(
             key, itertools.islice(self._by_key.get(key, []), self._since(key), None)
         )
 
     def last_comparable(self, key: str) -> tuple[int, float] | None:
-        """Like ``last``, but ``None`` if a resume has changed what the key measures since."""
+        """The latest step and value of a key, unless a resume has since changed its meaning."""
         entries = self._by_key.get(key, [])
         return _first_value(
             key, itertools.islice(reversed(entries), len(entries) - self._since(key))
@@ -120,12 +121,15 @@ class History:
         return list(self._by_key.get(key, []))
 
     def curve_keys(self) -> list[str]:
+        """Every key that has a curve."""
         return list(self._curves)
 
     def curves(self, key: str) -> list[Curve]:
+        """The curves of a key, in the order in which they were recorded."""
         return list(self._curves.get(key, []))
 
     def info(self, topic: str) -> list[Info]:
+        """The facts of one topic, such as ``"detector"``, with the latest last."""
         return list(self._info.get(topic, []))
 
     def to_frame(self) -> "pd.DataFrame":

@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 
 from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL
 from geomcallbacks.errors import SetupError
-from geomcallbacks.history.metrics import groups_of
+from geomcallbacks.history.metrics import SCORES, groups_of
 
 LARGEST_SHARE = 1.001  # with rounding
 
-_OWN = {SIGNAL: "rankme", BEHAVIOR: "heldout_accuracy", LOSS: "heldout_loss"}
+_OWN = {SIGNAL: ("rankme",), BEHAVIOR: SCORES, LOSS: ("heldout_loss",)}
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _ACCURACY = re.compile(r"\b(acc|accuracy|top \d+|prec \d+|exact match)\b")
 _BESIDE_THE_POINT = re.compile(
@@ -42,8 +42,9 @@ def is_accuracy(name: str) -> bool:
 
 def guess(role: str, columns: Sequence[str]) -> str | None:
     """A tie is an error, except between losses, which the detector can do without."""
-    if _OWN[role] in columns or groups_of(_OWN[role], columns):
-        return _OWN[role]
+    for own in _OWN[role]:
+        if own in columns or groups_of(own, columns):
+            return own
     alike = [name for name in columns if _could_be(role, name)]
     best = min(map(_preference, alike), default=None)
     alike = [name for name in alike if _preference(name) == best]

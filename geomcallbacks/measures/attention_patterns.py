@@ -37,7 +37,7 @@ _NO_ATTENTION = (
 
 @dataclass(eq=False, kw_only=True)
 class AttentionPatterns(BaseMeasure):
-    """Each head's previous-token and prefix-matching score, and the highest of each.
+    """Scores each attention head as a previous-token head and as an induction head.
 
     ``previous_token`` is the mean attention to the position before. ``prefix_matching`` is the
     mean attention, from a token that has occurred before, to the tokens that followed it then.

@@ -173,7 +173,8 @@ class BaseMeasure(Observer):
                 f"other processes as it runs. {WAY_OUT}"
             )
         bound = copy.copy(self)
-        bound._attach(self, model, history, memory)
+        with model.own_randomness():
+            bound._attach(self, model, history, memory)
         return bound
 
     def parts(self) -> list[Self]:
@@ -211,17 +212,21 @@ class BaseMeasure(Observer):
         return self.prefixed(key_of(metric, group))
 
     def keys(self, group: str) -> list[str]:
+        """Every key that this measure records at each measurement."""
         return [self.key(metric, group) for metric in self.metric_names(self.groups[group])]
 
     def prefixed(self, text: str) -> str:
+        """A key with this measure's ``name`` before it, if it has one."""
         return f"{self.name}/{text}" if self.name else text
 
     @property
     def label(self) -> str:
+        """What messages call this measure."""
         return self.prefixed(type(self).__name__)
 
     @property
     def measured_at(self) -> int | None:
+        """The latest step at which this measure left a value or a gap."""
         name, group = next(iter(self.groups.items()))
         return self.history.last_step(self.key(self.metric_names(group)[0], name))
 

@@ -31,7 +31,7 @@ NO_LABELS = (
 
 @dataclass(eq=False)
 class LayerSpectrum(LayerCollector):
-    """The singular values of all of a layer's pooled rows."""
+    """Collects the singular values of all of a layer's pooled rows."""
 
     _rows: SpectrumAccumulator = field(default_factory=SpectrumAccumulator, init=False)
 
@@ -56,13 +56,16 @@ class LayerSpectrum(LayerCollector):
         self._rows.merge(state)
 
     def spectrum(self, centered: bool) -> Spectrum:
+        """The ``Spectrum`` of the rows, or of the rows less their mean."""
         return self._rows.spectrum(centered)
 
     @staticmethod
     def decompose_together(layers: Sequence["LayerSpectrum"], centered: bool) -> None:
+        """Decompose layers of one shape in one batch, ahead of their ``spectrum``."""
         SpectrumAccumulator.decompose_together([layer._rows for layer in layers], centered)
 
     def rankme(self, form: SpectrumForm) -> Estimate:
+        """The layer's RankMe in either form."""
         rank, calls = rankme(self.spectrum(is_centered(form)), form), self.site.calls
         note = f"the layer runs {calls} times a pass, and all rows count" if calls > 1 else None
         return Estimate(rank, rank.note, note)
@@ -70,7 +73,7 @@ class LayerSpectrum(LayerCollector):
 
 @dataclass(eq=False)
 class RowSample(LayerCollector):
-    """At most ``cap`` pooled rows: the same ones at every layer, step and world size.
+    """Collects at most ``cap`` pooled rows: the same ones at every layer, step and world size.
 
     Each row draws a lot that depends only on its place in the data, and the lowest lots stay.
     """
@@ -88,7 +91,7 @@ class RowSample(LayerCollector):
             self.rows()
 
     def rows(self) -> Tensor:
-        """``(rows, features)``. Those that lost the draw are dropped."""
+        """The sample, as ``(rows, features)``."""
         lots, parts = zip(*self.in_order(), strict=True)
         lowest, kept = (each[: self.cap] for each in torch.cat(lots).sort())
         rows = torch.cat([part.to(parts[0].device) for part in parts])[kept]

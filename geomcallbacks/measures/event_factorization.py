@@ -24,8 +24,9 @@ _NO_GUESS = (
 
 @dataclass(eq=False, kw_only=True)
 class EventFactorization(BaseMeasure):
-    """For nested events A ⊇ B ⊇ C, the factors of P[C] = P[A] · P[B|A] · P[C|A∩B].
+    """Splits accuracy into stages of learning.
 
+    For nested events A ⊇ B ⊇ C, it records the factors of P[C] = P[A] · P[B|A] · P[C|A∩B].
     Each factor is ``event_<name>/<group>``. Beside it stand ``_count``, the cases that meet its
     condition, ``_chance``, and once its stage is complete, the step as ``_completed``. The
     product is the last event's ``_joint``.

@@ -17,7 +17,7 @@ _METRICS = ("rankme_layers", "rankme_floor", "rankme_floor_step")
 
 @dataclass(eq=False, kw_only=True)
 class LayerwiseCollapse(BaseMeasure):
-    """RankMe of each layer, its lowest value so far with its step, and a top-down score.
+    """Measures each layer's RankMe, its lowest value so far, and whether deeper ones fell more.
 
     The score is +1 if deeper layers always kept less of their initial rank, and -1 if more.
 

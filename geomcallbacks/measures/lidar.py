@@ -21,7 +21,7 @@ from .shared_pass import Collector, SharedPass
 
 @dataclass(eq=False, kw_only=True)
 class LiDAR(BaseMeasure):
-    """How many directions tell examples apart by more than they tell an example's views apart.
+    """Measures how many directions tell examples apart better than an example's own views.
 
     It needs no labels, and unlike RankMe it isn't raised by directions that hold only noise.
 

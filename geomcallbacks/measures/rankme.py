@@ -19,7 +19,7 @@ _EMBEDDING = 4  # columns; fewer are predictions, whose size matters
 
 @dataclass(eq=False, kw_only=True)
 class RankMe(BaseMeasure):
-    """RankMe, α-ReQ with the R² of its fit, and the top direction's share of the variance.
+    """Measures how many directions one layer uses: its RankMe, α-ReQ and spread.
 
     It also records the signs of life by which ``PhaseDetector`` tells a degenerate model: the
     normalised ``spread`` of the layer, that of the output or embedding, and its NaN and zeros.

@@ -24,6 +24,7 @@ class Schedule:
     """Says after which batches a measure is due."""
 
     def is_due(self, tick: Tick) -> bool:
+        """Whether a measurement falls due with this step or epoch."""
         return False
 
 
@@ -44,7 +45,7 @@ class Listed(Schedule):
 
 
 class LogSpaced(Schedule):
-    """Dense early, where the collapse is, and linear once the gaps reach ``max_gap``.
+    """Schedules measurements densely at first, and every ``max_gap`` steps later on.
 
     Args:
         per_decade: Measurements for each tenfold increase of the step.
@@ -108,7 +109,7 @@ class EveryNth(Schedule):
 
 
 class Epochs(Schedule):
-    """At the end of every ``n``-th epoch."""
+    """Schedules a measurement at the end of every ``n``-th epoch."""
 
     def __init__(self, n: int = 1) -> None:
         self.n = require_count("Epochs' n", n)
@@ -118,7 +119,10 @@ class Epochs(Schedule):
 
 
 class Budget(Schedule):
-    """As often as fits in a ``share`` of the wall time. All measures draw on one allowance."""
+    """Schedules as many measurements as fit in a ``share`` of the wall time.
+
+    All measures draw on one allowance.
+    """
 
     def __init__(self, share: float = 0.03) -> None:
         if not is_within(share, 1e-300, 1):

@@ -33,6 +33,7 @@ class Collector:
 
     @property
     def sites(self) -> Sequence[Site]:
+        """The layers whose outputs it reads."""
         return ()
 
     @property
@@ -41,13 +42,13 @@ class Collector:
         return True
 
     def read(self, activation: Activation) -> None:
-        """Called as each of ``sites`` runs."""
+        """Take in a layer's output, as one of ``sites`` runs."""
 
     def score(self, batch: MicroBatch, output: Any) -> None:
-        """Called after the forward pass of each micro-batch."""
+        """Take in a micro-batch and the model's output for it."""
 
     def finish(self, ranks: Ranks) -> None:
-        """Called after the pass, outside isolation, for this rank's share of any other work."""
+        """Do this rank's share of any other work, after the pass and outside isolation."""
 
     def withstands(self, rounding: Rounding, shared: "SharedPass") -> bool:
         """Whether to keep what it got in training's precision. The first rank asks, at the end."""
@@ -58,9 +59,11 @@ class Collector:
         return self.parts
 
     def merge(self, state: Any) -> None:
+        """Take in another rank's ``state``."""
         self.parts |= state
 
     def in_order(self) -> list[Any]:
+        """The parts, in the order of their micro-batches."""
         return [self.parts[key] for key in sorted(self.parts)]
 
 
@@ -79,7 +82,7 @@ C = TypeVar("C", bound=Collector)
 
 
 class SharedPass:
-    """Measures ``request`` collectors, the pass is run once, and they fetch each ``result``.
+    """Runs a group through the model once, for all the collectors that measures ``request``.
 
     Equal requests share a collector. One that fails takes none of the others with it.
 
@@ -95,6 +98,7 @@ class SharedPass:
         self._errors: dict[Collector, Exception] = {}
 
     def request(self, kind: Callable[..., Collector], *arguments: Hashable) -> None:
+        """Ask for a collector with these arguments. Equal requests share one."""
         if (kind, arguments) not in self._collectors:
             self._collectors[kind, arguments] = kind(self.model, self.group, *arguments)
 
@@ -111,7 +115,7 @@ class SharedPass:
         return [each for each in found if isinstance(each, kind)]
 
     def run(self, ranks: Ranks, on_activity: Callable[[str], Any] = id) -> None:
-        """In training's precision first, and then in float32 for whatever that didn't suit."""
+        """Run the pass in training's precision, and again in float32 where that didn't suit."""
         self._on_activity, left = on_activity, dict(self._collectors)
         rough = {request: each for request, each in left.items() if each.may_round}
         if rough and is_worth_rounding(self.model, self.group.name):

@@ -33,7 +33,7 @@ _AGREEMENTS = ("inside", "outside", "random")
 
 @dataclass(eq=False, kw_only=True)
 class SubspacePGA(BaseMeasure):
-    """For each layer, how much better the readout subspace keeps its distances than random ones.
+    """Measures how much better the readout subspace keeps each layer's distances than chance.
 
     Beside that z-score stand the correlations that it is made from, the first principal
     component's share inside the readout, a flag for a detour (z below -2), and the layer's

@@ -30,7 +30,7 @@ _COUPLED = "the loss couples examples, so it is defined per fixed micro-batch"
 
 @dataclass(eq=False, kw_only=True)
 class TaskAccuracy(BaseMeasure):
-    """The held-out loss, the accuracy and its chance level; for real-valued targets, R².
+    """Measures the held-out loss, and the accuracy with its chance level, or R² for real targets.
 
     Yes-or-no labels, and two classes, also get an average precision with its own chance level.
     Labels that are floats, and may be soft, also get the R² of the model's probabilities.
@@ -141,7 +141,7 @@ class TaskAccuracy(BaseMeasure):
 
 
 class TrainingAccuracy(TaskAccuracy):
-    """``TaskAccuracy`` on training examples, which shows the forecast what is memorised.
+    """Measures accuracy and loss on training examples, which shows what is only memorised.
 
     Its ``held_out`` defaults to a sample of the loop's training data. With several tasks, give
     it groups of the same names.

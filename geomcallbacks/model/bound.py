@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,9 @@ from .data.held_out import HeldOut
 from .data.sampling import Drawn
 from .data.targets import IGNORE, main_output
 from .group import Group
+from .isolation.randomness import private_randomness
 from .isolation.writes import WriteWatch
+from .names import device_of
 from .objective import MicroBatch
 from .parallel.gathering import Gathering
 from .parallel.ranks import Ranks
@@ -94,6 +96,10 @@ class BoundModel(Runner):
             Gathering(self.root, team, []),
         ):
             yield
+
+    def own_randomness(self) -> AbstractContextManager[None]:
+        """For a measure's code that runs outside a pass, and may draw numbers all the same."""
+        return private_randomness(self.spec.seed, devices=[device_of(self.root)])
 
     def micro_batches(self, group: str, start: int = 0, stride: int = 1) -> Iterator[MicroBatch]:
         """Fresh copies, since a forward pass may modify its batch. Call when isolated."""

@@ -77,8 +77,7 @@ def all_ranks() -> Ranks:
         return Ranks()
     ranks, began = Ranks(dist.get_rank(), dist.get_world_size()), time.monotonic()
     # Through the store, since a collective could be mistaken for one of another rank's training.
-    assert dist.group.WORLD is not None
-    store, console = dist.group.WORLD.get_group_store(), Console()
+    store, console = dist.distributed_c10d._get_default_store(), Console()
     everyone = -(-store.add("geomcallbacks/monitors", 1) // ranks.size) * ranks.size
     while store.add("geomcallbacks/monitors", 0) < everyone:
         time.sleep(0.01)

@@ -67,7 +67,8 @@ class Measurer:
             passes[self._measures[index].model, cohorts[index]].append(index)
         for (model, _), indices in passes.items():
             # BatchNorm's statistics differ by rank, and the first rank's are those that get saved.
-            with model.using_buffers(ranks.from_first(model.buffers()) if ranks.size > 1 else {}):
+            buffers = ranks.from_first(model.buffers()) if ranks.size > 1 else {}
+            with model.using_buffers(buffers), model.own_randomness():
                 for group in model.groups.values():
                     self._measure_group(SharedPass(model, group, self._step), indices)
         self._outcome = ranks.from_first(self._outcome)

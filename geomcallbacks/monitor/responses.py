@@ -157,7 +157,7 @@ class Responder:
             self._history.add(Info(event.detected_at, topics.ALERT, self._identity(event)))
         if not unsent or not self._host.ranks.is_first:
             return
-        self._archive.write()  # first, so that a kill can't lead to a second alert
+        self._archive.write(final=True)  # first, so that a kill can't lead to a second alert
         if self._url:
             name = posixpath.join(*(self._archive.folder or "run").split("/")[-2:])
             self._webhook = self._webhook or Webhook(self._url, name)

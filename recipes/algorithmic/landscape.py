@@ -49,7 +49,6 @@ class Landscape(Algorithmic):
             return HeldOut(groups=groups, size=size, batch_size=batch_size, model="net")
 
         every, whole = self.landscape_every, sample(self.landscape_examples)
-        self._detector = PhaseDetector()
         return [
             RankMe(self.held_out, every=self.every),
             TaskAccuracy(self.held_out, every=self.every, unit="sequence"),
@@ -59,11 +58,12 @@ class Landscape(Algorithmic):
             ),
             # The default nβ, n / ln n, would be 12 for so few problems.
             LLC(whole, every=every, nbeta=30, localization=1000, chains=2, draws=30),
-            self._detector,
+            PhaseDetector(),
         ]
 
     def on_train_end(self) -> None:
-        history = self._detector.history
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        history = next(each.history for each in callbacks if isinstance(each, PhaseDetector))
         if self.trainer.is_global_zero and history.path:
             table = table_of_turns(history, [part.task.name for part in self.data.parts])
             Path(history.path).with_name("turns.md").write_text(table + "\n", encoding="utf-8")

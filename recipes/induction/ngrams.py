@@ -2,23 +2,33 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from pydivsufsort import divsufsort, kasai, most_frequent_substrings, sa_search
 from scipy.sparse import csr_array
 
+from geomcallbacks import SetupError
+
 from .generated import Tokens
+
+try:
+    import pydivsufsort
+except ImportError:  # raised here, LightningCLI would bury it in a complaint about the config
+    pydivsufsort = None
 
 
 class NGrams:
     """Counts of a corpus's n-grams, for any n, from its suffix array."""
 
     def __init__(self, corpus: Tokens, vocabulary: int) -> None:
-        self._corpus, self._suffixes = corpus, divsufsort(corpus)
+        if pydivsufsort is None:
+            raise SetupError(
+                "The induction recipe counts n-grams in a suffix array: pip install pydivsufsort."
+            )
+        self._corpus, self._suffixes = corpus, pydivsufsort.divsufsort(corpus)
         pairs = (np.ones(len(corpus) - 1), (corpus[:-1], corpus[1:]))
         self._bigrams = csr_array(pairs, shape=(vocabulary, vocabulary))
         self._unigrams = np.bincount(corpus, minlength=vocabulary)
 
     def count(self, pattern: Tokens) -> int:
-        return int(sa_search(self._corpus, self._suffixes, pattern)[0])
+        return int(pydivsufsort.sa_search(self._corpus, self._suffixes, pattern)[0])
 
     def bigram_distribution(self, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
         """``(*tokens.shape, vocabulary)``. After an unseen token it is that of all tokens."""
@@ -28,8 +38,8 @@ class NGrams:
 
     def commonest(self, n: int, limit: int) -> Tokens:
         """``(at most limit, n)``, of those that occur more than once."""
-        shared = kasai(self._corpus, self._suffixes)
-        ranks, _ = most_frequent_substrings(shared, n, limit, minimum_count=2)
+        shared = pydivsufsort.kasai(self._corpus, self._suffixes)
+        ranks, _ = pydivsufsort.most_frequent_substrings(shared, n, limit, minimum_count=2)
         return self._corpus[self._suffixes[ranks][:, None] + np.arange(n)]
 
     def infinigram(self, sequence: Tokens) -> NDArray[np.float64]:

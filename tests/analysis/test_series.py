@@ -30,6 +30,7 @@ from geomcallbacks import (
     History,
     LayerwiseCollapse,
     LinearProbe,
+    MeasurementWarning,
     PhaseDetector,
     RankMe,
     SetupError,
@@ -313,6 +314,18 @@ def test_folders_are_ordered_by_step_and_not_by_name():
     shutil.copytree("run/step200", "tuned")
     shutil.copytree("run/step200", "base")
     assert [(s.step, s.name) for s in find_series(["tuned", "base"])] == [(0, "tuned"), (1, "base")]
+
+
+def test_a_list_that_may_mean_something_else_gets_a_warning():
+    for name, step in {"sft": 500, "dpo": 200, "dpo/checkpoint-100": 100}.items():
+        Path(name).mkdir()
+        Path(name, "config.json").touch()
+        Path(name, "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    with pytest.warns(MeasurementWarning, match=r"dpo is one model.*dpo/checkpoint-\*"):
+        assert [snapshot.step for snapshot in find_series("dpo")] == [200]
+    shutil.rmtree("dpo/checkpoint-100")
+    with pytest.warns(MeasurementWarning, match="dpo at step 200, sft at step 500.*--steps"):
+        find_series(["sft", "dpo"])
 
 
 def test_hub_revisions_are_matched_ordered_and_requested(monkeypatch):

@@ -6,8 +6,9 @@ from detection.curves import hard_task
 from kit import Classifier, fit
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from geomcallbacks import geometry_suite, replay
+from geomcallbacks import History, geometry_suite, replay
 from geomcallbacks.cli import main
+from geomcallbacks.history import Measurement
 
 TASK = hard_task()
 
@@ -88,3 +89,16 @@ def test_a_message_says_where_it_quotes_a_smoothed_value():
     assert "from 21 at step 200 to 5 at step 300." in collapse.message
     collapse, *_ = replay(range(0, 800, 100), [20, 24, 12, 5, 3, 3, 3, 3], [0] * 8).events
     assert "from 20 at step 100 (smoothed; 24 was recorded) to " in collapse.message
+
+
+def test_a_regression_that_had_no_detector_is_judged_by_its_r2(capsys):
+    history = History(Measurement(step, {"heldout_r2/val": step / 10}) for step in range(10))
+    assert [(event.kind, event.step) for event in replay(history).events] == [("acquired", 5)]
+    Path("log.csv").write_text("step,heldout_r2/val\n" + "".join(f"{n},0.{n}\n" for n in range(10)))
+    assert events(capsys, "log.csv") == [("acquired", 5)]
+
+
+def test_a_rankme_of_one_is_degenerate_whatever_the_columns_split(capsys):
+    ranks = enumerate([20, 20, 20, 1, 1, 1, 1, 1])
+    Path("log.csv").write_text("step,val_rankme\n" + "".join(f"{n},{r}\n" for n, r in ranks))
+    assert ("degenerate", 3) in events(capsys, "log.csv")

@@ -7,11 +7,27 @@ from unittest import mock
 
 import pytest
 import torch
-from kit import Classifier, blobs, fit, last, loaders, small_mlp
+from kit import Classifier, blobs, fit, last, loaders, reference_rankme, small_mlp
 from model import stores
-from torch.utils.data import DataLoader, IterableDataset, Subset, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    get_worker_info,
+)
 
-from geomcallbacks import HeldOut, Monitor, RankMe, SetupError, TaskAccuracy, geometry_suite
+from geomcallbacks import (
+    HeldOut,
+    MeasurementWarning,
+    Monitor,
+    RankMe,
+    SetupError,
+    TaskAccuracy,
+    geometry_suite,
+)
 
 
 def weights_after(callbacks, data, **options):
@@ -156,3 +172,26 @@ def test_a_datamodules_state_is_restored():
     fit([], Classifier(), [plain])
     fit([RankMe(every=1, strict=True)], Classifier(), [measured])
     assert measured.calls == plain.calls
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [SequentialSampler(range(20)), RandomSampler(range(20)), DistributedSampler(range(20), 2, 1)],
+)
+def test_a_sampler_over_a_part_of_the_dataset_gives_that_part(sampler):
+    net, rank = small_mlp(), RankMe(HeldOut(DataLoader(blobs(), 8, sampler=sampler)))
+    expected = reference_rankme(net[:-1](blobs().tensors[0][:20]))
+    assert last(Monitor(net, rank).history, "rankme/val") == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_loader_that_changes_its_batches_gets_a_warning_whose_remedy_works():
+    class Shifting(DataLoader):
+        def __iter__(self):
+            return ([x + 5, y] for x, y in super().__iter__())
+
+    net, loader = small_mlp(), Shifting(blobs(), 32)
+    with pytest.warns(MeasurementWarning, match=r"Shifting.__iter__ .* HeldOut\(iter\(loader"):
+        Monitor(net, RankMe(HeldOut(loader)))
+    history = Monitor(net, RankMe(HeldOut(iter(loader)))).history
+    expected = reference_rankme(net[:-1](blobs().tensors[0] + 5))
+    assert last(history, "rankme/val") == pytest.approx(expected, rel=1e-4)

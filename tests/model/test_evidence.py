@@ -6,7 +6,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
-from kit import Classifier, blobs, fit, last, loaders, small_mlp
+from kit import Classifier, blobs, fit, last, loaders, needs, small_mlp
 from lightning.pytorch.loggers import CSVLogger
 from sklearn.metrics import average_precision_score, r2_score
 from torch import nn
@@ -216,6 +216,27 @@ def test_running_the_users_step_leaves_no_trace(loss, tmp_path, capsys):
     suite = g.geometry_suite(HeldOut(blobs(40, 1), loss=loss), every=3)
     assert outcome(suite, "measured") == outcome([], "alone")
     assert len(suite[0].history.series("heldout_loss/val")[0]) == 4
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [torch.Tensor.backward, pytest.param(torch.autograd.backward, marks=needs(torch="2.13"))],
+)
+def test_a_step_that_calls_backward_itself_ends_there(backward):
+    def penalised(logits, labels):
+        return functional.cross_entropy(logits, labels) + logits.square().mean() / 10
+
+    class Manual(Classifier):
+        def training_step(self, batch, _):
+            self.optimizers().zero_grad()
+            backward(penalised(self(batch[0]), batch[1]))
+            self.optimizers().step()
+
+    module, accuracy = Manual(), g.TaskAccuracy(HeldOut(blobs()), strict=True)
+    module.automatic_optimization = False
+    fit([accuracy], module, loaders()[:1])
+    expected = penalised(module(X), Y).item()
+    assert last(accuracy.history, "heldout_loss/val") == pytest.approx(expected, rel=1e-5)
 
 
 def read_rows(logger):

@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-from kit import Classifier, blobs, fit
+from kit import Classifier, blobs, fit, needs
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
-from geomcallbacks import HeldOut, geometry_suite
+from geomcallbacks import BaseMeasure, HeldOut, geometry_suite
+from geomcallbacks.model.isolation.float_precision import tf32_allowed
 
 
 class Augmented(Dataset):
@@ -128,6 +129,52 @@ def test_training_is_bit_identical(make_model, options):
     assert plain["logged"]["val_acc"] and len(suite[0].history.series("rankme/val")[0]) > 3
 
 
+NOISE, JITTER = torch.Generator(), np.random.RandomState()
+
+
+class Jittered(Augmented):
+    def __getitem__(self, index):
+        x, y = self.data[index]
+        return x + JITTER.rand(), y
+
+
+class NoisyFromOutside(Classifier):
+    def __init__(self):
+        super().__init__()
+        NOISE.manual_seed(0)
+        JITTER.seed(0)
+        self.sobol = torch.quasirandom.SobolEngine(8)
+
+    def forward(self, x):
+        noise = torch.randn(x.shape, generator=NOISE) + self.sobol.draw(len(x))
+        return self.net(x + noise + JITTER.rand())
+
+
+def test_global_generators_and_quasirandom_engines_are_put_back():
+    suite = geometry_suite(HeldOut(Jittered(blobs())), every=1, strict=True)
+    measured, plain = outcome(NoisyFromOutside, suite), outcome(NoisyFromOutside, [])
+    torch.testing.assert_close(measured, plain, rtol=0, atol=0)
+
+
+class Drawing(BaseMeasure):
+    titles = {"drawn": "a random number"}  # noqa: RUF012
+
+    def prepare(self):
+        self.offset = torch.rand(()) + np.random.rand()
+
+    def collect(self, shared):
+        random.random()
+
+    def compute(self, shared):
+        yield "drawn", self.offset + torch.rand(())
+
+
+def test_a_measure_may_draw_random_numbers_outside_its_pass():
+    measure = Drawing(every=1, strict=True)
+    torch.testing.assert_close(outcome(Touchy, [measure]), outcome(Touchy, []), rtol=0, atol=0)
+    assert len(set(measure.history.series("drawn/val")[1])) == 1
+
+
 def test_the_users_validation_step_leaves_no_trace():
     suite = geometry_suite(HeldOut(loss="validation_step"), every=1, strict=True)
     torch.testing.assert_close(outcome(Touchy, suite), outcome(Touchy, []), rtol=0, atol=0)
@@ -189,12 +236,17 @@ def test_activation_measures_copy_no_weights():
     assert addresses == {parameter.data_ptr() for parameter in model.parameters()}
 
 
-@pytest.mark.parametrize("newer_api", [False, True])
+@pytest.mark.parametrize("newer_api", [False, pytest.param(True, marks=needs(torch="2.9"))])
 def test_tf32_is_off_while_measuring_and_back_afterwards(newer_api):
-    matmul, seen = torch.backends.cuda.matmul, set()
+    matmul, cudnn, seen = torch.backends.cuda.matmul, torch.backends.cudnn, set()
+
+    def allowed():
+        if hasattr(cudnn, "conv"):
+            return matmul.fp32_precision != "ieee", cudnn.conv.fp32_precision != "ieee"
+        return matmul.allow_tf32, cudnn.allow_tf32
 
     def forward(module, batch):
-        seen.add((matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision))
+        seen.add(allowed())
         return module(batch[0])
 
     try:
@@ -203,8 +255,8 @@ def test_tf32_is_off_while_measuring_and_back_afterwards(newer_api):
         else:
             torch.set_float32_matmul_precision("high")
         fit(geometry_suite(HeldOut(forward=forward), strict=True), max_steps=1)
-        assert seen == {("ieee", "ieee")}
-        assert matmul.fp32_precision == "tf32" and torch.backends.cudnn.allow_tf32
+        assert seen == {(False, False)}
+        assert allowed() == (True, True) == tf32_allowed() and cudnn.allow_tf32
         assert newer_api or torch.get_float32_matmul_precision() == "high"
     finally:
         torch.set_float32_matmul_precision("highest")

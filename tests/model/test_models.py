@@ -148,7 +148,7 @@ def test_hugging_face_causal_lm(package, make_net, left):
     history = measured(model, [DataLoader(examples, 16)] * 2, package=package)
 
     states, texts = [], [row[mask] for row, mask in zip(tokens, real, strict=True)]
-    model.net.transformer.h[-1].register_forward_hook(lambda *call: states.append(call[2][0][-1]))
+    model.net.transformer.ln_f.register_forward_pre_hook(lambda _, x: states.append(x[0][0, -1]))
     logits = torch.cat([model.net(input_ids=text[None]).logits[0, :-1] for text in texts])
     check(history, torch.stack(states), logits, torch.cat([text[1:] for text in texts]))
 

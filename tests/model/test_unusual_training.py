@@ -7,7 +7,7 @@ import sys
 import lightning.pytorch as pl
 import pytest
 import torch
-from kit import Classifier, blobs, fit, last, small_mlp
+from kit import Classifier, blobs, fit, last, needs, small_mlp
 from lightning.pytorch.callbacks import ModelPruning
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -108,6 +108,7 @@ def test_hugging_faces_gradient_checkpointing_holds_in_passes_with_derivatives()
     assert calls >= plain_calls + 4  # each backward pass ran the layer again
 
 
+@needs(torch="2.9")
 def test_tf32_switches_that_were_inherited_still_are():
     program = """
 import torch, geomcallbacks as g

@@ -7,7 +7,7 @@ import torch
 from kit import Classifier, blobs, fit
 from torch.utils.data import TensorDataset
 
-from geomcallbacks import HeldOut, History, MeasurementWarning, geometry_suite, replay
+from geomcallbacks import LLC, HeldOut, History, MeasurementWarning, geometry_suite, replay
 from geomcallbacks.detection import summarize
 
 
@@ -55,6 +55,18 @@ def test_floors_and_first_values_start_anew():
     floor = "rankme_floor/val/net.2.input"
     assert history.last(floor)[1] > 2 * history.first(floor)[1]
     assert history.last("probe_initial/val")[1] == history.baseline("probe_accuracy/val")[1]
+
+
+def test_the_llcs_automatic_settings_are_chosen_again_for_other_weights():
+    def localizations(parameters, steps, **resumed):
+        llc = LLC(HeldOut(blobs(32)), parameters=parameters, every=2, chains=1, draws=4)
+        fit([llc], Classifier(lr=1e-4), max_steps=steps, **resumed).save_checkpoint(f"{steps}.ckpt")
+        return llc.history.series("llc_localization/val")[1]
+
+    first, alone = localizations("net.0", 2), localizations("net.4", 1)
+    with pytest.warns(MeasurementWarning, match="baseline"):
+        resumed = localizations("net.4", 4, ckpt_path="2.ckpt")
+    assert first[-1] != resumed[-1] == alone[-1]
 
 
 def test_layers_that_stay_keep_their_baseline():

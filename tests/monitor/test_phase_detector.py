@@ -168,6 +168,16 @@ def test_alerts_are_not_sent_again_after_any_resume(webhook):
     assert slow["events"][0]["group"] == "<!slow>"
 
 
+def test_an_alert_is_on_record_in_an_object_store_as_it_is_sent(webhook, tmp_path):
+    folder, stored = f"memory://{tmp_path.name}", []
+
+    def look(event):
+        stored.append(len(History.load(folder).info("alert")))
+
+    fit([scripted(webhook=webhook.url, dirpath=folder, on_event=look)], Scripted(), max_steps=12)
+    assert stored[1] >= 1  # long before the next regular upload
+
+
 def test_a_slow_webhook_does_not_stall_training(webhook):
     class Releasing(Scripted):
         def on_train_batch_start(self, *_):

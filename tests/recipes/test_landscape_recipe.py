@@ -19,6 +19,7 @@ def test_the_table_marks_only_clear_turns_before_acquisition():
 def test_the_config_records_all_five_measures():
     small = ["--model.size.width=8", "--model.size.layers=1", "--model.landscape_examples=8"]
     short = ["--model.tasks=[MUL2]", "--trainer.max_steps=1"]
+    short += ["--trainer.callbacks+=geomcallbacks.PhaseDetector"]  # in place of the recipe's
     main(["train", "algorithmic/landscape", "--out", "run", *small, *short])
     history = History.load("run")
     assert all(history.series(f"{metric}/MUL2")[0] == [0, 1] for metric in MEASURES.values())

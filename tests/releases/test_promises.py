@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import fit
+from kit import fit, needs
 from releases import programs
 
 from geomcallbacks import History, replay
@@ -82,6 +82,7 @@ def test_a_recipe_resumes_in_its_folder():
     assert torch.load("recipe/checkpoints/last.ckpt")["global_step"] == 8
 
 
+@needs(lightning="2.6")  # which wrote the config, with all of its Trainer's arguments
 def test_a_recipes_saved_config_trains_again():
     assert main(["train", "recipe/config.yaml", "--out", "again"]) == 0
     assert_same_values(History.load("again"), History.load("recipe"), until=4)

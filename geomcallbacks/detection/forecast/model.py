@@ -98,7 +98,7 @@ class Forecaster:
         return cls(spreads, weights, Calibration(**data["calibration"]), data["about"])
 
     def as_text(self) -> str:
-        """JSON with a line for each row of numbers."""
+        """The file that ``load`` reads: JSON with a line for each row of numbers."""
         data = {
             "format": FORMAT,
             "version": VERSION,
@@ -112,7 +112,7 @@ class Forecaster:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Equal for forecasters that give the same forecasts. A history records it."""
+        """A digest of the parameters, which a history records."""
         digest = hashlib.sha256(repr((list(self.spreads), self.calibration)).encode())
         spreads = (row for spread in self.spreads.values() for row in vars(spread).values())
         for numbers in (*spreads, *self.weights.values()):
@@ -127,6 +127,7 @@ class Forecaster:
     def forecast(
         self, group: str, step: int, horizon: int, situation: Situation, level: float, patience: int
     ) -> Forecast:
+        """Predict from the readings so far, or abstain with a reason."""
         scale, anchors = situation.scale, situation.anchors
         if not scale.contains(level):
             side = "at most 1" if scale.kind == "share" else "positive"

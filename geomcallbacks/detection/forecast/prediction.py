@@ -10,7 +10,9 @@ FIELDS = ("probability", "low", "median", "high", "final_low", "final_median", "
 
 @dataclass(frozen=True)
 class Forecast:
-    """Made at ``step``. All numbers are ``None`` where it abstains, and ``reason`` says why.
+    """Says whether and when a group will reach its target, as seen from ``step``.
+
+    All numbers are ``None`` where it abstains, and ``reason`` says why.
 
     Attributes:
         probability: That the task is acquired by the horizon.
@@ -31,12 +33,14 @@ class Forecast:
 
     @classmethod
     def stored_in(cls, entry: Measurement, group: str) -> "Forecast | None":
+        """The forecasts that a measurement's keys hold."""
         if (key := forecast_key("probability", group)) not in entry.values:
             return None
         numbers = {name: entry.values.get(forecast_key(name, group)) for name in FIELDS}
         return cls(group, entry.step, reason=entry.notes.get(key), **numbers)
 
     def by_key(self) -> dict[str, float | None]:
+        """Its numbers, by the keys under which they are recorded."""
         return {forecast_key(name, self.group): getattr(self, name) for name in FIELDS}
 
 

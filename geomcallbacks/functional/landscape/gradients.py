@@ -12,7 +12,9 @@ _COLUMNS_AT_ONCE = 2**13
 
 
 def gradient_rank(gradients: Tensor, *, space: Space = WHOLE) -> Estimate:
-    """``exp`` of the entropy of the eigenvalues of ``G Gᵀ``, divided by their sum.
+    """The effective rank of examples' gradients, which are the rows of ``G``.
+
+    It is ``exp`` of the entropy of the eigenvalues of ``G Gᵀ``, divided by their sum.
 
     Args:
         gradients: ``(examples, weights)``, one example's gradient in each row.
@@ -27,7 +29,7 @@ def gradient_rank(gradients: Tensor, *, space: Space = WHOLE) -> Estimate:
 def gradient_covariance_rank(
     gradients: Tensor, weights: Tensor | None = None, *, space: Space = WHOLE
 ) -> Estimate:
-    """The same for the eigenvalues of the covariance of batches' mean gradients.
+    """The effective rank of the covariance of batches' mean gradients.
 
     Args:
         gradients: ``(batches, weights)``, one batch's gradient in each row.

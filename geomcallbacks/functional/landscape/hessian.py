@@ -22,7 +22,7 @@ _NOTABLE_ASYMMETRY = 1e-3
 
 @dataclass(frozen=True)
 class Eigenspectrum:
-    """What wasn't asked for is ``None``."""
+    """The result of ``hessian_spectrum``. What wasn't asked for is ``None``."""
 
     top: list[Estimate]
     smallest: Estimate | None

@@ -98,8 +98,9 @@ def llc(
     momentum: float = 0.0,
     seed: int = 0,
 ) -> LearningCoefficient:
-    """``nβ (E[L(w)] - L(w*))`` under ``exp(-nβ L(w) - γ |w - w*|² / 2)``.
+    """Estimate the local learning coefficient of a loss at the weights ``w*``.
 
+    It is ``nβ (E[L(w)] - L(w*))`` under ``exp(-nβ L(w) - γ |w - w*|² / 2)``.
     It is half the number of weights at a regular minimum, and less where the loss is degenerate.
     The other arguments are those of the ``LLC`` callback.
 

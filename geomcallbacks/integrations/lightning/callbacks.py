@@ -109,8 +109,10 @@ def geometry_suite(
     dirpath: str | None = None,
     strict: bool = False,
 ) -> list[Callback]:
-    """``RankMe``, ``LayerwiseCollapse``, ``TaskAccuracy``, ``LinearProbe`` and ``PhaseDetector``.
+    """Return the usual callbacks, to give to a Trainer or a ``Monitor``.
 
+    They are ``RankMe``, ``LayerwiseCollapse``, ``TaskAccuracy``, ``LinearProbe`` and
+    ``PhaseDetector``.
     They share one forward pass. Those that need targets stay idle if the data has none.
     A callback that you add beside them takes the place of the one of its class. If it has no
     ``HeldOut``, it gets the suite's data, and its schedule too unless it has one.

@@ -68,11 +68,15 @@ class LandscapeMeasure(BaseMeasure):
 
     @property
     def weight_names(self) -> list[str]:
-        """Those chosen at the start. Pruning, for one, renames them in the midst of training."""
+        """The names of the weights that are differentiated.
+
+        They are chosen at the start. Pruning, for one, renames them in the midst of training.
+        """
         return follow_parameters(self.model.module, self._chosen)
 
     @property
     def size(self) -> int:
+        """The number of weights that are differentiated."""
         return sum(self.model.module.get_parameter(name).numel() for name in self.weight_names)
 
 

@@ -28,7 +28,9 @@ _CPU = torch.device("cpu")
 
 @dataclass(eq=False, kw_only=True)
 class GradientRank(LandscapeMeasure):
-    """The effective rank of the examples' gradients, and of the micro-batches' covariance.
+    """Measures in how many directions the examples' gradients point.
+
+    It records their effective rank, and that of the micro-batches' covariance.
 
     Args:
         per_example: ``False`` gives only the covariance rank, which any loss has.

@@ -29,7 +29,9 @@ from .base import GIB, LandscapeMeasure, Teamwork, space_of, with_caveats
 
 @dataclass(eq=False, kw_only=True)
 class HessianSpectrum(LandscapeMeasure):
-    """Lanczos iteration on the Hessian of a group's mean loss, on the model's device.
+    """Measures the loss's curvature: the Hessian's extreme eigenvalues, trace and density.
+
+    It runs Lanczos iteration on a group's mean loss, on the model's device.
 
     Args:
         k: How many of the largest eigenvalues to find.

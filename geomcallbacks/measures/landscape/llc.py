@@ -34,8 +34,9 @@ _CURVE_POINTS = 100
 
 @dataclass(eq=False, kw_only=True)
 class LLC(LandscapeMeasure):
-    """``nβ (E[L(w)] - L(w*))``, from SGLD chains that start at the weights ``w*``.
+    """Estimates the local learning coefficient: how degenerate the loss is around the weights.
 
+    It is ``nβ (E[L(w)] - L(w*))``, from SGLD chains that start at the weights ``w*``.
     LLCs are comparable only at equal settings, so whatever is ``"auto"`` is chosen at the first
     measurement, recorded, and held. To sample on training data, pass ``HeldOut(train_set)``.
 
@@ -127,20 +128,22 @@ class LLC(LandscapeMeasure):
                 yield prepared(sampler), losses.width
 
     def step_size_for(self, sampler: Langevin, group: Group) -> float:
+        """The step size that was given, or else one that is stable at these weights."""
         if self.step_size == "auto":
             return calibration.settle_step_size(sampler, self._held("step_size", group))
         return self.step_size
 
     def earlier_value(self, group: Group) -> float | None:
-        last = self.history.last(self.key("llc", group.name))
+        """The group's last LLC, if it compares with the next."""
+        last = self.history.last_comparable(self.key("llc", group.name))
         return last and last[1]
 
     def _held(self, setting: str, group: Group) -> float | None:
-        last = self.history.last(self.key(f"llc_{setting}", group.name))
+        last = self.history.last_comparable(self.key(f"llc_{setting}", group.name))
         return last and last[1]
 
     def _change(self, setting: str, group: Group, now: float) -> str | None:
-        before = self._held(setting, group)
+        _, before = self.history.last(self.key(f"llc_{setting}", group.name)) or (None, None)
         if before is None or abs(before - now) <= 1e-5 * now:
             return None
         return f"{setting} changed from {before:g} to {now:g}, so earlier values may not compare"

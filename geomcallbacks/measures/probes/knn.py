@@ -14,7 +14,7 @@ from .rows import ProbeRows, choose_rows
 
 @dataclass(eq=False, kw_only=True)
 class KNNProbe(BaseMeasure):
-    """The accuracy of a vote among each example's nearest neighbours in the held-out set.
+    """Measures the accuracy of a vote among each held-out example's nearest neighbours.
 
     Nothing is fitted, so it costs less than ``LinearProbe``, and it shows what a search by cosine
     similarity would find.

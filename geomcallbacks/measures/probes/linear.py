@@ -25,8 +25,9 @@ _RIDGE_ROWS = 512  # as in the runs that the forecast was fitted on
 
 @dataclass(eq=False, kw_only=True)
 class LinearProbe(BaseMeasure):
-    """Logistic regression from each layer to the targets; for real-valued ones, ridge regression.
+    """Measures how well a linear map reads the targets from each layer.
 
+    It is a logistic regression, or a ridge regression for real-valued targets.
     It is fitted on 70% of the examples and scored on the rest. The last layer's score is the
     headline. Beside it stand its first value, a control fitted to shuffled labels, the model's
     own score on the same rows, and the gap between the probe and the model. A ridge regression

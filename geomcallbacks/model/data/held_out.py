@@ -13,7 +13,7 @@ PoolName = Literal["auto", "last", "mean", "first", "tokens", "answer", "prompt"
 
 @dataclass(frozen=True, eq=False)
 class HeldOut:
-    """A fixed set of examples, and the way from a batch to a model's output, targets and loss.
+    """Says which examples to measure on, and how a batch becomes an output, targets and a loss.
 
     Whatever is left out is inferred, and printed when training starts.
 
@@ -86,7 +86,7 @@ class HeldOut:
         self._require_function_or("pool", *get_args(PoolName))
 
     def identity(self) -> Hashable:
-        """Equal for specifications that say the same, so that they share one set and one pass."""
+        """A key that is equal for equal specifications, which then share one set and one pass."""
         return tuple(_identity(getattr(self, field.name)) for field in dataclasses.fields(self))
 
     def _require_function_or(self, field: str, *choices: object) -> None:

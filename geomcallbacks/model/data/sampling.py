@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from geomcallbacks.errors import SetupError
+from geomcallbacks.errors import MeasurementWarning, SetupError
 from geomcallbacks.interrupts import give_way
 
 from ..isolation.datasets import undisturbed
@@ -32,6 +33,8 @@ from .workers import in_a_worker
 _DEFAULT_BATCH_SIZE = 32
 _MOST_PARTS = 4  # of a batch, that are alike
 _LONGEST_SAMPLER = 1_000_000  # samplers can be endless
+# Their loaders override __iter__ to place, prefetch or resume batches, and not to change them.
+_PLAIN_ITERATION = ("accelerate", "litdata", "timm", "torch", "torchdata")
 
 
 @dataclass(frozen=True)
@@ -155,6 +158,7 @@ def _from_batches(batches: Iterable[Any], spec: HeldOut) -> Iterator[Drawn]:
 
 def _from_loader(loader: DataLoader[Any], spec: HeldOut) -> Iterator[Drawn]:
     # Iterating the loader itself would advance its generator and rewind persistent workers.
+    _warn_of_own_iteration(type(loader))
     dataset, plan = loader.dataset, None
     if _is_indexed(dataset) and loader.batch_sampler is None:
         plan = _sample(_visited(loader.sampler, dataset), spec.size, spec.seed)
@@ -165,6 +169,17 @@ def _from_loader(loader: DataLoader[Any], spec: HeldOut) -> Iterator[Drawn]:
     is_batched = loader.batch_sampler is not None
     read = partial(_read, plan, collate, sizes, is_batched and (loader.batch_size or 1))
     return in_a_worker(loader, read, spec.seed) if loader.num_workers else read(dataset)
+
+
+def _warn_of_own_iteration(kind: type[DataLoader[Any]]) -> None:
+    if kind.__iter__.__module__.partition(".")[0] not in _PLAIN_ITERATION:
+        warnings.warn(
+            f"{kind.__name__}.__iter__ isn't run, so the examples are measured as they are "
+            "collated. If it changes them, open a loader for the measures, and give "
+            "HeldOut(iter(loader)).",
+            MeasurementWarning,
+            stacklevel=2,
+        )
 
 
 def _read(
@@ -228,8 +243,10 @@ def _index_batches(loader: DataLoader[Any], spec: HeldOut) -> Iterator[list[Any]
 
 def _visited(sampler: Any, dataset: Any) -> Sequence[Any]:
     """What a sampler yields. It may be only a part of the dataset: the validation split."""
-    if type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
-        return range(len(dataset))
+    if type(sampler) in (SequentialSampler, RandomSampler):
+        return range(len(sampler.data_source))
+    if type(sampler) is DistributedSampler:
+        return range(len(sampler.dataset))  # type: ignore[arg-type]
     private = copy.deepcopy(sampler, {id(dataset): dataset})
     visited = list(itertools.islice(private, _LONGEST_SAMPLER))
     if all(np.ndim(index) == 0 and not isinstance(index, str) for index in visited):

@@ -216,7 +216,8 @@ class Landscape:
         found = torch.autograd.grad(
             scalar, self.leaves, create_graph=create_graph, materialize_grads=True
         )
-        return [part.to_dense() for part in found]
+        # In older releases of torch, those zeros require a gradient.
+        return [(part if create_graph else part.detach()).to_dense() for part in found]
 
 
 def _fingerprint(batch: MicroBatch) -> list[tuple[int, int]]:

@@ -169,4 +169,4 @@ def _pulled_back(
         named = re.search(r"derivative for '?(?:aten::)?(\w+)", str(error))
         culprit = named[1] if named else f"an operation ({str(error).splitlines()[0][:120]})"
         raise NoSecondDerivativeError(culprit) from error
-    return [tensor.to_dense() for tensor in found]
+    return [tensor.to_dense().detach() for tensor in found]

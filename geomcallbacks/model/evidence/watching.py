@@ -16,7 +16,7 @@ from ..activations.tracing import is_weighted
 from ..criteria import CRITERIA, Criterion, Kind
 from ..data.batches import Leaf, first_tensor
 from ..data.targets import IGNORE
-from ..isolation.steps import StepEnded, attributes_set
+from ..isolation.steps import attributes_set
 from ..losses import reported_loss
 from ..names import named_modules
 
@@ -157,8 +157,6 @@ class _Watcher(Flow):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (Tensor.backward, torch.autograd.backward):
-            raise StepEnded(first_tensor(args[0]) if isinstance(args[0], tuple) else args[0])
         if func is torch.autograd.grad:
             self._seen.detaches |= not kwargs.get("create_graph")
         if (criterion := _BY_FUNCTION.get(func)) is None:

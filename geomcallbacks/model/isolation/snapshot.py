@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .caches import places_of
 from .randomness import GENERATORS
 
 _COPIED_BYTES = 2**27  # of plain tensors and arrays; those beyond it are taken for data
@@ -26,7 +27,7 @@ _MACHINERY = frozenset(
     lightning_fabric logging mlflow multiprocessing pytorch_lightning queue rich socket tensorboard
     tensorboardX threading torch tqdm unittest wandb""".split()  # noqa: SIM905
 )
-_HELPERS = ("Callback", "AttributeDict")
+_HELPERS = ("Callback", "AttributeDict", "SobolEngine")
 _DATASETS = ("Dataset",)
 
 
@@ -43,7 +44,7 @@ class Snapshot:
         guard: Given for data. It gets each object that can't be entered, and may replace it.
 
     Attributes:
-        generators: The random generators that were met.
+        generators: The random generators that were met, or that the methods of ``kinds`` name.
         kinds: The classes of the objects that were entered.
     """
 
@@ -70,6 +71,9 @@ class Snapshot:
             self._waiting.extend(root for root in roots if self._met_first(root, root))
             while self._waiting:
                 self._enter(self._waiting.popleft())
+            for place in places_of(tuple(self.kinds)):
+                if issubclass(type(named := place.get()), GENERATORS):
+                    self._stand_in(named)
             # Against a write that no rehearsal has shown. A large model can't spare the memory.
             if sum(weight.nbytes for weight in self._shared) <= _COPIED_BYTES:
                 self._undo.callback(_restore_weights, [(w, w.clone()) for w in self._shared])

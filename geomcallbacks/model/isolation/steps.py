@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.overrides import TorchFunctionMode
 
 from .caches import Place, places_of
 from .datasets import undisturbed
@@ -54,9 +56,16 @@ def steps_contained(
 
 
 def run_step(step: Any, *arguments: Any) -> Any:
-    """Without what it prints."""
-    with redirect_stdout(io.StringIO()):
+    """Up to its backward pass, and without what it prints."""
+    with redirect_stdout(io.StringIO()), _EndsAtBackward():
         return step(*arguments)
+
+
+class _EndsAtBackward(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.backward, torch.autograd.backward):
+            raise StepEnded(args[0][0] if isinstance(args[0], tuple | list) else args[0])
+        return func(*args, **kwargs or {})
 
 
 @contextmanager

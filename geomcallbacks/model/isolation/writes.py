@@ -57,6 +57,12 @@ class WriteWatch(TorchDispatchMode):
         return value.clone() if owners else value
 
 
+if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+    # Older releases of torch refuse flex_attention under a mode that has no rule for it.
+    _flex = torch.ops.higher_order.flex_attention
+    _flex.py_impl(WriteWatch)(lambda _, *args, **kwargs: _flex(*args, **kwargs))
+
+
 def _address(tensor: Any) -> int | None:
     if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
         return int(tensor.untyped_storage().data_ptr())

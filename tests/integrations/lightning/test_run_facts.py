@@ -3,19 +3,24 @@
 import lightning.pytorch as pl
 import pytest
 import torch
-from kit import Classifier, blobs, fit, loaders
+from kit import Classifier, blobs, fit, has, loaders, needs
 from lightning.pytorch.callbacks import (
     EarlyStopping,
     GradientAccumulationScheduler,
     ModelCheckpoint,
     StochasticWeightAveraging,
-    WeightAveraging,
 )
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset
 
 from geomcallbacks import HeldOut, PhaseDetector, TaskAccuracy, replay
+
+
+def averaging():
+    from lightning.pytorch.callbacks import WeightAveraging
+
+    return WeightAveraging()
 
 
 class Manual(Classifier):
@@ -89,7 +94,10 @@ def test_a_resume_finds_the_same_horizon(step):
     horizons(Classifier(), [saver, ender], max_epochs=3, **options)
     for folder in ["saved", "ends"][: 1 + (step % 3 == 0)]:
         found, end = horizons(Classifier(), ckpt_path=f"{folder}/step={step}.ckpt", **options)
-        assert found == [(0, 9), (step, end)]
+        if has(lightning="2.6"):
+            assert found == [(0, 9), (step, end)]
+        else:  # older releases may spend an epoch on no batch, which shows at the next step
+            assert found[-1] in [(step, end), (step + 1, end)]
 
 
 class RawLoss(pl.Callback):
@@ -117,7 +125,12 @@ def with_batch_norm():
 
 @pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.parametrize(
-    "averager", [WeightAveraging, Swapping, lambda: StochasticWeightAveraging(0.01, 1)]
+    "averager",
+    [
+        pytest.param(averaging, marks=needs(lightning="2.6")),
+        Swapping,
+        lambda: StochasticWeightAveraging(0.01, 1),
+    ],
 )
 @pytest.mark.parametrize("ending", ["epochs", "early stop", "detector"])
 def test_the_raw_weights_are_measured_at_every_step(averager, is_first, ending):
@@ -137,6 +150,7 @@ def test_the_raw_weights_are_measured_at_every_step(averager, is_first, ending):
     assert len(trainer.callbacks) == len(ours) + 1
 
 
+@needs(lightning="2.6")
 def test_the_choice_of_weights_is_stated(capsys):
-    fit([WeightAveraging(), TaskAccuracy()], data=loaders())
+    fit([averaging(), TaskAccuracy()], data=loaders())
     assert "never their average" in capsys.readouterr().out

@@ -141,6 +141,14 @@ def fsdp():
     return ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
 
 
+def let_old_fsdp_run_on_a_cpu():
+    """In torch 2.6, a CPU's streams lack two methods, and its copy counts as a write."""
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+    torch.ops.fsdp.split_with_sizes_copy = lambda whole, sizes, dim, out: (
+        torch.split_with_sizes_copy(whole, sizes, dim=dim, out=[part.data for part in out])
+    )
+
+
 def spawned():
     rank = RankMe(every=2)
     make_trainer([rank], strategy="ddp_spawn", devices=2).fit(Classifier(deep_net), *data())
@@ -181,4 +189,6 @@ def language():
 
 
 if __name__ == "__main__":
+    if not hasattr(torch.cpu.Stream, "record_event"):
+        let_old_fsdp_run_on_a_cpu()
     spawned() if sys.argv[1:] == ["spawn"] else launched()

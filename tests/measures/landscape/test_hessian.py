@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from kit import has
 from measures.landscape.landscape_kit import (
     Dense,
     cnn,
@@ -199,6 +200,9 @@ def distances(x):
     return torch.cdist(x, torch.eye(10, dtype=x.dtype))
 
 
+CDIST = None if has(torch="2.14") else "cdist"  # which gave it a second derivative
+
+
 @pytest.mark.parametrize(
     ("function", "equivalent", "named"),
     [
@@ -206,7 +210,7 @@ def distances(x):
         (OnceTanh.apply, torch.tanh, "OnceTanh"),
         (StaleTanh.apply, torch.tanh, "StaleTanh"),
         (functional.hardsigmoid, lambda x: (x / 6 + 0.5).clamp(0, 1), "hardsigmoid"),
-        (distances, lambda x: (x[:, None] - torch.eye(10)).norm(dim=-1), "cdist"),
+        (distances, lambda x: (x[:, None] - torch.eye(10)).norm(dim=-1), CDIST),
     ],
 )
 def test_operations_without_a_second_derivative(function, equivalent, named):
