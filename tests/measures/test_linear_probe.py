@@ -31,6 +31,15 @@ def test_accuracy_is_within_a_point_of_scikit_learn(rows):
     assert probe_accuracy(*data) == pytest.approx(peer.fit(x, y).score(test_x, test_y), abs=0.003)
 
 
+def test_a_layer_with_three_live_units_is_probed_as_those_three():
+    for seed in range(100):
+        torch.manual_seed(seed)
+        live, x = torch.randn(500, 3).relu(), torch.zeros(500, 64)
+        x[:, torch.randperm(64)[:3]], y = live, live.argmax(1)
+        whole, part = (probe_accuracy(z[:350], y[:350], z[350:], y[350:]) for z in (x, live))
+        assert whole == pytest.approx(part, abs=0.015)
+
+
 def test_r2_is_that_of_scikit_learns_ridge():
     x, y, test_x, test_y = data = split(load_diabetes, 300)
     peer = make_pipeline(StandardScaler(), Ridge()).fit(x, y)

@@ -138,4 +138,6 @@ def _leading_axes(x: Tensor) -> Tensor:
     sample = x[..., :: max(1, x.shape[2] // count)][..., :count].mT
     basis = torch.linalg.qr(((sample @ x) @ x.mT).mT)[0].mT
     along = basis @ x
-    return torch.linalg.eigh(along @ along.mT)[1].mT @ basis
+    # A shift moves no axis. Without it, eigh can fail on a layer whose units have nearly all died.
+    shift = torch.eye(count, dtype=x.dtype, device=x.device)
+    return torch.linalg.eigh(along @ along.mT + shift)[1].mT @ basis
