@@ -68,12 +68,15 @@ class TaskAccuracy(BaseMeasure):
         ranked = all(map(self._is_ranked, self.groups.values()))
         if ranked and self.unit == "token" and max(self._chance.values()) > _RARE:
             self.scores_by = f"{self.split}_average_precision"
+        first = next(iter(self.groups.values()))
+        has_several = first.targets is not None and first.targets[0].numel() > first.columns
+        per = f" per {self.unit}" if has_several or self.unit != "token" else ""
         return {
             "metric": f"{type(self.metric).__name__} and loss",
-            "classes": f"accuracy per {self.unit}{', average precision' * ranked} and loss",
+            "classes": f"accuracy{per}{', average precision' * ranked} and loss",
             "values": "R² and loss",
             "loss": "loss alone, since the output can't be scored against targets",
-        }[self._kind(next(iter(self.groups.values())))]
+        }[self._kind(first)]
 
     def metric_names(self, group: Group) -> list[str]:
         names = {"values": ["r2"], "loss": []}.get(self._kind(group), ["accuracy", "chance"])
