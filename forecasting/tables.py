@@ -44,7 +44,7 @@ def headline(measured: Measured) -> list[str]:
         f"{corpus['own runs']} runs of {corpus['own families']} task families",
         f"Brier score is {scores['brier']:.3f}",
         f"{measured['baselines']['a fitted curve']['brier']:.3f} for a fitted curve",
-        f"{scores['precision']:.0%} of `precursor` alarms",
+        f'{scores["precision"]:.0%} of its "will succeed" alarms',
         f"announce {scores['recall']:.0%} of",
         f"gives up on {scores['false_stalls']:.1%} of",
         f"saves {scores['steps_saved']:.0%} of",

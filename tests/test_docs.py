@@ -1,24 +1,43 @@
-"""Every Python block in the docs runs, and every link and command in them leads somewhere."""
+"""The docs' Python blocks and the tutorial run, and they cover the public names."""
 
+import importlib
+import inspect
 import re
 import warnings
 from pathlib import Path
 
 import lightning.pytorch as pl
+import nbformat
 import pytest
 import torch
 import transformers
 from integrations import loops
 from kit import Classifier, loaders
+from nbclient import NotebookClient
 
+import geomcallbacks
 from geomcallbacks import History, MeasurementWarning
+from geomcallbacks.cli import main
 from geomcallbacks.cli.configs import bundled_configs
 from geomcallbacks.measures import SharedPass
 from geomcallbacks.monitor import Host, Monitor
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+DOCS = ROOT / "docs"
+TUTORIAL = DOCS / "tutorial.ipynb"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+PUBLIC = ["", ".detection", ".functional", ".history", ".measures", ".reporting"]
+PUBLIC += [".integrations.optuna", ".integrations.transformers"]
+
+
+def label(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def blocks_of(page):
+    if page == TUTORIAL:
+        return [cell.source for cell in nbformat.read(page, 4).cells if cell.cell_type == "code"]
+    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
 def brief_trainer(**options):
@@ -40,6 +59,7 @@ def run_blocks(page, monkeypatch):
     model, quiet = Classifier(), {"disable_tqdm": True, "use_cpu": True, "report_to": []}
     names = {
         "model": model,
+        "Classifier": Classifier,
         "optimizer": torch.optim.SGD(model.parameters(), 0.1),
         "train_loader": train_loader,
         "val_loader": val_loader,
@@ -53,16 +73,18 @@ def run_blocks(page, monkeypatch):
     }
     with warnings.catch_warnings():
         warnings.simplefilter("error", MeasurementWarning)
-        for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        for block in blocks_of(page):
             exec(compile(block, page.name, "exec"), names)
-            assert monitors or not re.search(r"\.fit\(|\.train\(|Monitor\(|analyze\(", block)
+            assert monitors or not re.search(
+                r"(?m)^(?! ).*(\b(fit|train|Monitor|analyze)\()", block
+            )
             while monitors:
                 history = monitors.pop().history
                 assert any(map(history.last, history.keys())), block
                 assert history.path is None or History.load(history.path).entries == history.entries
 
 
-@each_page
+@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=label)
 def test_python_blocks_run(page, monkeypatch):
     run_blocks(page, monkeypatch)
 
@@ -76,7 +98,44 @@ def test_they_fail_when_recording_is_broken(owner, method, monkeypatch):
         run_blocks(PAGES[0], monkeypatch)
 
 
-@each_page
+def test_they_fail_when_a_measurement_does(monkeypatch):
+    monkeypatch.setattr(SharedPass, "_forward", lambda *_: 1 / 0)
+    with pytest.raises(MeasurementWarning, match="ZeroDivisionError"):
+        run_blocks(PAGES[0], monkeypatch)
+
+
+TUTORIAL_BEFORE = """
+import warnings, geomcallbacks
+warnings.simplefilter("error", geomcallbacks.MeasurementWarning)
+"""
+TUTORIAL_AFTER = """
+assert history.last("heldout_accuracy/val")[1] > 0.9
+assert history.first("probe_accuracy/val")[1] > 0.8
+assert "acquired" in [event.kind for event in history.events]
+assert "stalled" in [event.kind for event in detector.events] and slow.global_step < 600
+assert "degenerate" in [event.kind for event in watchdog.events] and dead.global_step < 100
+assert "acquired" in open(report).read()
+"""
+
+
+def test_the_tutorial_runs_and_shows_what_it_says():
+    notebook, cell = nbformat.read(TUTORIAL, 4), nbformat.v4.new_code_cell
+    notebook.cells = [cell(TUTORIAL_BEFORE), *notebook.cells, cell(TUTORIAL_AFTER)]
+    NotebookClient(notebook, timeout=300).execute()
+    outputs = [output for each in notebook.cells for output in each.get("outputs", ())]
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 2
+    assert main(["report", "runs"]) == 0
+
+
+def test_the_tutorial_fails_when_a_measurement_does(monkeypatch):
+    monkeypatch.setattr(SharedPass, "_forward", lambda *_: 1 / 0)
+    monkeypatch.setattr("logging.disable", lambda _: None)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # restored after seed_everything sets it
+    with warnings.catch_warnings(), pytest.raises(MeasurementWarning, match="ZeroDivisionError"):
+        exec("\n".join([TUTORIAL_BEFORE, *blocks_of(TUTORIAL)]), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=label)
 def test_links_and_configs_exist(page):
     text = page.read_text(encoding="utf-8")
     for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
@@ -84,6 +143,41 @@ def test_links_and_configs_exist(page):
     assert set(re.findall(r"geomcallbacks train (\w+/[\w-]+)\s", text)) <= bundled_configs().keys()
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+def test_the_readme_leads_to_every_page():
+    listings = [PAGES[0], *DOCS.glob("*/index.md")]
+    linked = {
+        (page.parent / target).resolve()
+        for page in listings
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))
+    }
+    copies = {DOCS / "changelog.md", DOCS / "contributing.md"}
+    assert {*PAGES[1:], TUTORIAL} - linked == copies
+
+
+def test_every_callback_has_a_reference_page_with_its_arguments():
+    pages = [page.read_text("utf-8") for page in DOCS.glob("callbacks/*.md")]
+    common = {*inspect.signature(geomcallbacks.BaseMeasure).parameters, "parameters"}
+    for name in geomcallbacks.__all__:
+        if inspect.isclass(kind := getattr(geomcallbacks, name)) and issubclass(kind, pl.Callback):
+            [page] = [text for text in pages if f"# {name}\n" in text]
+            own = inspect.signature(kind).parameters.keys() - common
+            assert [each for each in own if not re.search(rf"[`(]{each}[`=]", page)] == [], name
+
+
+@pytest.mark.parametrize("command", ["analyze", "backtest", "replay", "report", "train"])
+def test_every_option_is_on_its_commands_page(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    page = (DOCS / f"commands/{command}.md").read_text("utf-8")
+    if "(replay.md#options)" in page:
+        page += (DOCS / "commands/replay.md").read_text("utf-8")
+    options = re.findall(r"\[(--[\w-]+)", capsys.readouterr().out)
+    assert options and [option for option in options if option not in page] == []
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_every_public_name_has_a_docstring_that_opens_with_a_sentence(module):
+    module = importlib.import_module(f"geomcallbacks{module}")
+    for name in module.__all__:
+        if callable(public := getattr(module, name)):
+            assert inspect.cleandoc(public.__doc__).splitlines()[0].endswith("."), name

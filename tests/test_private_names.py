@@ -4,6 +4,9 @@ import ast
 import re
 from pathlib import Path
 
+from lightning.pytorch import Callback
+from transformers import TrainerCallback
+
 import geomcallbacks
 
 PACKAGE = Path(geomcallbacks.__file__).parent
@@ -13,6 +16,7 @@ PRIVATE = re.compile(r"_[a-zA-Z]\w+")
 NOT_NAMES = {"_layers", "_heads", "_step", "_overview", "_timeline", "_make", "_replace"}
 NOT_NAMES |= {"_chance", "_count", "_completed", "_joint", "_r2", "_loss", "_accuracy"}
 NOT_NAMES |= {"_average_precision", "_average_precision_chance", "_like"}
+INHERITED = {name for base in (Callback, TrainerCallback) for name in vars(base)}
 
 
 def foreign_names(path):
@@ -23,7 +27,8 @@ def foreign_names(path):
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             own.add(node.id)
         elif isinstance(node, ast.Attribute):
-            (own if getattr(node.value, "id", None) == "self" else used).add(node.attr)
+            is_own = getattr(node.value, "id", None) == "self" and node.attr not in INHERITED
+            (own if is_own else used).add(node.attr)
         elif isinstance(node, ast.ImportFrom):
             used |= {*(node.module or "").split("."), *(each.name for each in node.names)}
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):

@@ -33,8 +33,9 @@ Finding = tuple[str, int, str]
 def _is_rankme(name: str) -> bool:
     """Whether 1 is the signal's least value, as it needn't be for a variant of RankMe.
 
-    >>> [_is_rankme(name) for name in ("val/RankMe", "rankme_val", "rankme_normalized")]
-    [True, True, False]
+    Examples:
+        >>> [_is_rankme(name) for name in ("val/RankMe", "rankme_val", "rankme_normalized")]
+        [True, True, False]
     """
     words = set(re.split(r"[\W_]", name.rpartition("/")[2].lower()))
     return name == SIGNAL or words - _SPLITS == {"rankme"}

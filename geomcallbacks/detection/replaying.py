@@ -53,11 +53,12 @@ def replay(
         horizon: The last step of training. Without one, the forecast abstains.
         group: The name that the events of plain series carry.
 
-    >>> steps = range(0, 1000, 100)
-    >>> rank = [20, 12, 5, 3, 3, 8, 12, 14, 15, 15]
-    >>> accuracy = [0, 0, 0, 0, 0, 0.1, 0.3, 0.7, 0.9, 1]
-    >>> [(event.kind, event.step) for event in replay(steps, rank, accuracy).events]
-    [('collapse', 100), ('recovery', 500), ('acquired', 700)]
+    Examples:
+        >>> steps = range(0, 1000, 100)
+        >>> rank = [20, 12, 5, 3, 3, 8, 12, 14, 15, 15]
+        >>> accuracy = [0, 0, 0, 0, 0, 0.1, 0.3, 0.7, 0.9, 1]
+        >>> [(event.kind, event.step) for event in replay(steps, rank, accuracy).events]
+        [('collapse', 100), ('recovery', 500), ('acquired', 700)]
     """
     settings, model = (threshold, patience, mode, target), as_forecaster(forecaster)
     last = int(horizon) if horizon is not None and math.isfinite(horizon) else None

@@ -33,9 +33,10 @@ def stage_boundaries(steps: Iterable[int], values: Iterable[float | None]) -> li
 
     A stage is a rise or fall that stands clear of the noise. A flat start or end bounds nothing.
 
-    >>> steps = np.geomspace(10, 10_000, 61).round().astype(int)
-    >>> stage_boundaries(steps, -np.log(steps / 1000) ** 2)
-    [1000]
+    Examples:
+        >>> steps = np.geomspace(10, 10_000, 61).round().astype(int)
+        >>> stage_boundaries(steps, -np.log(steps / 1000) ** 2)
+        [1000]
     """
     t, y = _known(steps, values)
     if len(np.unique(t)) < _FEWEST_POINTS or np.ptp(y) <= 1e-9 * np.abs(y).max():
@@ -49,7 +50,7 @@ def stage_boundaries(steps: Iterable[int], values: Iterable[float | None]) -> li
 
 
 def stages(steps: Iterable[int], values: Iterable[float | None]) -> list[Stage]:
-    """The stretches between :func:`stage_boundaries`, each with its change in value."""
+    """The stretches between ``stage_boundaries``, each with its change in value."""
     t, y = _known(steps, values)
     edges = [int(t[0]), *stage_boundaries(t.tolist(), y), int(t[-1])] if len(t) else []
     return [Stage(a, b, _level(t, y, b) - _level(t, y, a)) for a, b in itertools.pairwise(edges)]

@@ -32,9 +32,10 @@ def accuracy(predictions: Tensor, targets: Tensor, unit: Unit = "token") -> floa
         targets: The same shape. Positions that hold -100 don't count.
         unit: ``"token"`` or ``"sequence"``.
 
-    >>> predictions, targets = torch.tensor([[1, 2], [3, 0]]), torch.tensor([[1, 9], [3, -100]])
-    >>> round(accuracy(predictions, targets), 4), accuracy(predictions, targets, "sequence")
-    (0.6667, 0.5)
+    Examples:
+        >>> predictions, targets = torch.tensor([[1, 2], [3, 0]]), torch.tensor([[1, 9], [3, -100]])
+        >>> round(accuracy(predictions, targets), 4), accuracy(predictions, targets, "sequence")
+        (0.6667, 0.5)
     """
     if predictions.shape != targets.shape:
         raise ValueError(
@@ -61,8 +62,9 @@ def chance_level(targets: Tensor, unit: Unit = "token", labels: int = 1) -> floa
     Args:
         labels: So many yes-or-no labels take turns in a row, each with its own commonest value.
 
-    >>> chance_level(torch.tensor([0, 0, 0, 1]))
-    0.75
+    Examples:
+        >>> chance_level(torch.tensor([0, 0, 0, 1]))
+        0.75
     """
     _, targets = _scored_examples(targets)
     if check_unit(unit) == "token" and labels > 1:
@@ -84,8 +86,10 @@ def average_precision(scores: Tensor, labels: Tensor) -> Estimate:
         scores: ``(rows, labels)``, higher for yes.
         labels: The same shape: 0, 1, or -100 for those that don't count.
 
-    >>> round(average_precision(torch.tensor([[3.0], [2], [1]]), torch.tensor([[1], [0], [1]])), 4)
-    0.8333
+    Examples:
+        >>> scores, labels = torch.tensor([[3.0], [2], [1]]), torch.tensor([[1], [0], [1]])
+        >>> round(average_precision(scores, labels), 4)
+        0.8333
     """
     found = []
     for column in _varying(labels).nonzero().flatten().tolist():

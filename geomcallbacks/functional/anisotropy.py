@@ -14,9 +14,10 @@ def isotropy(z: Tensor | Spectrum) -> Estimate:
     It is ``(P - 1) / (columns - 1)``, where ``P = (Σλ)² / Σλ²`` over the covariance's eigenvalues.
     It is 1 if all directions vary alike, and 0 if only one varies.
 
-    >>> import torch
-    >>> round(isotropy(torch.tensor([[1.0, 0], [-1, 0], [0, 1], [0, -1]])), 6)
-    1.0
+    Examples:
+        >>> import torch
+        >>> round(isotropy(torch.tensor([[1.0, 0], [-1, 0], [0, 1], [0, -1]])), 6)
+        1.0
     """
     found = spectrum_of(z, centered=True)
     if not len(found.resolved) or found.columns < 2:
@@ -32,9 +33,10 @@ def isotropy(z: Tensor | Spectrum) -> Estimate:
 def condition_number(z: Tensor | Spectrum) -> Estimate:
     """The largest singular value of the centred rows over the smallest above rounding noise.
 
-    >>> import torch
-    >>> round(condition_number(torch.tensor([[4.0, 0], [-4, 0], [0, 1], [0, -1]])), 6)
-    4.0
+    Examples:
+        >>> import torch
+        >>> round(condition_number(torch.tensor([[4.0, 0], [-4, 0], [0, 1], [0, -1]])), 6)
+        4.0
     """
     found = spectrum_of(z, centered=True)
     if not len(values := found.resolved):

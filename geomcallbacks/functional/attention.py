@@ -25,8 +25,9 @@ def previous_token(weights: Tensor, real: Tensor | None = None) -> Attended:
         weights: ``(examples, heads, queries, keys)`` of self-attention.
         real: ``(examples, positions)``, false for padding.
 
-    >>> previous_token(torch.ones(3).diag(-1)[None, None]).score
-    tensor([1.])
+    Examples:
+        >>> previous_token(torch.ones(3).diag(-1)[None, None]).score
+        tensor([1.])
     """
     real = _or_all(real, weights)
     counted = real[:, 1:] & real[:, :-1]
@@ -45,8 +46,9 @@ def prefix_matching(weights: Tensor, tokens: Tensor, real: Tensor | None = None)
         tokens: ``(examples, positions)`` ids.
         real: ``(examples, positions)``, false for padding.
 
-    >>> prefix_matching(even_attention(torch.ones(1, 4)), torch.tensor([[7, 8, 9, 7]])).score
-    tensor([0.2500])
+    Examples:
+        >>> prefix_matching(even_attention(torch.ones(1, 4)), torch.tensor([[7, 8, 9, 7]])).score
+        tensor([0.2500])
     """
     real = _or_all(real, weights)
     earlier = ((tokens[:, :, None] == tokens[:, None]) & real[:, :, None] & real[:, None]).tril(-1)
@@ -65,9 +67,10 @@ def even_attention(real: Tensor) -> Tensor:
 def repeated_tokens(vocabulary: int, length: int, count: int = 64, seed: int = 0) -> Tensor:
     """``(count, length)`` random tokens that start over halfway: the usual test for induction.
 
-    >>> tokens = repeated_tokens(100, length=6, count=2)
-    >>> torch.equal(tokens[:, :3], tokens[:, 3:])
-    True
+    Examples:
+        >>> tokens = repeated_tokens(100, length=6, count=2)
+        >>> torch.equal(tokens[:, :3], tokens[:, 3:])
+        True
     """
     if vocabulary < 2 or length < 4:
         raise ValueError(

@@ -9,10 +9,11 @@ from torch.nn.functional import normalize
 class DistanceRanks:
     """Ranks the distances of all pairs among a fixed number of rows.
 
-    >>> rows = torch.tensor([[1.0, 0], [1, 1], [0, 1], [-2, 1]], dtype=torch.float64)
-    >>> ranks = DistanceRanks(len(rows), rows.device)
-    >>> round(float(ranks(rows) @ ranks(3 * rows)), 6)
-    1.0
+    Examples:
+        >>> rows = torch.tensor([[1.0, 0], [1, 1], [0, 1], [-2, 1]], dtype=torch.float64)
+        >>> ranks = DistanceRanks(len(rows), rows.device)
+        >>> round(float(ranks(rows) @ ranks(3 * rows)), 6)
+        1.0
     """
 
     def __init__(self, rows: int, device: torch.device) -> None:

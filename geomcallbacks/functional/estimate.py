@@ -6,10 +6,11 @@ import math
 class Estimate(float):
     """A float with a ``note``, which is ``None`` unless the value is in doubt.
 
-    >>> Estimate(2.0) + 1
-    3.0
-    >>> Estimate.gap("no rows")
-    Estimate(nan, note='no rows')
+    Examples:
+        >>> Estimate(2.0) + 1
+        3.0
+        >>> Estimate.gap("no rows")
+        Estimate(nan, note='no rows')
     """
 
     note: str | None

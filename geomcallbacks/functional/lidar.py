@@ -18,9 +18,10 @@ def lidar(views: Tensor) -> Estimate:
     Args:
         views: ``(examples, views, columns)`` embeddings.
 
-    >>> shifts = torch.cat([torch.eye(3), -torch.eye(3)])
-    >>> round(lidar(5 * shifts[[0, 1, 3, 4], None] + shifts), 6)
-    2.0
+    Examples:
+        >>> shifts = torch.cat([torch.eye(3), -torch.eye(3)])
+        >>> round(lidar(5 * shifts[[0, 1, 3, 4], None] + shifts), 6)
+        2.0
     """
     return lidar_of_moments(*view_moments(views), views.shape[1])
 

@@ -75,13 +75,14 @@ def subspace_pga(
         subspaces: How many random subspaces to draw, or their ``(count, width, k)`` bases.
         seed: Fixes the random subspaces.
 
-    >>> states = torch.randn(60, 32, generator=torch.Generator().manual_seed(0))
-    >>> states[:, :8] *= 3
-    >>> reads_the_spread, reads_the_rest = torch.eye(32)[:8], torch.eye(32)[-8:]
-    >>> subspace_pga(states, reads_the_spread, k=8) > 3
-    True
-    >>> subspace_pga(states, reads_the_rest, k=8).is_detour
-    True
+    Examples:
+        >>> states = torch.randn(60, 32, generator=torch.Generator().manual_seed(0))
+        >>> states[:, :8] *= 3
+        >>> reads_the_spread, reads_the_rest = torch.eye(32)[:8], torch.eye(32)[-8:]
+        >>> subspace_pga(states, reads_the_spread, k=8) > 3
+        True
+        >>> subspace_pga(states, reads_the_rest, k=8).is_detour
+        True
     """
     hidden = _checked(hidden, unembedding, remove_components)
     readout = Readout.of(unembedding, k)
@@ -116,7 +117,7 @@ def readout_agreement(
     """How far two models agree on distances, inside and outside their own readout subspaces.
 
     Row i of both ``hidden`` must be the same example. Widths and vocabularies may differ. The
-    other arguments are those of :func:`subspace_pga`.
+    other arguments are those of ``subspace_pga``.
     """
     if len(hidden) != len(other_hidden):
         raise ValueError(

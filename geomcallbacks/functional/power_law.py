@@ -61,8 +61,9 @@ def alpha_req(z: Tensor | Spectrum) -> Estimate:
     """α-ReQ: how fast the covariance eigenvalues of ``(rows, columns)`` representations decay.
 
     It is the exponent that ``fit_power_law`` finds.
-    >>> half = torch.diag(torch.arange(1.0, 201.0) ** -0.5)
-    >>> round(alpha_req(torch.cat([half, -half])), 4)
-    1.0
+    Examples:
+        >>> half = torch.diag(torch.arange(1.0, 201.0) ** -0.5)
+        >>> round(alpha_req(torch.cat([half, -half])), 4)
+        1.0
     """
     return fit_power_law(z).alpha

@@ -40,10 +40,11 @@ def rankme(z: Tensor | Spectrum, spectrum: SpectrumForm = "singular") -> Estimat
 
     It is 0 if the rows use no direction: they are all zero or, when centred, all the same.
 
-    >>> round(rankme(torch.eye(4)), 6)
-    4.0
-    >>> round(rankme(torch.eye(4), spectrum="covariance"), 6)
-    3.0
+    Examples:
+        >>> round(rankme(torch.eye(4)), 6)
+        4.0
+        >>> round(rankme(torch.eye(4), spectrum="covariance"), 6)
+        3.0
     """
     centered = is_centered(spectrum)
     found = spectrum_of(z, centered=centered)
@@ -72,8 +73,9 @@ def noise_in_rank(spectrum: Spectrum, error: float) -> float:
 def top_direction_share(z: Tensor | Spectrum) -> Estimate:
     """The share of the variance that lies along the first principal component.
 
-    >>> round(top_direction_share(torch.tensor([[2.0, 0], [-2, 0], [0, 1], [0, -1]])), 6)
-    0.8
+    Examples:
+        >>> round(top_direction_share(torch.tensor([[2.0, 0], [-2, 0], [0, 1], [0, -1]])), 6)
+        0.8
     """
     found = spectrum_of(z, centered=True)
     if not len(found.resolved):
@@ -91,8 +93,9 @@ def top_down_score(kept: Sequence[float]) -> Estimate:
     Args:
         kept: Each layer's floor divided by its initial rank, from the first layer to the last.
 
-    >>> top_down_score([0.9, 0.5, 0.2])
-    1.0
+    Examples:
+        >>> top_down_score([0.9, 0.5, 0.2])
+        1.0
     """
     pairs = list(itertools.combinations(kept, 2))
     if not pairs:

@@ -20,8 +20,9 @@ _RESOLUTION = 1e-6  # of the largest singular value; below it lies float32's rou
 def choose_k(k: Dimensions, vocabulary: int, width: int) -> int:
     """A valid size for the readout subspace. ``"auto"`` is 100 wherever that is valid.
 
-    >>> choose_k("auto", 50304, 512), choose_k("auto", 41, 128), choose_k("auto", 5000, 64)
-    (100, 40, 32)
+    Examples:
+        >>> choose_k("auto", 50304, 512), choose_k("auto", 41, 128), choose_k("auto", 5000, 64)
+        (100, 40, 32)
     """
     most = min(vocabulary, width - 1)
     if k == "auto":
@@ -80,9 +81,10 @@ def _right_singular(weight: Tensor) -> tuple[Tensor, Tensor]:
 def random_subspaces(width: int, k: int, count: int = 100, seed: int = 0) -> Tensor:
     """``(count, width, k)`` orthonormal bases of uniformly random subspaces, on the CPU.
 
-    >>> bases = random_subspaces(8, 3, count=5)
-    >>> torch.allclose(bases.mT @ bases, torch.eye(3), atol=1e-6)
-    True
+    Examples:
+        >>> bases = random_subspaces(8, 3, count=5)
+        >>> torch.allclose(bases.mT @ bases, torch.eye(3), atol=1e-6)
+        True
     """
     # Offset, or a matrix that its user drew with the same seed could be one of the subspaces.
     generator = torch.Generator().manual_seed(seed + 0x5EED)

@@ -76,11 +76,12 @@ class SpectrumAccumulator:
 
     Memory is therefore of the order of the width squared, however many rows are added.
 
-    >>> accumulator = SpectrumAccumulator()
-    >>> accumulator.add(torch.tensor([[3.0, 0.0]]))
-    >>> accumulator.add(torch.tensor([[0.0, 4.0]]))
-    >>> accumulator.spectrum(centered=False).values
-    tensor([4., 3.], dtype=torch.float64)
+    Examples:
+        >>> accumulator = SpectrumAccumulator()
+        >>> accumulator.add(torch.tensor([[3.0, 0.0]]))
+        >>> accumulator.add(torch.tensor([[0.0, 4.0]]))
+        >>> accumulator.spectrum(centered=False).values
+        tensor([4., 3.], dtype=torch.float64)
     """
 
     def __init__(self) -> None:

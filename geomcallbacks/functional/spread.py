@@ -13,8 +13,9 @@ def spread(z: Tensor) -> Estimate:
     It is summed in squares over the columns, so it is 1 for directions that cancel out, and 0 if
     all rows point one way or are zero.
 
-    >>> round(spread(torch.tensor([[3.0, 0], [-1, 0]])), 6), spread(torch.ones(4, 4))
-    (1.0, 0.0)
+    Examples:
+        >>> round(spread(torch.tensor([[3.0, 0], [-1, 0]])), 6), spread(torch.ones(4, 4))
+        (1.0, 0.0)
     """
     return spread_of_sums(*row_sums(z, each=True))
 

@@ -20,11 +20,12 @@ class Catalog:
         places: Key to its metric and group.
         declared: The titles of the metrics that the registry lacks.
 
-    >>> from geomcallbacks.history import Measurement
-    >>> values = {"b/rankme/en/fr": 3.0, "b/rankme_layers/en/fr/blocks.0": 2.0}
-    >>> catalog = Catalog(History([Measurement(0, values)]))
-    >>> catalog.groups, catalog.places["b/rankme_layers/en/fr/blocks.0"]
-    (['en/fr'], ('b/rankme_layers', 'en/fr'))
+    Examples:
+        >>> from geomcallbacks.history import Measurement
+        >>> values = {"b/rankme/en/fr": 3.0, "b/rankme_layers/en/fr/blocks.0": 2.0}
+        >>> catalog = Catalog(History([Measurement(0, values)]))
+        >>> catalog.groups, catalog.places["b/rankme_layers/en/fr/blocks.0"]
+        (['en/fr'], ('b/rankme_layers', 'en/fr'))
     """
 
     def __init__(self, history: History, groups: Iterable[str] = ()) -> None:

@@ -26,10 +26,11 @@ class History:
         entries: Everything, in the order in which it was recorded.
         events: What ``PhaseDetector`` found.
 
-    >>> history = History([Measurement(0, {"rankme/val": 9.0})])
-    >>> history.add(Measurement(10, {"rankme/val": None}, {"rankme/val": "out of memory"}))
-    >>> history.series("rankme/val"), history.notes("rankme/val")
-    (([0], [9.0]), {10: 'out of memory'})
+    Examples:
+        >>> history = History([Measurement(0, {"rankme/val": 9.0})])
+        >>> history.add(Measurement(10, {"rankme/val": None}, {"rankme/val": "out of memory"}))
+        >>> history.series("rankme/val"), history.notes("rankme/val")
+        (([0], [9.0]), {10: 'out of memory'})
     """
 
     def __init__(self, entries: Iterable[Entry] = (), run: str | None = None) -> None:

@@ -75,8 +75,9 @@ _SUPPORTING = re.compile(
 
 def key_of(name: str, group: str) -> str:
     """
-    >>> key_of("rankme", "val"), key_of("rankme_layers/blocks.0", "val")
-    ('rankme/val', 'rankme_layers/val/blocks.0')
+    Examples:
+        >>> key_of("rankme", "val"), key_of("rankme_layers/blocks.0", "val")
+        ('rankme/val', 'rankme_layers/val/blocks.0')
     """
     metric, slash, layer = name.partition("/")
     return f"{metric}/{group}{slash}{layer}"

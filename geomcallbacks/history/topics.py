@@ -1,4 +1,4 @@
-"""The topics of a history's ``Info`` entries. docs/file-format.md says what each holds."""
+"""The topics of a history's ``Info`` entries. The file format's page says what each holds."""
 
 INFERRED, TITLES, DETECTOR, ALERT, STOPPED = "inferred", "titles", "detector", "alert", "stopped"
 DEFINITIONS, BASELINE, UNCONFIRMED = "definitions", "baseline", "unconfirmed"

@@ -25,8 +25,9 @@ _MOST_LISTED = 60
 
 def _words(name: str) -> str:
     """
-    >>> _words("metrics/accuracy_top1"), _words("valAcc@5")
-    ('metrics accuracy top 1', 'val acc 5')
+    Examples:
+        >>> _words("metrics/accuracy_top1"), _words("valAcc@5")
+        ('metrics accuracy top 1', 'val acc 5')
     """
     return " ".join(_WORDS.findall(name)).lower()
 

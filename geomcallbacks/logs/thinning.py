@@ -17,9 +17,10 @@ _GROWTH, _WIDEST = 0.1, 0.005  # a gap, as a share of its step, and at most of t
 def thinned_steps(steps: Sequence[int]) -> Sequence[int]:
     """Under 300 of many rising steps: dense early, then evenly spaced, and the last.
 
-    >>> kept = thinned_steps(range(200_000))
-    >>> len(kept), kept[:3], kept[-2:]
-    (276, [0, 1, 2], [199000, 199999])
+    Examples:
+        >>> kept = thinned_steps(range(200_000))
+        >>> len(kept), kept[:3], kept[-2:]
+        (276, [0, 1, 2], [199000, 199999])
     """
     if len(steps) <= MOST_POINTS:
         return steps

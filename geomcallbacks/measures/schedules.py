@@ -52,9 +52,10 @@ class LogSpaced(Schedule):
         max_gap: The longest stretch without one. ``None`` stays logarithmic.
         start: The first step after 0.
 
-    >>> schedule = LogSpaced(per_decade=2, max_gap=100)
-    >>> [step for step in range(1, 400) if schedule.is_due(Tick(step - 1, step))]
-    [1, 3, 10, 32, 100, 200, 300]
+    Examples:
+        >>> schedule = LogSpaced(per_decade=2, max_gap=100)
+        >>> [step for step in range(1, 400) if schedule.is_due(Tick(step - 1, step))]
+        [1, 3, 10, 32, 100, 200, 300]
     """
 
     _gap = range(0)

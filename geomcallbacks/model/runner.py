@@ -154,7 +154,7 @@ class Runner:
 
     @contextmanager
     def using_buffers(self, buffers: Mapping[str, Tensor] | None) -> Iterator[None]:
-        """Within this block, isolated passes see these values of :meth:`buffers`."""
+        """Within this block, isolated passes see these values of ``buffers``."""
         self._buffers = buffers or {}
         try:
             yield

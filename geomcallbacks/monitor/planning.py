@@ -22,8 +22,9 @@ _FEWEST_STRETCHES = 4
 def plan(horizon: int, pass_in_steps: float) -> LogSpaced:
     """As many points as the share pays for, but enough, and no more than ``LogSpaced()`` has.
 
-    >>> list(plan(1500, 512 / 96).marks(1500))
-    [15, 19, 25, 32, 42, 54, 70, 90, 116, 150, 194, 250, 323, 417, 539, 696, 899, 1161]
+    Examples:
+        >>> list(plan(1500, 512 / 96).marks(1500))
+        [15, 19, 25, 32, 42, 54, 70, 90, 116, 150, 194, 250, 323, 417, 539, 696, 899, 1161]
     """
     wanted = max(ENOUGH_POINTS, _SHARE * horizon / pass_in_steps)
     if _points(densest := LogSpaced(), horizon) <= wanted:

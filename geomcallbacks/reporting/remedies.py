@@ -40,10 +40,11 @@ def without_advice(note: str) -> str:
 
 def remedy(note: str, is_gap: bool) -> str:
     """
-    >>> remedy("poor power-law fit (R² = 0.81)", False)
-    'Read the eigenspectrum, and not α.'
-    >>> remedy("Lanczos has not converged (residual 0.2); raise max_products", False)
-    'Raise max_products.'
+    Examples:
+        >>> remedy("poor power-law fit (R² = 0.81)", False)
+        'Read the eigenspectrum, and not α.'
+        >>> remedy("Lanczos has not converged (residual 0.2); raise max_products", False)
+        'Raise max_products.'
     """
     own = [f"{advice[0].upper()}{advice[1:].rstrip('.')}." for advice in _ADVICE.findall(note)]
     parts = note.split("; ")

@@ -12,8 +12,9 @@ _LONG_SHOT = 0.2
 
 def number(value: float | None) -> str:
     """
-    >>> [number(value) for value in (0.12345, 4321.6, 2e-7, None)]
-    ['0.123', '4,322', '2e-07', '–']
+    Examples:
+        >>> [number(value) for value in (0.12345, 4321.6, 2e-7, None)]
+        ['0.123', '4,322', '2e-07', '–']
     """
     if value is None or not math.isfinite(value):
         return NOTHING
@@ -43,8 +44,9 @@ def count(amount: int, noun: str) -> str:
 
 def listing(names: Iterable[str], most: int = 6) -> str:
     """
-    >>> listing("ab"), listing("abcde", most=2)
-    ('a and b', 'a, b and 3 more')
+    Examples:
+        >>> listing("ab"), listing("abcde", most=2)
+        ('a and b', 'a, b and 3 more')
     """
     shown = list(names)
     if len(shown) > most + 1:

@@ -48,5 +48,5 @@ def test_relatives_are_left_out_together(corpus):
 def test_the_docs_give_the_measured_figures():
     readme = " ".join((ROOT / "README.md").read_text(encoding="utf-8").split())
     assert [phrase for phrase in headline(MEASURED) if phrase not in readme] == []
-    page = (ROOT / "docs/forecast-results.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/results/forecast.md").read_text(encoding="utf-8")
     assert [table for table in tables(MEASURED) if table not in page] == []

@@ -21,7 +21,7 @@ SELF_CONTAINED = [name for name in FAMILIES if not name.startswith("tuned")]
 
 @pytest.mark.parametrize("family", SELF_CONTAINED)
 def test_a_family_holds_examples_out_and_every_target_is_a_class_or_real(family, monkeypatch):
-    monkeypatch.setenv(TEXT_VARIABLE, str(ROOT / "docs/landscape.md"))
+    monkeypatch.setenv(TEXT_VARIABLE, str(ROOT / "docs/results/benchmarks.md"))
     plan = plan_run(family, 1000)
     assert plan.batches.shape == (plan.settings.steps, plan.settings.batch)
     assert len(plan.inputs) == len(plan.targets) > plan.batches.max()

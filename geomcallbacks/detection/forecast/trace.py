@@ -37,8 +37,9 @@ class ThinnedSeries:
 def window_means(times: Floats, values: Floats, edges: Floats) -> Floats:
     """The means of the straight-line curve between falling ``edges``. It is level before it starts.
 
-    >>> window_means(np.array([0.5, 1.0]), np.array([2.0, 4.0]), np.array([1, 0.75, 0.25]))
-    array([3.5 , 2.25])
+    Examples:
+        >>> window_means(np.array([0.5, 1.0]), np.array([2.0, 4.0]), np.array([1, 0.75, 0.25]))
+        array([3.5 , 2.25])
     """
     areas = np.concatenate([[0], np.cumsum((times[1:] - times[:-1]) * (values[1:] + values[:-1]))])
     before = np.maximum(times.searchsorted(edges, "right") - 1, 0)

@@ -25,9 +25,10 @@ def default_nbeta(examples: int) -> float:
 def default_localization(weights: Sequence[Tensor]) -> float:
     """Lets a weight that the loss ignores wander about as far as a typical weight is large.
 
-    >>> import torch
-    >>> default_localization([torch.full((10,), 0.04)]), default_localization([torch.zeros(10)])
-    (500.0, 1.0)
+    Examples:
+        >>> import torch
+        >>> default_localization([torch.full((10,), 0.04)]), default_localization([torch.zeros(10)])
+        (500.0, 1.0)
     """
     norms = (part.detach().float().norm() for part in weights)
     total = sum(float(getattr(norm, "full_tensor", norm.clone)()) ** 2 for norm in norms)
@@ -38,8 +39,9 @@ def default_localization(weights: Sequence[Tensor]) -> float:
 def round_down(value: float, grid: Sequence[float] = (1, 2, 5)) -> float:
     """To one of ``grid`` times a power of ten, so that ranks and reruns agree on a setting.
 
-    >>> round_down(0.00047), round_down(5.0)
-    (0.0002, 5.0)
+    Examples:
+        >>> round_down(0.00047), round_down(5.0)
+        (0.0002, 5.0)
     """
     digits, exponent = f"{value:.6e}".split("e")
     return float(f"{max(d for d in grid if d <= float(digits))}e{exponent}")

@@ -20,8 +20,9 @@ def gradient_rank(gradients: Tensor, *, space: Space = WHOLE) -> Estimate:
         gradients: ``(examples, weights)``, one example's gradient in each row.
         space: For rows that are sliced over several processes.
 
-    >>> round(gradient_rank(torch.eye(3).repeat(4, 1)), 3)
-    3.0
+    Examples:
+        >>> round(gradient_rank(torch.eye(3).repeat(4, 1)), 3)
+        3.0
     """
     return _rank(gradients, None, "examples", space)
 
@@ -35,8 +36,9 @@ def gradient_covariance_rank(
         gradients: ``(batches, weights)``, one batch's gradient in each row.
         weights: How many targets each batch's mean is over, if they differ.
 
-    >>> round(gradient_covariance_rank(torch.eye(3).repeat(4, 1)), 3)
-    2.0
+    Examples:
+        >>> round(gradient_covariance_rank(torch.eye(3).repeat(4, 1)), 3)
+        2.0
     """
     if len(gradients) < 2:
         return Estimate.gap("a covariance needs at least two batches; lower HeldOut's batch_size")

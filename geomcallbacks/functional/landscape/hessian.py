@@ -57,10 +57,11 @@ def hessian_spectrum(
         memory_gb: The most that the Lanczos basis may take, though it has at least k + 7 vectors.
         space: For vectors that are sliced over several processes.
 
-    >>> diagonal = torch.arange(-2.0, 98.0)
-    >>> found = hessian_spectrum(lambda vector: diagonal * vector, diagonal, k=2)
-    >>> [round(value) for value in (*found.top, found.smallest)]
-    [97, 96, -2]
+    Examples:
+        >>> diagonal = torch.arange(-2.0, 98.0)
+        >>> found = hessian_spectrum(lambda vector: diagonal * vector, diagonal, k=2)
+        >>> [round(value) for value in (*found.top, found.smallest)]
+        [97, 96, -2]
     """
     check_settings(k, trace_probes, density_probes, tolerance, max_products, memory_gb)
     if like.ndim != 1 or k > (size := space.size(like)):

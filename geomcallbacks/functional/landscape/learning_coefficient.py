@@ -108,8 +108,9 @@ def llc(
         loss: ``loss(weights, batch)`` is a scalar whose mean over ``range(batches)`` is ``L``.
         weights: The flat vector ``w*``.
 
-    >>> round(float(llc(lambda w, _: w.square().sum(), torch.zeros(20), nbeta=1000)))
-    10
+    Examples:
+        >>> round(float(llc(lambda w, _: w.square().sum(), torch.zeros(20), nbeta=1000)))
+        10
     """
     check_settings(nbeta, localization, step_size, chains, draws, burn_in, sampler, momentum, seed)
     require("nbeta", nbeta, is_within(nbeta, 0), "a number, such as n / ln n for n examples")

@@ -146,10 +146,11 @@ def probe_accuracy(
 ) -> Estimate:
     """The test accuracy of logistic regression from ``(rows, columns)`` features to classes.
 
-    >>> z = torch.linspace(-1, 1, 100)[:, None]
-    >>> y = (z[:, 0].abs() > 0.5).long()
-    >>> probe_accuracy(z[::2].abs(), y[::2], z[1::2].abs(), y[1::2])
-    1.0
+    Examples:
+        >>> z = torch.linspace(-1, 1, 100)[:, None]
+        >>> y = (z[:, 0].abs() > 0.5).long()
+        >>> probe_accuracy(z[::2].abs(), y[::2], z[1::2].abs(), y[1::2])
+        1.0
     """
     return _single(Probe(train_z, test_z, train_y.long(), l2), test_y.long())
 

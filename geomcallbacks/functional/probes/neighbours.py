@@ -20,9 +20,10 @@ def knn_accuracy(z: Tensor, y: Tensor, k: int = 20, examples: Tensor | None = No
         z, y: ``(rows, columns)`` features, and each row's class.
         examples: The example of each row. Rows of one example don't vote on each other.
 
-    >>> z = torch.tensor([[1.0, 0], [2, 0.1], [0, 1], [0.1, 3]])
-    >>> float(knn_accuracy(z, torch.tensor([0, 0, 1, 1]), k=1))
-    1.0
+    Examples:
+        >>> z = torch.tensor([[1.0, 0], [2, 0.1], [0, 1], [0.1, 3]])
+        >>> float(knn_accuracy(z, torch.tensor([0, 0, 1, 1]), k=1))
+        1.0
     """
     unit = normalize(as_float64(z), dim=1, eps=1e-300)
     require_finite(unit, "The activations")

@@ -30,8 +30,9 @@ def adapt(logger: Any) -> Logger:
 def mlflow_key(key: str) -> str:
     """Lightning would drop the other characters, and MLflow refuses what isn't a plain path.
 
-    >>> mlflow_key("rankme/a+b"), mlflow_key("rankme/加"), mlflow_key("rankme/..")
-    ('rankme/a_x2B_b', 'rankme/_x52A0_', 'rankme/_x2E_.')
+    Examples:
+        >>> mlflow_key("rankme/a+b"), mlflow_key("rankme/加"), mlflow_key("rankme/..")
+        ('rankme/a_x2B_b', 'rankme/_x52A0_', 'rankme/_x2E_.')
     """
     refused = r"[^\w/. -]|_(?=x[0-9A-F]+_)|(?<![^/])\.(?=\.?(/|$))|^\.|(?<![^/])/|/$"
     spelled = re.sub(refused, lambda found: f"_x{ord(found[0]):X}_", key, flags=re.ASCII)

@@ -36,8 +36,9 @@ class Layout:
     ) -> Tensor:
         """``(examples, positions, features)``, for a batch of ``count`` examples.
 
-        >>> Layout(examples=1).states(torch.zeros(7, 4, 16), 4).shape
-        torch.Size([4, 7, 16])
+        Examples:
+            >>> Layout(examples=1).states(torch.zeros(7, 4, 16), 4).shape
+            torch.Size([4, 7, 16])
         """
         if self.features is None or tensor.ndim == 1:
             tensor = tensor.movedim(self.examples, 0)[..., None]
@@ -65,8 +66,9 @@ def nodes_mask(segments: Tensor, count: int) -> Tensor:
 def growing_axis(shape: tuple[int, ...], larger: tuple[int, ...], count: int) -> int | None:
     """The examples' axis, from a tensor's shapes with ``count`` examples and with one more.
 
-    >>> growing_axis((8, 8, 8), (8, 9, 8), 8), growing_axis((24, 8), (27, 8), 8)
-    (1, 0)
+    Examples:
+        >>> growing_axis((8, 8, 8), (8, 9, 8), 8), growing_axis((24, 8), (27, 8), 8)
+        (1, 0)
     """
     pairs = enumerate(zip(shape, larger, strict=False))
     return next((axis for axis, (a, b) in pairs if a and a * (count + 1) == b * count), None)

@@ -80,7 +80,7 @@ def draw(source: Any, spec: HeldOut) -> list[Drawn]:
 
 
 def draw_batches(loader: Any, spec: HeldOut) -> list[Drawn]:
-    """Like :func:`draw`, for what is known to yield batches, such as validation data."""
+    """Like ``draw``, for what is known to yield batches, such as validation data."""
     if isinstance(loader, DataLoader):
         return draw(loader, spec)
     with undisturbed(loader, seed=spec.seed):

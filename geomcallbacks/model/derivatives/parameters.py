@@ -54,8 +54,9 @@ def select_parameters(model: nn.Module, wanted: Layers | None, path: str | None)
 def unparametrised(name: str) -> str:
     """The weight that a parameter stands behind, after pruning or another reparametrisation.
 
-    >>> [unparametrised(n) for n in ("fc.weight_orig", "fc.parametrizations.weight.original1")]
-    ['fc.weight', 'fc.weight']
+    Examples:
+        >>> [unparametrised(n) for n in ("fc.weight_orig", "fc.parametrizations.weight.original1")]
+        ['fc.weight', 'fc.weight']
     """
     return re.sub(r"parametrizations\.(\w+)\.original\d*$|(?<=\w)_(orig|g|v)$", r"\1", name)
 

@@ -22,8 +22,9 @@ _SMALLEST = 0.6  # of its size, for a text that grew by being spelled out
 def fitted(text: str, cells: int) -> str:
     """At most so wide. The middle goes, since names tend to differ at their ends.
 
-    >>> fitted("encoder.layers.11.mlp", 12)
-    'encod…11.mlp'
+    Examples:
+        >>> fitted("encoder.layers.11.mlp", 12)
+        'encod…11.mlp'
     """
     text = spelled_out(text)
     if _cells(text) <= cells:
@@ -35,8 +36,9 @@ def fitted(text: str, cells: int) -> str:
 def told_apart(names: Sequence[str], cells: int) -> list[str]:
     """Fitted too. Names that are too long first lose the dotted parts that they all share.
 
-    >>> told_apart(["encoder.layer.3.attention.output", "encoder.layer.11.attention.output"], 18)
-    ['…3…', '…11…']
+    Examples:
+        >>> told_apart([f"encoder.layer.{n}.attention.output" for n in (3, 11)], 18)
+        ['…3…', '…11…']
     """
     if len(names) > 1 and max(map(_cells, names)) > cells:
         parts = [name.split(".") for name in names]

@@ -25,8 +25,9 @@ _SHAPES = "os^Dv"
 
 def compact(value: float, _position: object = None) -> str:
     """
-    >>> [compact(value) for value in (0, 0.25, 1500, 2e6, 1e-5)]
-    ['0', '0.25', '1.5k', '2M', '1e-5']
+    Examples:
+        >>> [compact(value) for value in (0, 0.25, 1500, 2e6, 1e-5)]
+        ['0', '0.25', '1.5k', '2M', '1e-5']
     """
     for unit, suffix in ((1e6, "M"), (1e3, "k")):
         if unit <= abs(value) < 1e3 * unit:
