@@ -22,12 +22,14 @@ plugins:
       handlers:
         python:
           options:
-            # The callbacks get their docstrings and arguments as they are imported.
-            force_inspection: true
             docstring_options: {warnings: false}
+            filters: ["!^_", "^__init__$"]
             heading_level: 3
+            merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
             show_root_toc_entry: false
             show_source: false
 

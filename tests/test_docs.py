@@ -175,6 +175,11 @@ def test_every_option_is_on_its_commands_page(command, capsys):
     assert options and [option for option in options if option not in page] == []
 
 
+def test_the_api_page_names_everything_that_the_package_exports():
+    words = set(re.findall(r"\w+", (DOCS / "reference/api.md").read_text("utf-8")))
+    assert set(geomcallbacks.__all__) - words == set()
+
+
 @pytest.mark.parametrize("module", PUBLIC)
 def test_every_public_name_has_a_docstring_that_opens_with_a_sentence(module):
     module = importlib.import_module(f"geomcallbacks{module}")

@@ -43,3 +43,4 @@ class Info:
 
 
 Entry = Measurement | Curve | Event | Info
+"""Anything that a history holds."""

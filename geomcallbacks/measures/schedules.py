@@ -135,6 +135,7 @@ class Budget(Schedule):
 
 
 Every = int | list[int] | Schedule
+"""What ``every=`` takes: an interval in steps, a list of steps, or a schedule."""
 
 
 def as_schedule(every: Every) -> Schedule:
