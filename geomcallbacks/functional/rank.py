@@ -60,7 +60,7 @@ def rankme(z: Tensor | Spectrum, spectrum: SpectrumForm = "singular") -> Estimat
             f"rank is capped by the sample count ({found.rows} rows for {found.columns} columns)"
         )
     if rank > 1.05 * without_noise:
-        notes.append(f"rounding noise may inflate the rank, which is {without_noise:.3g} above it")
+        notes.append(f"rounding noise may inflate the rank ({without_noise:.3g} without it)")
     return Estimate(rank, *notes)
 
 
