@@ -40,7 +40,8 @@ def _models(path: list[str], view: RunView) -> list[tuple[list[str], RunView]]:
     """Models that were analysed with no steps are only numbered. They are no course of training."""
     models = view.history.info(topics.MODEL)
     is_numbered = [model.step for model in models] == list(range(len(models)))
-    if len(models) < 2 or models[0].data.get("in_training", not is_numbered):
+    # The call that last added a model says how all of them are meant.
+    if len(models) < 2 or models[-1].data.get("in_training", not is_numbered):
         return []
     records = [entry for entry in view.history.entries if isinstance(entry, Measurement | Curve)]
     return [

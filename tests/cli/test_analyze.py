@@ -14,6 +14,7 @@ from geomcallbacks import History
 from geomcallbacks.cli import main
 from geomcallbacks.functional import rankme
 from geomcallbacks.reporting import write_report
+from geomcallbacks.reporting.runs import views_of
 
 WORDS = list("abcdefghijklmnopq")
 EXACT = ("rankme/", "rankme_layers", "heldout_accuracy", "heldout_loss")
@@ -100,6 +101,14 @@ def test_the_bundled_sets_are_the_default_and_folders_may_share_a_tokenizer(mode
         assert history.series(f"rankme/{group}")[0] == [100, 500]
     assert [info.data["name"] for info in history.info("model")] == ["lm", "later"]
     assert history.info("detector")[0].data["wirings"]["deduction"]["chance"] == 0.5
+
+
+def test_the_latest_call_says_whether_the_models_are_one_run(model):
+    gpt2(seed=1).save_pretrained("tuned")
+    gpt2(seed=2).save_pretrained("aligned")
+    options = "--size 8 --measures rankme"
+    assert len(views_of(analyze(f"lm tuned --steps 0 1 {options}"))) == 1
+    assert list(views_of(analyze(f"lm tuned aligned {options}"))) == ["lm", "tuned", "aligned"]
 
 
 def test_mistakes_end_with_their_remedy(model, capsys):
