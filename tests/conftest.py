@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -9,6 +10,12 @@ os.environ.update(
 )
 os.environ["WANDB_BASE_URL"] = "http://127.0.0.1:9"  # in case a release asks its server offline
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Searching the imported libraries for cycles would take a tenth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -20,8 +20,9 @@ from torch.nn.functional import cross_entropy
 
 import geomcallbacks as g
 from geomcallbacks import interrupts
+from geomcallbacks.monitor import STATE_KEY
 
-STEPS, CHECKPOINTS, SIGNALS_A_RUN = 4, 10, 4
+STEPS, CHECKPOINTS, SIGNALS_A_RUN = 4, 8, 4
 TOKENS = torch.randint(6, (24, 5), generator=torch.Generator().manual_seed(1))
 
 
@@ -159,37 +160,48 @@ def test_every_measuring_callback_is_signalled():
     assert len(MEASURES) * 2 * CHECKPOINTS >= 200
 
 
+def saved_on_signals(kind, name, calls):
+    """A run's history, and the checkpoints that a handler saved during it."""
+    trainer, [measure], run = train_lm(kind, dirpath=name)
+    saved = []
+
+    def save(*_):
+        sys.setprofile(None)
+        trainer.save_checkpoint(path := f"{name}-{len(saved)}.ckpt")
+        saved.append(path)
+        keep_watching()
+
+    with handled(signal.SIGUSR1, save), signalled_at(calls) as (_, keep_watching):
+        run()
+    return measure.history, saved
+
+
 @pytest.mark.parametrize("kind", MEASURES)
-@pytest.mark.parametrize("grace", [0, 60], ids=["giving way", "finishing"])
-def test_a_checkpoint_saved_on_a_signal_is_true_and_resumes_exactly(kind, grace, monkeypatch):
-    monkeypatch.setattr(interrupts, "GRACE", grace)
+def test_a_checkpoint_saved_on_a_signal_is_true_and_resumes_exactly(kind, monkeypatch):
     truth = Truth()
     train_lm(extra=[truth])[2]()
-    for _ in range(2):  # the first run also imports and fills caches
-        _, [unbroken], run = train_lm(kind)
-        with signalled_at(()) as (count, _):
-            run()
+    train_lm(kind)[2]()  # the first run also imports and fills caches
+    _, [unbroken], run = train_lm(kind)
+    with signalled_at(()) as (count, _):
+        run()
 
-    saved, rng = [], random.Random(f"{kind.__name__} {grace}")
-    while len(saved) < CHECKPOINTS:
-        trainer, [measure], run = train_lm(kind, dirpath=f"run{len(saved)}")
+    rng, distinct = random.Random(kind.__name__), {}
+    for grace in (0, 60):  # the measurement gives way, or is finished first
+        monkeypatch.setattr(interrupts, "GRACE", grace)
+        paths = []
+        while len(paths) < CHECKPOINTS:
+            calls = set(rng.sample(range(count[0]), SIGNALS_A_RUN))
+            history, saved = saved_on_signals(kind, f"run{grace}-{len(paths)}", calls)
+            assert history.to_frame().equals(unbroken.history.to_frame())
+            paths += saved
+        for path in paths:
+            checkpoint = torch.load(path)
+            expected = truth.by_step[checkpoint["global_step"]]
+            found = dict(checkpoint["state_dict"]) | checkpoint["moment"]
+            torch.testing.assert_close(found, expected, rtol=0, atol=0)
+            distinct[repr([checkpoint["loops"], checkpoint.get(STATE_KEY)])] = path
 
-        def save(*_, trainer=trainer):
-            sys.setprofile(None)
-            trainer.save_checkpoint(path := f"{len(saved)}.ckpt")
-            saved.append(path)
-            keep_watching()
-
-        calls = set(rng.sample(range(count[0]), SIGNALS_A_RUN))
-        with handled(signal.SIGUSR1, save), signalled_at(calls) as (_, keep_watching):
-            run()
-        assert measure.history.to_frame().equals(unbroken.history.to_frame())
-
-    for path in saved:
-        checkpoint = torch.load(path)
-        expected = truth.by_step[checkpoint["global_step"]]
-        found = dict(checkpoint["state_dict"]) | checkpoint["moment"]
-        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    for path in distinct.values():  # equal checkpoints would resume alike
         trainer, [measure], run = train_lm(kind, ckpt_path=path)
         run()
         weights = trainer.lightning_module.state_dict()

@@ -17,7 +17,7 @@ fork = multiprocessing.get_context("fork")  # so that the imports are paid for o
 
 
 class Announce(Callback):
-    """Says when to start the clock, and keeps a doomed attempt from getting far meanwhile."""
+    """Says when to start the clock, and holds back an attempt that is about to be killed."""
 
     def __init__(self, reached, after):
         self.reached, self.after, self.batches = reached, after, 0
