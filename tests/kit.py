@@ -68,6 +68,19 @@ class Classifier(Classifying, pl.LightningModule):
     pass
 
 
+class ConfigurableClassifier(Classifier):
+    """For LightningCLI: it takes no arguments, and has its own data."""
+
+    def __init__(self):
+        super().__init__()
+
+    def train_dataloader(self):
+        return DataLoader(blobs(), 16)
+
+    def val_dataloader(self):
+        return DataLoader(blobs(8), 4)
+
+
 def make_trainer(callbacks=(), package=pl, **options):
     quiet = {
         "accelerator": "cpu",

@@ -4,7 +4,6 @@ import importlib
 import inspect
 import re
 import warnings
-from pathlib import Path
 
 import lightning.pytorch as pl
 import nbformat
@@ -13,6 +12,7 @@ import torch
 import transformers
 from integrations import loops
 from kit import Classifier, loaders
+from manual import DOCS, PAGES, ROOT, fenced
 from nbclient import NotebookClient
 
 import geomcallbacks
@@ -22,10 +22,7 @@ from geomcallbacks.cli.configs import bundled_configs
 from geomcallbacks.measures import SharedPass
 from geomcallbacks.monitor import Host, Monitor
 
-ROOT = Path(__file__).parents[1]
-DOCS = ROOT / "docs"
 TUTORIAL = DOCS / "tutorial.ipynb"
-PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 PUBLIC = ["", ".detection", ".functional", ".history", ".measures", ".reporting"]
 PUBLIC += [".integrations.optuna", ".integrations.transformers"]
 
@@ -37,7 +34,7 @@ def label(page):
 def blocks_of(page):
     if page == TUTORIAL:
         return [cell.source for cell in nbformat.read(page, 4).cells if cell.cell_type == "code"]
-    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    return fenced("python", [page])
 
 
 def brief_trainer(**options):

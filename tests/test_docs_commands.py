@@ -8,22 +8,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
-from kit import Classifier, loaders
+from kit import ConfigurableClassifier, loaders
 from lightning.pytorch.cli import LightningCLI
+from manual import fenced
 from reporting.made_up_runs import made_up_run, saved
 
 from geomcallbacks import History
 from geomcallbacks.cli import main
 from geomcallbacks.detection.adapting import _Fitter
 from geomcallbacks.detection.forecast.model import bundled_forecaster
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-
-
-def blocks_in(language):
-    texts = (page.read_text("utf-8") for page in PAGES)
-    return [block for text in texts for block in re.findall(rf"(?s)```{language}\n(.*?)```", text)]
 
 
 def unrolled(line):
@@ -35,7 +28,7 @@ def unrolled(line):
 
 def documented(*commands):
     """A test for each line that calls one of these, with the words after ``geomcallbacks``."""
-    lines = "".join(blocks_in("sh")).replace("\\\n", "").splitlines()
+    lines = "".join(fenced("sh")).replace("\\\n", "").splitlines()
     calls = (call for line in lines for each in unrolled(line) for call in each.split("&&"))
     found = {
         shlex.join(words[1:]): words[1:]
@@ -102,15 +95,11 @@ def test_analyze_commands_parse(arguments, monkeypatch):
 @pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
 @pytest.mark.filterwarnings("ignore:Budget.* pays for about")
 def test_the_yaml_configures_a_run_that_measures():
-    class Plain(Classifier):
-        def __init__(self):
-            super().__init__()
-
-    [block] = blocks_in("yaml")
+    [block] = fenced("yaml")
     Path("given.yaml").write_text(block, "utf-8")
     arguments = ["--config=given.yaml", "--seed_everything=false", "--trainer.max_epochs=1"]
     quiet = {"accelerator": "cpu", "logger": False}
-    cli = LightningCLI(Plain, args=arguments, run=False, trainer_defaults=quiet)
+    cli = LightningCLI(ConfigurableClassifier, args=arguments, run=False, trainer_defaults=quiet)
     cli.trainer.fit(cli.model, *loaders())
     history = History.load(".")
     assert history.last("rankme/val")[1] > 1

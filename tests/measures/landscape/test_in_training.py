@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from kit import Classifier, blobs, fit, make_trainer
+from kit import Classifier, ConfigurableClassifier, blobs, fit, make_trainer
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.strategies import DDPStrategy
 from measures.landscape.landscape_kit import measure, mlp
@@ -130,17 +130,6 @@ def test_two_ranks_share_the_chains_and_give_the_values_of_one(tmp_path):
     assert two == pytest.approx(run("one"), rel=1e-3)
 
 
-class Configured(Classifier):
-    def __init__(self):
-        super().__init__()
-
-    def train_dataloader(self):
-        return DataLoader(blobs(), 16)
-
-    def val_dataloader(self):
-        return DataLoader(blobs(8), 4)
-
-
 @pytest.mark.filterwarnings("ignore:LightningCLI's args parameter")
 def test_from_yaml(tmp_path):
     (tmp_path / "config.yaml").write_text("""
@@ -156,7 +145,9 @@ def test_from_yaml(tmp_path):
         - class_path: geomcallbacks.GradientRank
           init_args: {parameters: "*.bias", held_out: {size: 6}}
     """)
-    cli = LightningCLI(Configured, args=["fit", "-c", "config.yaml"], save_config_callback=None)
+    cli = LightningCLI(
+        ConfigurableClassifier, args=["fit", "-c", "config.yaml"], save_config_callback=None
+    )
     history = History.load(cli.trainer.default_root_dir)
     assert history.series("llc_step_size/val")[1] == [1e-4, 1e-4]
     assert all(history.last(key) for key in ("head/hessian_top_2/val", *HEADLINES[1:]))
