@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 from tqdm.auto import tqdm
 
+from .credentials import redacted
 from .errors import MeasurementWarning, describe_error, is_meant_to_end_the_run
 
 _SECONDS_BEFORE_PROGRESS, _SECONDS_BETWEEN_LOG_LINES = 3, 10
@@ -22,7 +23,7 @@ def spelled_out(text: str) -> str:
 
 def printable(text: str) -> str:
     """Lines for the terminal. Names are the user's text, and escapes in them must not steer it."""
-    visible = "\n".join(map(spelled_out, text.split("\n")))
+    visible = "\n".join(map(spelled_out, redacted(text).split("\n")))
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return visible.encode(encoding, "backslashreplace").decode(encoding)
 

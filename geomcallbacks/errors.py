@@ -2,15 +2,29 @@
 
 import difflib
 import sys
+import traceback
 from collections.abc import Iterable
+from typing import TypeVar
+
+from .credentials import redacted
+
+E = TypeVar("E", bound=BaseException)
+_OUT_OF_MEMORY = ("MemoryError", "out of memory", "allocate memory", "ALLOC_FAILED")
 
 
 class SetupError(ValueError):
     """Raised for a model, data, file or setting that can't be used. It gives the remedy."""
 
+    def __str__(self) -> str:
+        return redacted(super().__str__())
+
 
 class NotApplicableError(SetupError):
     """The data lacks what a callback needs. In ``geometry_suite`` that callback stays idle."""
+
+
+class UnmeasurableError(SetupError):
+    """The model can't be run without harm to training. Unless ``strict``, it is then left alone."""
 
 
 class MeasurementError(RuntimeError):
@@ -27,8 +41,23 @@ def is_meant_to_end_the_run(error: BaseException) -> bool:
     return isinstance(error, (MeasurementWarning, pruned))
 
 
+def is_out_of_memory(error: BaseException | str) -> bool:
+    """By its text, which is all that is left of an error of another rank."""
+    text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+    return any(sign in text for sign in _OUT_OF_MEMORY)
+
+
+def without_locals(error: E) -> E:
+    """Frees the variables of the calls that an error has ended, such as a pass's activations."""
+    link: BaseException | None = error
+    while link is not None:
+        traceback.clear_frames(link.__traceback__)
+        link = link.__context__
+    return error
+
+
 def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"[:500]
+    return redacted(f"{type(error).__name__}: {error}")[:500]
 
 
 def near_matches(name: str, names: Iterable[str]) -> str:

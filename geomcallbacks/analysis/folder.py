@@ -16,7 +16,7 @@ from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History, Info, topics
-from geomcallbacks.history.files import FILE_NAME, PathLike, filesystem
+from geomcallbacks.history.files import FILE_NAME, PathLike, filesystem, is_written
 from geomcallbacks.history.journal import Journal
 from geomcallbacks.measures.base import BaseMeasure
 from geomcallbacks.model.bound import BoundModel
@@ -99,10 +99,7 @@ class AnalysisFolder:
 def _finished_part(folder: str) -> History:
     fs, inside = filesystem(folder)
     fs.makedirs(inside, exist_ok=True)
-    if not fs.exists(path := f"{inside}/{FILE_NAME}"):
-        return History()
-    if not fs.size(path):  # killed between claiming the file and writing to it
-        fs.rm_file(path)
+    if not is_written(fs, f"{inside}/{FILE_NAME}"):
         return History()
     found = History.load(f"{folder}/{FILE_NAME}")
     if found.entries and not found.info(topics.ANALYSIS):

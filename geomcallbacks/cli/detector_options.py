@@ -10,7 +10,7 @@ from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import topics
 from geomcallbacks.logs import Choices, Reading
-from geomcallbacks.logs.columns import LARGEST_SHARE, listed
+from geomcallbacks.logs.columns import listed
 from geomcallbacks.logs.thinning import thinned_history
 
 _CRITERION = ("threshold", "patience", "mode", "target")
@@ -64,6 +64,7 @@ def for_the_detector(reading: Reading, options: argparse.Namespace) -> tuple[Rea
     plan = plan_of(history, roles[SIGNAL], roles[BEHAVIOR], level, roles[LOSS])
     horizon = options.horizon or reading.horizon or plan.horizon
     plan = replace(plan, criterion=plan.criterion.changed(**changes), horizon=horizon)
+    plan = plan.in_shares(history) if options.percent is None else plan
     reading = replace(reading, history=history, remarks=remarks)
     if not history.info(topics.DETECTOR):
         _require_shares(reading, plan)
@@ -87,15 +88,12 @@ def levels_in(options: argparse.Namespace, reading: Reading) -> tuple[Any, dict[
 
 def _require_shares(reading: Reading, plan: Plan) -> None:
     """A threshold lies between chance and 1, so any larger value would pass it at once."""
-    if plan.criterion.mode == "min" or plan.criterion.target is not None:
-        return
-    for key in (each.keys.get(BEHAVIOR, "") for each in plan.wirings.values()):
-        values = reading.history.series(key)[1] if key in reading.history else []
-        if max(values, default=0) > LARGEST_SHARE:
-            raise SetupError(
-                f"{key!r} in {reading.path} reaches {max(values):.4g}, so it is no share. Give the "
-                "level to reach with --target, add --mode min if it should fall, or add --percent."
-            )
+    for key in plan.beyond_shares(reading.history):
+        raise SetupError(
+            f"{key!r} in {reading.path} reaches {max(reading.history.series(key)[1]):.4g}, so it "
+            "is no share. Give the level to reach with --target, add --mode min if it should fall, "
+            "or add --percent."
+        )
 
 
 def _goal(reading: Reading, plan: Plan, options: argparse.Namespace) -> list[str]:

@@ -43,7 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
+        warnings.showwarning = lambda message, *_, **__: print(
+            printable(str(message)), file=sys.stderr
+        )
         paths = list(dict.fromkeys(path for given in options.runs for path in _logs(given)))
         histories = [each for path in paths for each in _histories(path, options)]
         out = options.out or (_beside(paths[0]) if len(histories) == 1 else _COMPARISON)
@@ -53,7 +55,7 @@ def run(options: argparse.Namespace) -> None:
         except OSError as error:
             reason = error.strerror or error
             raise OSError(f"Can't write {out} ({reason}). Choose a place with --out.") from error
-    print(f"Wrote {written}")
+    print(printable(f"Wrote {written}"))
 
 
 def _logs(given: str) -> Iterator[str]:

@@ -15,6 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from geomcallbacks.errors import SetupError
+from geomcallbacks.history.files import filesystem, is_written
 from geomcallbacks.integrations.lightning.hooks import Hooks
 from geomcallbacks.reporting import write_report
 
@@ -47,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
         cli = RecipeCLI(out, ["--config", str(config), *options.overrides])
     resumed = cli.config.ckpt_path or (last if options.resume and last.exists() else None)
     first_rank = "LOCAL_RANK" not in os.environ
-    if resumed is None and first_rank and Path(out, "geometry.jsonl").exists():
+    if resumed is None and first_rank and is_written(*filesystem(Path(out, "geometry.jsonl"))):
         if not options.resume:
             raise SetupError(f"{out} holds a run already. Add --resume, or choose another --out.")
         Path(out, "geometry.jsonl").replace(Path(out, "geometry.superseded-0.jsonl"))

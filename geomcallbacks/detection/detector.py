@@ -5,11 +5,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from geomcallbacks.history import Entry, Event, History, Info, Measurement, topics
+from geomcallbacks.history.metrics import SCORES
 
 from .forecast import Forecast, Forecaster
 from .forecast.alarms import ALARM_KINDS
 from .group import GroupDetector
-from .settings import Criterion, Router, Wiring
+from .percent import LARGEST_SHARE, is_in_percent
+from .settings import BEHAVIOR, Criterion, Router, Wiring
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,29 @@ class Plan:
         }
         return replace(self, wirings=wirings)
 
+    def in_shares(self, history: History) -> "Plan":
+        """Reading as shares the accuracies that a live run recorded in percent."""
+        keys = {group: wiring.keys.get(BEHAVIOR, "") for group, wiring in self.wirings.items()}
+        logged = (key for key in keys.values() if key in history and SCORES[0] not in key)
+        values = {key: history.series(key)[1] for key in logged}
+        # Groups that a pattern gives have one unit, though some haven't passed 1% yet.
+        names = {group: key.replace(group, "") for group, key in keys.items()}
+        found = {names[g] for g, key in keys.items() if is_in_percent(key, values.get(key, ()))}
+        groups = [group for group in keys if names[group] in found]
+        wirings = {g: replace(w, in_percent=g in groups) for g, w in self.wirings.items()}
+        return replace(self, wirings=wirings, criterion=self.criterion.in_shares(groups))
+
+    def beyond_shares(self, history: History) -> list[str]:
+        """The behaviours that have passed 1 and have no target. Any value would meet the level."""
+        return [
+            key
+            for group, wiring in self.wirings.items()
+            if (key := wiring.keys.get(BEHAVIOR, "")) in history
+            and not wiring.in_percent
+            and (self.criterion.mode, self.criterion.for_group(group).target) == ("max", None)
+            and max(history.series(key)[1], default=0) > LARGEST_SHARE
+        ]
+
     def as_data(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -57,7 +82,7 @@ class Detector:
     def __init__(self, plan: Plan, forecaster: Forecaster) -> None:
         self.events: list[Event] = []
         self.forecasts: list[Forecast] = []
-        self.horizon = plan.horizon
+        self.horizon, self.sources = plan.horizon, forecaster.sources
         self.groups = {
             group: GroupDetector(group, wiring, plan.criterion.for_group(group), forecaster)
             for group, wiring in plan.wirings.items()

@@ -64,7 +64,9 @@ def replay(
     last = int(horizon) if horizon is not None and math.isfinite(horizon) else None
     if isinstance(steps, History):
         stored, plan = plan_of(steps), plan_of(steps, signal, behavior, chance, loss)
-        plan = dataclasses.replace(plan, criterion=plan.criterion.changed(*settings))
+        plan = dataclasses.replace(plan, criterion=plan.criterion.changed(*settings)).in_shares(
+            steps
+        )
         as_it_ran = plan == stored and (forecaster is None or model.identity == plan.forecaster)
         if as_it_ran and horizon is None:
             return _run(plan, model, steps.entries)

@@ -91,6 +91,19 @@ class Criterion:
             return replace(self, target=self.target.get(group))
         return self
 
+    def in_shares(self, groups: Collection[str]) -> "Criterion":
+        """With its levels above 1 taken as percentages, for those groups."""
+
+        def share(level: float) -> float:
+            return level / 100 if level > 1 else level
+
+        if isinstance(self.target, dict):
+            return replace(
+                self, target={g: share(x) if g in groups else x for g, x in self.target.items()}
+            )
+        target = self.target and share(self.target)
+        return replace(self, target=target, threshold=share(self.threshold)) if groups else self
+
     def level(self, chance: float) -> float:
         assert not isinstance(self.target, dict), "call for_group first"
         if self.target is not None:
@@ -128,6 +141,8 @@ class Wiring:
     """Role to history key."""
     chance: float = 0.0
     """Used unless ``keys`` has a measured chance level."""
+    in_percent: bool = False
+    """Whether the behaviour is recorded in percent. It is read as a share."""
 
     def chance_in(self, history: History) -> float:
         measured = history.last(self.keys.get(CHANCE, ""))
@@ -141,13 +156,14 @@ class Router:
         self._readers = defaultdict(list)
         for group, wiring in wirings.items():
             for role, key in wiring.keys.items():
-                self._readers[key].append((group, role))
+                unit = 100 if role == BEHAVIOR and wiring.in_percent else 1
+                self._readers[key].append((group, role, unit))
 
     def readings(self, values: Mapping[str, float | None]) -> dict[str, dict[str, float | None]]:
         found: dict[str, dict[str, float | None]] = {}
         for key, value in values.items():
-            for group, role in self._readers.get(key, ()):
-                found.setdefault(group, {})[role] = value
+            for group, role, unit in self._readers.get(key, ()):
+                found.setdefault(group, {})[role] = value and value / unit
         return found
 
 

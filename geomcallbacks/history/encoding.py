@@ -6,6 +6,8 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from geomcallbacks.credentials import redacted
+
 from .entries import Curve, Entry, Event, Info, Measurement
 
 FORMAT = "geomcallbacks-history"
@@ -18,6 +20,9 @@ _TYPES: dict[str, type[Entry]] = {
 
 class HistoryError(ValueError):
     """Raised when a history can't be found or read. The message says why."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,7 @@ def decode_entries(lines: list[str], path: str) -> list[Entry]:
                     "Delete that line to read the rest."
                 ) from error
             warnings.warn(
-                f"The last line of {path} is cut short or damaged, and was left out.", stacklevel=4
+                f"The last line of {redacted(path)} is cut short or damaged, and was left out.",
+                stacklevel=4,
             )
     return entries

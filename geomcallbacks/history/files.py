@@ -13,6 +13,8 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from geomcallbacks.credentials import MASK, redacted
+
 from .encoding import Header, HistoryError, decode_header
 
 FILE_NAME = "geometry.jsonl"
@@ -28,7 +30,7 @@ _REFUSALS |= {errno.EPERM, errno.ESPIPE, errno.EXDEV}
 def filesystem(path: PathLike) -> tuple[AbstractFileSystem, str]:
     # Not for local paths: url_to_fs would read "::" in a folder's name as a chain of protocols.
     if "://" in (path := os.fspath(path)):
-        fs, inside = url_to_fs(path)
+        fs, inside = url_to_fs(path.replace(f":{MASK}@", "@"))  # fsspec may be told the password
         return fs, inside
     local = LocalFileSystem()
     return local, local._strip_protocol(path)
@@ -65,6 +67,11 @@ def is_unsupported(error: OSError) -> bool:
     return isinstance(error, io.UnsupportedOperation) or error.errno in _REFUSALS
 
 
+def is_written(fs: AbstractFileSystem, path: str) -> bool:
+    """Whether a file has content. A kill may leave an empty one, which holds no run."""
+    return bool(fs.isfile(path) and fs.size(path))
+
+
 def read_file(path: str) -> tuple[Header, list[str]]:
     """A history's header and its other lines."""
     fs, inside = filesystem(path)
@@ -87,7 +94,14 @@ def find_runs(folder: PathLike) -> list[str]:
         with suppress(HistoryError):  # a run killed before its header was written
             headers[path] = read_header(path)
     by_age = sorted(headers, key=lambda path: headers[path].created)
-    return sorted({headers[path].run: path for path in by_age}.values())
+
+    def identity(path: str) -> tuple[str, str]:
+        """Two resumes from one checkpoint into one folder are two runs."""
+        parent, name = posixpath.split(posixpath.dirname(path))
+        above = headers.get(f"{parent}/{FILE_NAME}") if name.startswith(SIBLING_PREFIX) else None
+        return headers[path].run, path if above and above.run == headers[path].run else ""
+
+    return sorted({identity(path): path for path in by_age}.values())
 
 
 def locate(path: PathLike) -> str:
@@ -97,12 +111,12 @@ def locate(path: PathLike) -> str:
         return full_path(path, inside)
     if not fs.isdir(inside):
         raise HistoryError(f"There is no file or folder {os.fspath(path)}.")
-    if fs.isfile(direct := f"{inside}/{FILE_NAME}"):
+    if is_written(fs, direct := f"{inside}/{FILE_NAME}"):
         names = map(posixpath.basename, fs.ls(inside, detail=False))
         if others := [name for name in names if name.startswith(SIBLING_PREFIX)]:
             warnings.warn(
-                f"Reading the first run in {os.fspath(path)}. Later runs are in its subfolders: "
-                f"{', '.join(sorted(others))}.",
+                f"Reading the first run in {redacted(os.fspath(path))}. Later runs are in its "
+                f"subfolders: {', '.join(sorted(others))}.",
                 stacklevel=3,
             )
         return full_path(path, direct)

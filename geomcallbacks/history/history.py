@@ -6,7 +6,9 @@ import math
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from geomcallbacks.credentials import redacted
 
 from . import topics
 from .encoding import decode_entries
@@ -73,7 +75,11 @@ class History:
         return key in self._by_key
 
     def __repr__(self) -> str:
-        return f"<History of {len(self._by_key)} keys and {len(self.events)} events at {self.path}>"
+        path = self.path and redacted(self.path)
+        return f"<History of {len(self._by_key)} keys and {len(self.events)} events at {path}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"path": self.path and redacted(self.path)}
 
     def keys(self) -> list[str]:
         """Every key that has a value or a gap, in the order of first appearance."""

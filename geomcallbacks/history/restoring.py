@@ -2,8 +2,10 @@
 
 import posixpath
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+
+from geomcallbacks.credentials import with_password
 
 from . import topics
 from .encoding import decode
@@ -13,9 +15,9 @@ from .history import History
 from .journal import Bookmark
 
 
-def restore(bookmark: Bookmark, folders: Iterable[str]) -> History | None:
+def restore(bookmark: Bookmark, folders: Sequence[str]) -> History | None:
     """The history as it was at a bookmark, from its own file or one in ``folders``."""
-    own = [posixpath.dirname(bookmark.path)] if bookmark.path else []
+    own = [posixpath.dirname(with_password(bookmark.path, folders))] if bookmark.path else []
     versions = [found for folder in own for found in _versions_beside(folder)]
     files = list(_lines_of_run(bookmark.run, dict.fromkeys([*own, *folders, *versions])))
     for lines in [*files, []]:
@@ -58,6 +60,6 @@ def _listing(folder: str) -> list[tuple[str, str]]:
     try:
         fs, inside = filesystem(folder)
         paths = sorted(each["name"] for each in fs.ls(inside, detail=True))  # or FTP's are bare
-    except (OSError, ValueError, ImportError):  # gone, or on a store that can't be reached here
+    except Exception:  # gone, or on a store that can't be reached here
         return []
     return [(full_path(folder, path), posixpath.basename(path)) for path in paths]

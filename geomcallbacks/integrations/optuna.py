@@ -16,6 +16,8 @@ __all__ = ["ForecastPruner"]
 class ForecastPruner(optuna.pruners.BasePruner):
     """Prunes a trial that is unlikely to beat the best finished one by its last step.
 
+    A trial that breaks a constraint doesn't count as finished.
+
     It reads what the trial gives to ``trial.report``, in the study's direction. "Unlikely" is
     relative to how the best trial itself looked at the same step, so that a sweep whose runs all
     gain late isn't pruned for it. A trial that reports NaN is pruned.
@@ -49,7 +51,7 @@ class ForecastPruner(optuna.pruners.BasePruner):
     def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
         step = trial.last_step
         finished = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
-        rivals = [each for each in finished if _curve(each)]
+        rivals = [each for each in finished if _curve(each) and _is_feasible(each)]
         too_soon = len(rivals) < max(self.n_startup_trials, 1)
         if step is None or too_soon or not self.n_warmup_steps <= step < self.horizon:
             return False
@@ -75,6 +77,14 @@ class ForecastPruner(optuna.pruners.BasePruner):
 def _curve(trial: FrozenTrial) -> dict[int, float]:
     reported = sorted(trial.intermediate_values.items())
     return {step: value for step, value in reported if math.isfinite(value)}
+
+
+def _is_feasible(trial: FrozenTrial) -> bool:
+    """Optuna 4 has only a sampler's constraints, which are ``None`` if they failed."""
+    if hasattr(trial, "constraints"):
+        return all(excess <= 0 for excess in trial.constraints.values())
+    found = trial.system_attrs.get("constraints", ())
+    return found is not None and all(excess <= 0 for excess in found)
 
 
 def _result(trial: FrozenTrial) -> float:

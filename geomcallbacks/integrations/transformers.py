@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -152,14 +153,14 @@ class TransformersHost(LoopHost):
         return {}
 
     @contextmanager
-    def stepping(self, spec: HeldOut) -> Iterator[None]:
+    def stepping(self) -> Iterator[None]:
         trainer = self.trainer
         steppers = filter(None, (trainer.optimizer, trainer.lr_scheduler))
-        with (
-            steps_contained(self.module, [trainer], spec.seed, steppers),
-            attributes_set(trainer, log=ignore),
-        ):
+        with steps_contained(self.module, steppers), attributes_set(trainer, log=ignore):
             yield
+
+    def helpers(self, steps: bool) -> list[Any]:
+        return [self.trainer] if steps else []
 
     def current_step(self) -> int:
         return self.trainer.state.global_step
@@ -213,12 +214,11 @@ class TrainMonitor(Monitor):
             return
         host.evaluated_at.add(host.current_step())
         key = (args.metric_for_best_model or "").removeprefix("eval_")
-        due = [self.measures.owners[key]] if key in self.measures.owners else []
         # With that strategy, no hook need come between an early stop and loading the best model.
         may_be_last = args.load_best_model_at_end and args.save_strategy == "best"
-        self.update(self.measures.active if may_be_last else due)
-        if due and (last := self.history.last(key)):
-            logs[f"eval_{key}"] = last[1]
+        self.update(self.measures.active if may_be_last else self.owners_of([key]))
+        for value in self.current_values([key]).values():
+            logs[f"eval_{key}"] = math.nan if value is None else value
 
     def steer(self, control: Any) -> None:
         """Pass decisions on to the Trainer, and keep our state in the one that it saves."""

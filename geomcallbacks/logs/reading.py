@@ -7,13 +7,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from geomcallbacks.detection.percent import is_accuracy, is_in_percent, remark_on
 from geomcallbacks.detection.settings import BEHAVIOR, LLC, LOSS, SIGNAL
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History, Measurement, topics
 from geomcallbacks.history.metrics import groups_of
 
 from . import timeline
-from .columns import guess, is_accuracy, is_in_percent, listed
+from .columns import guess, is_timms, listed
 from .finding import find_logs, is_history, read_log
 from .rows import STEP_NAMES, Log, Row
 from .tables import no_step_column
@@ -214,13 +215,15 @@ def _to_shares(
     if log.with_percent_signs & {behavior, *keys}:
         if is_accuracy(behavior) and any(value > 1 for value in values):
             raise SetupError(f"Only some values of {behavior!r} in {log.path} have a % sign.")
-    elif is_in_percent(behavior, values, log.columns()) if percent is None else percent:
+    elif percent or (
+        percent is None and is_in_percent(behavior, values, is_timms(behavior, log.columns()))
+    ):
         curves |= {
             key: {step: x / 100 for step, x in curves[key].items()} for key in keys if key in curves
         }
     else:
         return False
-    log.remarks.append(f"{behavior!r} holds percentages, so 72 is read as 0.72.")
+    log.remarks.append(remark_on(behavior))
     return True
 
 

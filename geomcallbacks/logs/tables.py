@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Collection, Iterator
 
 from geomcallbacks.errors import SetupError
@@ -11,6 +12,8 @@ from .rows import STEP_NAMES, Log, Row
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 _HEADER_WITHIN = 100  # rows
+
+_ALIKE_ROWS = 6
 
 Lines = Iterator[tuple[int, list[str]]]
 
@@ -80,8 +83,17 @@ def _add_rows(log: Log, lines: Lines, names: Collection[str], text: str) -> None
         else:
             pairs = zip(header, cells, strict=False)
             log.rows.append(Row(line, {name: cell for name, cell in pairs if cell and name}))
-    if len(cells) < len(header) and not text.endswith("\n"):
+    if not text.endswith("\n") and (len(cells) < len(header) or _ends_early(log.rows, header[-1])):
         log.remarks.append(f"Line {log.rows.pop().place} is cut short, and is left out.")
+
+
+def _ends_early(rows: list[Row], column: str) -> bool:
+    """Whether the last cell is half a number, or lacks decimals that all before it have."""
+    *earlier, last = ["", *(str(row.cells.get(column, "")) for row in rows[-_ALIKE_ROWS:])]
+    decimals = {len(cell.partition(".")[2]) for cell in earlier[1:]}
+    is_fixed = len(rows) >= _ALIKE_ROWS and len(decimals) == 1 and min(decimals) > 2
+    lacks_some = is_fixed and last[:1].isdigit() and len(last.partition(".")[2]) < min(decimals)
+    return lacks_some or bool(re.fullmatch(r"-?[\d.]+(\.|e[-+]?)", last))
 
 
 def _header(log: Log, line: int, cells: list[str]) -> list[str]:

@@ -182,7 +182,7 @@ class HeadScores(Collector):
                     enter(site)
                 else:
                     stack.enter_context(hooked(site.module, True, partial(enter, site)))
-            stack.enter_context(watch)
+            stack.enter_context(watch.watching())
             self.model.run(batch, self.layers, leave)
         for site, calls in found.items():
             for metric, first in calls[0].items() if calls else ():

@@ -6,8 +6,10 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from numbers import Real
 from typing import Any, ClassVar
 
+from jsonargparse.typing import register_type
 from typing_extensions import Self
 
+from geomcallbacks.credentials import Secret
 from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.history import History
 from geomcallbacks.history.metrics import key_of
@@ -21,6 +23,17 @@ Readings = Iterator[tuple[str, Any]]
 """Metric names, each with a number, an ``Estimate``, or a curve: a mapping of columns."""
 
 _DEFINING = ("model", "forward", "loss", "targets", "labels", "training", "shift")  # of a HeldOut
+_URLS = ("dirpath", "reference")
+
+
+def _parse_secret(text: Any) -> Secret:
+    if not isinstance(secret := Secret.around(text), Secret):
+        raise ValueError("it has no secret")
+    return secret
+
+
+# So that LightningCLI masks it in the config that it saves.
+register_type(Secret, str, _parse_secret, uniqueness_key=(Secret,))
 
 
 class Observer:
@@ -30,7 +43,7 @@ class Observer:
         bound: What its latest ``bind`` returned.
     """
 
-    dirpath: str | None
+    dirpath: Secret | str | None
     strict: bool
     bound: Any = None
     is_default = False
@@ -63,6 +76,13 @@ class Observer:
         # Spawned workers and save_hyperparameters make copies. A copy starts a run of its own.
         return vars(self) | {"_history": None, "bound": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, Secret.around(value) if name in _URLS else value)
+
 
 @dataclass(eq=False)
 class BaseMeasure(Observer):
@@ -85,7 +105,7 @@ class BaseMeasure(Observer):
     _: KW_ONLY
     every: Every | None = None
     name: str | None = None
-    dirpath: str | None = None
+    dirpath: Secret | str | None = None
     strict: bool = False
     required: bool = True
 
@@ -141,6 +161,10 @@ class BaseMeasure(Observer):
         sites = self._held_sites()
         named = [site for site in sites if f"/{site.name}/" in f"{metric}/"] or sites[-1:]
         return group.forward_doubt or next(filter(None, map(self.model.doubt_about, named)), None)
+
+    def depends_on_batching(self, metric: str, group: Group) -> bool:
+        """Whether a metric means something else once the micro-batches have been halved."""
+        return False
 
     def _held_sites(self) -> list[Site]:
         held = (each if isinstance(each, list | tuple) else [each] for each in vars(self).values())

@@ -56,6 +56,9 @@ class Measure(BaseMeasure):
     def metric_names(self, group: Group) -> Sequence[str]:
         return self.metrics
 
+    def depends_on_batching(self, metric: str, group: Group) -> bool:
+        return True
+
     def collect(self, shared: SharedPass) -> None:
         shared.request(_Call, self)
 

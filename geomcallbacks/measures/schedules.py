@@ -1,7 +1,5 @@
 """When to measure. Step 0 and the last step are measured under every schedule."""
 
-import bisect
-import itertools
 import math
 from collections.abc import Iterable, Iterator
 from numbers import Integral
@@ -75,18 +73,33 @@ class LogSpaced(Schedule):
         """The first step to measure after ``step``."""
         if step < self.start:
             return self.start
-        index = math.floor(self.per_decade * math.log10(step / self.start))
-        while round(self._exact(index)) <= step:
-            index += 1
-        if self.max_gap and self._exact(index) - self._exact(index - 1) > self.max_gap:
+        if self.max_gap and self._is_even_after(step):
             return (step // self.max_gap + 1) * self.max_gap
-        return round(self._exact(index))
+        return round(self._exact(self._next_index(step)))
 
     def marks(self, last: float = math.inf) -> Iterator[int]:
         """The steps to measure between 0 and ``last``, without those two."""
         step = 0
         while (step := self.next_mark(step)) < last:
             yield step
+
+    def count(self, last: int) -> int:
+        """How many ``marks`` there are. The evenly spaced ones aren't listed to find out."""
+        count = 0
+        for count, step in enumerate(self.marks(last), start=1):
+            if self.max_gap and self._is_even_after(step):
+                return count + (last - 1) // self.max_gap - step // self.max_gap
+        return count
+
+    def _is_even_after(self, step: int) -> bool:
+        index = self._next_index(step)
+        return self._exact(index) - self._exact(index - 1) > (self.max_gap or math.inf)
+
+    def _next_index(self, step: int) -> int:
+        index = math.floor(self.per_decade * math.log10(step / self.start))
+        while round(self._exact(index)) <= step:
+            index += 1
+        return index
 
     def _exact(self, index: int) -> float:
         return self.start * 10 ** (index / self.per_decade)
@@ -100,13 +113,13 @@ class EveryNth(Schedule):
     """Some of the steps of another schedule, so that the two share their passes."""
 
     def __init__(self, schedule: LogSpaced, n: int) -> None:
-        self._marks = itertools.islice(schedule.marks(), n - 1, None, n)
-        self._known = [0]
+        self._schedule, self._n = schedule, n
 
     def is_due(self, tick: Tick) -> bool:
-        while self._known[-1] <= tick.previous:
-            self._known.append(next(self._marks))
-        return self._known[bisect.bisect_right(self._known, tick.previous)] <= tick.step
+        if not self._schedule.is_due(tick):
+            return False
+        before, now = (self._schedule.count(step + 1) for step in (tick.previous, tick.step))
+        return before // self._n < now // self._n
 
 
 class Epochs(Schedule):

@@ -6,7 +6,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
-from geomcallbacks.errors import describe_error
+from geomcallbacks.errors import describe_error, without_locals
 from geomcallbacks.interrupts import GaveWay
 from geomcallbacks.model import Activation, BoundModel, Group, MicroBatch, Ranks, Site
 from geomcallbacks.model.parallel.team import OtherRankError
@@ -128,6 +128,11 @@ class SharedPass:
         if left and not self.gave_way:
             self._run(list(left.values()), ranks)
 
+    def close(self) -> None:
+        """Free its tensors now. An error's traceback would keep them until a garbage collection."""
+        self._errors.clear()
+        self._collectors.clear()
+
     def _run_roughly(self, collectors: list[Collector], ranks: Ranks) -> list[bool]:
         """Which of them rounding has spared."""
         sites = list(dict.fromkeys(site for each in collectors for site in each.sites))
@@ -169,7 +174,7 @@ class SharedPass:
             try:
                 self._forward(watching, ranks, watch)
             except Exception as error:
-                self._errors = dict.fromkeys(watching, error) | self._errors
+                self._errors = dict.fromkeys(watching, without_locals(error)) | self._errors
         for collector in collectors:
             self._attempt(collector, collector.finish, ranks)
 
@@ -204,7 +209,7 @@ class SharedPass:
         try:
             return None if collector in self._errors else action(*arguments)
         except Exception as error:
-            self._errors[collector] = error
+            self._errors[collector] = without_locals(error)
             return None
 
     def _merge(self, collectors: list[Collector], ranks: Ranks) -> None:

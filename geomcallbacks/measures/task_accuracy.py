@@ -88,6 +88,9 @@ class TaskAccuracy(BaseMeasure):
         own = group.loss_doubt if metric == f"{self.split}_loss" else group.task_doubt
         return own or group.forward_doubt
 
+    def depends_on_batching(self, metric: str, group: Group) -> bool:
+        return group.coupled and metric == f"{self.split}_loss"
+
     def collect(self, shared: SharedPass) -> None:
         shared.request(MeanLoss)
         if (kind := self._kind(shared.group)) == "metric":

@@ -17,7 +17,7 @@ from .activations.tracing import Site, hooked, packed_in
 from .data.batches import first_tensor
 from .data.fingerprints import fingerprint
 from .data.held_out import HeldOut
-from .data.sampling import Drawn
+from .data.sampling import Drawn, largest_batch
 from .data.targets import IGNORE, main_output
 from .group import Group
 from .isolation.randomness import private_randomness
@@ -40,7 +40,10 @@ class BoundModel(Runner):
     Attributes:
         layers: The places where activations can be read.
         why_in_step: Why the ranks can't work on different examples, if they can't.
+        was_halved: Whether its micro-batches are smaller than asked for, to fit in memory.
     """
+
+    was_halved = False
 
     def __init__(
         self, root: nn.Module, spec: HeldOut, drawn: Mapping[str, list[Drawn]], setting: Setting
@@ -54,7 +57,12 @@ class BoundModel(Runner):
         sites: dict[str, Site] = {}
         last_leaf = finding = None
         for name in drawn:
-            found = Rehearsal(self, self._padding, name, finding)
+            try:
+                found = Rehearsal(self, self._padding, name, finding)
+            finally:
+                # A trial that failed for that reason would pass for a fact about the model.
+                if self.ran_out_of_memory and largest_batch(drawn) > 1:
+                    raise MemoryError
             self.groups[name], batch, finding = found.group, found.batch, found.finding
             sites, last_leaf = sites | found.trace.sites | sites, last_leaf or found.trace.last_leaf
             by_position = batch.targets if found.group.columns == 1 else None
@@ -155,4 +163,7 @@ class BoundModel(Runner):
         groups = list(self.groups.values())
         sizes = [f"{group.name} ({group.examples})" for group in groups]
         more = f" and {len(sizes) - 6} more groups" if len(sizes) > 6 else ""
-        return {"examples": ", ".join(sizes[:6]) + more, **groups[0].describe()}
+        facts = {"examples": ", ".join(sizes[:6]) + more}
+        if self.was_halved:
+            facts["batch size"] = f"{largest_batch(self.drawn)}, since more ran out of memory"
+        return facts | groups[0].describe()

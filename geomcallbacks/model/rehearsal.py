@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geomcallbacks.errors import SetupError
+from geomcallbacks.errors import SetupError, UnmeasurableError
 
 from .activations.axes import examples_interact, settle_axes
 from .activations.batch_padding import padding_in
@@ -28,10 +28,13 @@ from .evidence.task_checks import (
 )
 from .group import Group
 from .huggingface import count_positions_from_mask, hide_padding, takes_positions
+from .isolation.kinds import is_native
+from .isolation.tensors import again_if_locked
 from .objective import MicroBatch, Program
 from .runner import Runner, explained
 
 _COUPLING = 0.01  # relative; above the rounding of bf16
+_ROUNDINGS = 64  # by which a kernel that adds in any order may differ from itself
 _INTERACT = (
     "the examples of a batch affect each other, as if its first axis were time. Give HeldOut a "
     "Dataset with the collate_fn that makes such batches"
@@ -71,6 +74,8 @@ class Rehearsal:
                 data = runner.on_device(self._first, 0, self._index)
             usual = usual_forward(runner, data)
             found = self._settled(usual)
+        except UnmeasurableError:
+            raise
         except SetupError as error:
             failure = error
         site = found and found.trace.sites.get(OUTPUT)
@@ -92,6 +97,7 @@ class Rehearsal:
     def _settled(self, forward: Program) -> Pass:
         """With every site's axes and masks known."""
         found, count = self._traced(forward, self._first), self._first.examples
+        self._require_repeatable(forward, found)
         self._choose_positions(forward)
         with self._runner.rehearsing():
             data = self._runner.on_device(self._first, 0, self._index)
@@ -106,6 +112,20 @@ class Rehearsal:
             self._interact = all(torch.equal(again[n], s) for n, s in found.trace.sums.items())
         return found
 
+    def _require_repeatable(self, forward: Program, found: Pass) -> None:
+        """An object that is written in C may keep state that no snapshot sees."""
+        native = [kind.__name__ for kind in self._runner.kinds if is_native(kind)]
+        if self._index or not native or (first := main_output(found.output)) is None:
+            return
+        again = main_output(self._traced(forward, self._first).output)
+        if again is not None and first.is_floating_point() and _differ(first, again):
+            raise UnmeasurableError(
+                "Its output changes from one pass to the next, so it keeps state that can't be put "
+                f"back, probably in its {' or '.join(native[:3])}. The trial passes have reached "
+                "that state. Change it only in training mode (`if self.training:`)."
+            )
+
+    @again_if_locked
     def _traced(self, forward: Program, drawn: Drawn, seed: int = 0) -> Pass:
         runner = self._runner
         try:
@@ -206,8 +226,16 @@ class Rehearsal:
         """A loss of separate examples is the same if each of them is there twice."""
         once = self._runner.fresh_copy(batch).loss()
         try:
-            twice = self._runner.fresh_copy(batch, [*range(batch.examples)] * 2).loss()
+            with self._runner.noting_memory():
+                twice = self._runner.fresh_copy(batch, [*range(batch.examples)] * 2).loss()
         except Exception:  # it is written for one batch size
             return True
         a, b = (float((loss.total / loss.weight).detach()) for loss in (once, twice))
         return abs(a - b) > _COUPLING * max(abs(a), abs(b))
+
+
+def _differ(first: Tensor, again: Tensor) -> bool:
+    if first.shape != again.shape:
+        return True
+    tolerance = _ROUNDINGS * torch.finfo(first.dtype).eps
+    return bool((first - again).norm() > tolerance * first.norm())

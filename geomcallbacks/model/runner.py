@@ -2,7 +2,15 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from geomcallbacks.errors import SetupError, near_matches
+from geomcallbacks.errors import SetupError, is_out_of_memory, near_matches
 from geomcallbacks.interrupts import give_way, signals_deferred
 
 from .data.batches import tensors_in
 from .data.held_out import HeldOut
-from .data.sampling import Drawn
+from .data.sampling import Drawn, halved
 from .huggingface import count_positions_from_mask, is_causal_lm, without_padded_labels
 from .isolation.modules import isolated
 from .isolation.randomness import reseed
@@ -45,8 +53,8 @@ class Setting:
     """The user's code that computes the loss, by name. The training's comes first."""
     stepping: Callable[[], AbstractContextManager[Any]]
     """Entered inside the isolation before one of those runs."""
-    helpers: Sequence[Any]
-    """Objects whose state is restored along with the model's."""
+    helpers: Callable[[bool], Sequence[Any]]
+    """The objects whose state is restored along with the model's, given whether steps run."""
     sets_default_dtype: bool
     autocast: torch.dtype | None
     """Training's."""
@@ -73,6 +81,8 @@ class Runner:
         root: The user's module, of which ``module`` is the part that is measured.
         lockstep: Whether a pass talks to the other processes, so that all must make it together.
         generators: The model's own, as of the latest isolation.
+        kinds: The classes of all that it holds, likewise.
+        ran_out_of_memory: Whether the user's code ever did, even where that was caught.
     """
 
     def __init__(
@@ -88,6 +98,8 @@ class Runner:
         self.noise_seed = spec.seed + _OWN_STREAM
         self.needs = Needs(training=spec.training)
         self.generators: list[Any] = []
+        self.kinds: Collection[type] = ()
+        self.ran_out_of_memory = False
         self._buffers: Mapping[str, Tensor] = {}
         self._masks_labels = spec.targets is None and is_causal_lm(self.module)
 
@@ -101,9 +113,10 @@ class Runner:
     ) -> Iterator[None]:
         """The block in which the model may be run. ``copied`` parameters may be modified in it."""
         needs, private = self.needs, self.needs.written | set(map(id, copied))
+        steps |= needs.runs_steps
         isolation = isolated(
             self.root,
-            *self.setting.helpers,
+            *self.setting.helpers(steps),
             seed=self.spec.seed,
             copies=lambda parameter: id(parameter) in private,
             older_cudnn_flag=needs.older_cudnn_flag,
@@ -114,8 +127,9 @@ class Runner:
             # One rank can't drop a pass that all make together, unless a team tells the others.
             stack.enter_context(signals_deferred(() if self.lockstep and not in_team else None))
             stack.enter_context(resharded(self.sharded))
-            self.generators = stack.enter_context(isolation)
-            if steps or needs.runs_steps:
+            snapshot = stack.enter_context(isolation)
+            self.generators, self.kinds = snapshot.generators, snapshot.kinds
+            if steps:
                 stack.enter_context(self.setting.stepping())
             stack.enter_context(resharded(self.sharded))  # while FSDP still sees the stand-ins
             stack.enter_context(self.setting.evaluating())
@@ -138,10 +152,23 @@ class Runner:
     def rehearsing(self, steps: bool = False) -> Iterator[WriteWatch]:
         """Isolation for code that may write to any weight."""
         watch = WriteWatch(self.root)
-        with self.isolated(steps=steps), ExitStack() as stack:
+        with self.noting_memory(), self.isolated(steps=steps), ExitStack() as stack:
             if not self.sharded:
                 stack.enter_context(watch)
             yield watch
+
+    @contextmanager
+    def noting_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.ran_out_of_memory |= is_out_of_memory(error)
+            raise
+
+    def halve(self) -> bool:
+        """Splits each micro-batch in two, unless none has two examples."""
+        earlier, self.drawn = self.drawn, halved(self.drawn)
+        return self.drawn is not earlier
 
     def buffers(self) -> dict[str, Tensor]:
         """The buffers that a checkpoint would hold. The others are caches."""
@@ -166,7 +193,7 @@ class Runner:
 
         def run(data: Any) -> Any:
             give_way()
-            with ExitStack() as stack:
+            with self.noting_memory(), ExitStack() as stack:
                 if self.needs.training:
                     stack.enter_context(torch.enable_grad())
                 if self.setting.sets_default_dtype:

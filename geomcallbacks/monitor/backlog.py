@@ -26,6 +26,14 @@ class Backlog:
     def among(self, measures: Sequence[BaseMeasure]) -> list[BaseMeasure]:
         return [measure for measure in measures if measure.label in self.labels]
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
+
     def is_hurried(self, host: Host) -> bool:
         """Whether the run is ending on a signal, which leaves no time for long work."""
         stops_on_signal = self._interruptions > 0 and host.should_stop

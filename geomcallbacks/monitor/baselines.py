@@ -1,4 +1,4 @@
-"""Noticing that a resume has changed what a key measures, so that no jump passes for an event."""
+"""Noticing a change in what a key measures, so that no jump passes for an event."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,9 @@ from typing import Any
 from geomcallbacks.console import Console
 from geomcallbacks.history import History, Info, Measurement, topics
 from geomcallbacks.measures.base import BaseMeasure
+from geomcallbacks.model import BoundModel
 from geomcallbacks.model.data.fingerprints import are_alike
+from geomcallbacks.model.data.sampling import largest_batch
 
 from .archive import Archive
 
@@ -44,6 +46,27 @@ def announce_changes(
     if stored and (text := _describe_groups(stored[-1], definitions)):
         console.warn_once("groups", f"Since this run was saved, its groups changed. {text}")
     return [measure for affected in changed.values() for measure in affected]
+
+
+def announce_halving(
+    model: BoundModel,
+    measures: Sequence[BaseMeasure],
+    history: History,
+    step: int,
+    console: Console,
+) -> None:
+    """Start a new baseline for whatever depends on the micro-batches."""
+    reason = f"memory ran out, so the held-out batch size is now {largest_batch(model.drawn)}"
+    console.say(f"At step {step} {reason}.")
+    keys = [
+        measure.key(metric, name)
+        for measure in measures
+        for name, group in (measure.groups.items() if measure.model is model else ())
+        for metric in measure.metric_names(group)
+        if measure.depends_on_batching(metric, group)
+    ]
+    if reasons := {key: reason for key in keys if key in history}:
+        history.add(Info(step, topics.BASELINE, {"reasons": reasons}))
 
 
 def explain_first_values(measurement: Measurement, history: History) -> None:

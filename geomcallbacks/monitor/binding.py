@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from geomcallbacks.console import Console
-from geomcallbacks.errors import NotApplicableError, SetupError
+from geomcallbacks.errors import NotApplicableError, SetupError, UnmeasurableError
 from geomcallbacks.history import History, topics
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.measures.base import BaseMeasure
@@ -18,6 +19,8 @@ from .archive import Archive
 from .host import Examples, Host
 from .replacing import standing
 
+_NO_ROOM = "It runs out of memory as it is set up. Lower HeldOut(batch_size=...)."
+
 
 class BoundMeasures:
     """The measures that have something to measure on the host's model.
@@ -26,6 +29,7 @@ class BoundMeasures:
         active: Their bound copies.
         owners: The one behind each key.
         inferred: For each held-out set, what was found out about it and its measures.
+        left_out: By the reason, the labels of those that can't run without harm to training.
     """
 
     def __init__(self, measures: Sequence[BaseMeasure]) -> None:
@@ -35,28 +39,35 @@ class BoundMeasures:
         self.active: list[BaseMeasure] = []
         self.owners: dict[str, BaseMeasure] = {}
         self.inferred: list[dict[str, str]] = []
+        self.left_out: dict[str, list[str]] = {}
 
     def bind(self, host: Host, history: History) -> None:
         """Measures with equal ``HeldOut``s share one ``BoundModel``, and so one pass."""
         self.release()
-        models: dict[Hashable, BoundModel] = {}
+        models: dict[Hashable, BoundModel | UnmeasurableError] = {}
         facts: dict[Hashable, dict[str, str]] = {}
         for measure, lender in self._measures:
             spec = lender.held_out or HeldOut()
             if (identity := spec.identity()) not in self._examples:
                 self._examples[identity] = _own_examples(spec)
             if identity not in models:
-                models[identity] = host.bind(spec, self._examples[identity])
-                facts[identity] = models[identity].describe()
+                try:
+                    models[identity] = host.bind(spec, self._examples[identity])
+                except UnmeasurableError as error:
+                    models[identity] = UnmeasurableError(str(error))  # without its tensors
+            if isinstance(model := models[identity], UnmeasurableError):
+                self._leave_out(measure, model)
+                continue
             schedule = (lender if measure.every is None else measure).schedule
-            described = self._enrol(measure, models[identity], history, schedule)
-            facts[identity][measure.label] = described
+            described = self._enrol(measure, model, host, history, schedule)
+            facts.setdefault(identity, model.describe())[measure.label] = described
         self.inferred = list(facts.values())
 
     def release(self) -> None:
         """Let go of the model. The examples are kept for the next one."""
         self.active.clear()
         self.owners.clear()
+        self.left_out.clear()
         for measure, _ in self._measures:
             measure.bound = None
 
@@ -77,19 +88,33 @@ class BoundMeasures:
         return {"titles": titles, "groups": list(groups)} if own else None
 
     def _enrol(
-        self, measure: BaseMeasure, model: BoundModel, history: History, schedule: Schedule
+        self,
+        measure: BaseMeasure,
+        model: BoundModel,
+        host: Host,
+        history: History,
+        schedule: Schedule,
     ) -> str:
+        bind = partial(measure.bind, model, history, self._memories[id(measure)])
         try:
-            bound = measure.bound = measure.bind(model, history, self._memories[id(measure)])
+            bound = measure.bound = host.if_memory_allows(bind)
         except NotApplicableError as error:
             if measure.required:
                 raise
             return f"idle. {error}"
+        if bound is None:
+            self._leave_out(measure, UnmeasurableError(_NO_ROOM))
+            return "left out"
         bound.schedule = schedule
         for part in bound.parts():
             self._claim_keys(part)
             self.active.append(part)
         return bound.description
+
+    def _leave_out(self, measure: BaseMeasure, error: UnmeasurableError) -> None:
+        if measure.strict:
+            raise error
+        self.left_out.setdefault(str(error), []).append(measure.label)
 
     def _claim_keys(self, bound: BaseMeasure) -> None:
         for key in (key for group in bound.groups for key in bound.keys(group)):

@@ -1,21 +1,22 @@
 """What a Monitor needs from a training loop."""
 
+import gc
 import inspect
 from abc import ABC
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning_utilities import apply_to_collection
 from torch import nn
 
-from geomcallbacks.errors import SetupError
+from geomcallbacks.errors import SetupError, UnmeasurableError, is_out_of_memory
 from geomcallbacks.history import History
 from geomcallbacks.model import BoundModel, HeldOut, Ranks
 from geomcallbacks.model.data.fingerprints import common_examples
-from geomcallbacks.model.data.sampling import Drawn
+from geomcallbacks.model.data.sampling import Drawn, halved
 from geomcallbacks.model.isolation.steps import run_step, steps_contained
 from geomcallbacks.model.names import device_of
 from geomcallbacks.model.runner import Setting, Step
@@ -23,6 +24,7 @@ from geomcallbacks.reporting.dashboards.board import Logger
 
 Examples = Mapping[str, list[Drawn]]
 """By group."""
+T = TypeVar("T")
 _STEPS = ("training_step", "validation_step")
 OWN_DATA = "Give the measures data of their own, as in geometry_suite(HeldOut(dataset))."
 
@@ -46,14 +48,31 @@ class Host:
         self.module, self.ranks, self.step = module, Ranks(), 0
 
     def bind(self, spec: HeldOut, own: Examples) -> BoundModel:
-        """Rehearsed in float32, unless the model runs only under autocast."""
-        examples = common_examples(self._completed(own, spec), spec.size, self.ranks)
+        """Rehearse the model, on ever smaller micro-batches if memory is short."""
+        examples = whole = common_examples(self._completed(own, spec), spec.size, self.ranks)
+        while not (model := self.if_memory_allows(partial(self._rehearsed, spec, examples))):
+            if (smaller := halved(examples)) is examples:
+                raise UnmeasurableError(
+                    "It runs out of memory even on one held-out example. Leave some memory free, "
+                    "or run `geomcallbacks analyze` on checkpoints."
+                )
+            examples = smaller
+        model.was_halved = examples is not whole
+        return model
+
+    def if_memory_allows(self, action: Callable[[], T]) -> T | None:
+        """Returns ``None`` on all ranks if one runs out of memory, and frees what that held."""
         try:
-            return BoundModel(self.module, spec, examples, self._setting(spec, None))
-        except SetupError as error:
-            if error.__cause__ is None or (half := self.half_precision()) is None:
+            result = action()
+        except Exception as error:
+            if not is_out_of_memory(error):
                 raise
-        return BoundModel(self.module, spec, examples, self._setting(spec, half))
+            result = None
+        if all(self.ranks.everyones(result is not None)):
+            return result
+        del result
+        gc.collect()
+        return None
 
     def default_data(self, training: bool, spec: HeldOut) -> Examples:
         """Examples of the loop's validation data, or of its training data."""
@@ -67,8 +86,8 @@ class Host:
         """Entered inside the isolation, to tell the user's code that this is not training."""
         return nullcontext()
 
-    def helpers(self) -> Sequence[Any]:
-        """Objects besides the module whose state a pass may change, such as a datamodule."""
+    def helpers(self, steps: bool) -> Sequence[Any]:
+        """Objects besides the module that a pass, or one with ``steps``, may change."""
         return ()
 
     def sets_default_dtype(self) -> bool:
@@ -85,9 +104,9 @@ class Host:
         found = {name: getattr(self.module, name, None) for name in _STEPS}
         return {name: partial(_step, step) for name, step in found.items() if _takes_batch(step)}
 
-    def stepping(self, spec: HeldOut) -> AbstractContextManager[Any]:
+    def stepping(self) -> AbstractContextManager[Any]:
         """Entered inside the isolation, to undo or prevent whatever else those steps do."""
-        return steps_contained(self.module, self.helpers(), spec.seed)
+        return steps_contained(self.module)
 
     def current_step(self) -> int:
         return self.step
@@ -119,8 +138,8 @@ class Host:
         """The x-axis of the user's own curves. It is -1 if that has no place for step 0."""
         return self.current_step()
 
-    def show(self, values: Mapping[str, float], history: History) -> None:
-        """Offer new values to the loop's own monitors and progress bar, on every rank."""
+    def show(self, values: Mapping[str, float | None], history: History) -> None:
+        """Offer new values and gaps to the loop's own monitors and progress bar, on every rank."""
 
     def save(self, reason: str, folder: str | None) -> str | None:
         """Save a checkpoint and give its path, or see to it that one is saved."""
@@ -132,6 +151,15 @@ class Host:
 
     def may_stop(self) -> bool:
         return True
+
+    def _rehearsed(self, spec: HeldOut, examples: Examples) -> BoundModel:
+        """In float32, unless the model runs only under autocast."""
+        try:
+            return BoundModel(self.module, spec, examples, self._setting(spec, None))
+        except SetupError as error:
+            if error.__cause__ is None or (half := self.half_precision()) is None:
+                raise
+        return BoundModel(self.module, spec, examples, self._setting(spec, half))
 
     def _completed(self, own: Examples, spec: HeldOut) -> Examples:
         """With the groups that are of the loop's data."""
@@ -149,8 +177,8 @@ class Host:
             self.transfer,
             partial(self._within, spec, half),
             self.steps(),
-            partial(self.stepping, spec),
-            self.helpers(),
+            self.stepping,
+            self.helpers,
             self.sets_default_dtype(),
             self.half_precision(),
             needs_autocast=half is not None,

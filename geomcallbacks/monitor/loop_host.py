@@ -1,6 +1,5 @@
 """The host of a loop that is written by hand."""
 
-import time
 from collections.abc import Collection, Sequence
 
 import torch.distributed as dist
@@ -10,6 +9,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from geomcallbacks.console import Console
 from geomcallbacks.model import Ranks
 from geomcallbacks.model.names import named_modules
+from geomcallbacks.model.parallel.waiting import until_all_have_come
 from geomcallbacks.reporting.dashboards.board import Logger
 
 from .host import Host
@@ -75,13 +75,10 @@ def all_ranks() -> Ranks:
     """Those of the default process group, once each of them has come here."""
     if not (dist.is_available() and dist.is_initialized()):
         return Ranks()
-    ranks, began = Ranks(dist.get_rank(), dist.get_world_size()), time.monotonic()
+    ranks, console = Ranks(dist.get_rank(), dist.get_world_size()), Console()
     # Through the store, since a collective could be mistaken for one of another rank's training.
-    store, console = dist.distributed_c10d._get_default_store(), Console()
-    everyone = -(-store.add("geomcallbacks/monitors", 1) // ranks.size) * ranks.size
-    while store.add("geomcallbacks/monitors", 0) < everyone:
-        time.sleep(0.01)
-        if time.monotonic() > began + _SECONDS_BEFORE_HINT:
+    for waited in until_all_have_come("monitors", ranks.size):
+        if waited > _SECONDS_BEFORE_HINT:
             console.warn_once(
                 "waiting",
                 f"Rank {ranks.rank} is waiting for the others to make their Monitor. Make one on "

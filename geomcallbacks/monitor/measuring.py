@@ -1,15 +1,22 @@
 """Taking one step's measurements, for all the measures that are due."""
 
+import gc
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from geomcallbacks.console import Console
-from geomcallbacks.errors import MeasurementError, SetupError, describe_error
+from geomcallbacks.errors import (
+    MeasurementError,
+    SetupError,
+    describe_error,
+    is_out_of_memory,
+    without_locals,
+)
 from geomcallbacks.history import Curve, Measurement
 from geomcallbacks.interrupts import GaveWay, give_way
 from geomcallbacks.measures import SharedPass
@@ -17,6 +24,9 @@ from geomcallbacks.measures.base import BaseMeasure
 from geomcallbacks.model import BoundModel, Ranks
 
 _CURVE_DIGITS = 5
+
+Task = tuple[int, str]
+"""A measure's index, and a group."""
 
 
 class Failure(NamedTuple):
@@ -46,7 +56,11 @@ def cohorts_of(measures: Sequence[BaseMeasure]) -> list[int]:
 
 
 class Measurer:
-    """All ranks collect. The first one computes, and sends the outcome to the others."""
+    """All ranks collect. The first one computes, and sends the outcome to the others.
+
+    Attributes:
+        halved: The models whose micro-batches had to be made smaller.
+    """
 
     def __init__(
         self,
@@ -57,21 +71,15 @@ class Measurer:
     ) -> None:
         self._measures, self._step = measures, step
         self._ranks, self._on_activity = ranks, on_activity
-        self._errors: list[Exception] = []
+        self._errors: dict[Task, Exception] = {}
+        self.halved: list[BoundModel] = []
         self._outcome = Outcome(Measurement(step, {}))
 
     def measure(self, due: Sequence[int]) -> Outcome:
-        passes: dict[tuple[BoundModel, int], list[int]] = defaultdict(list)
-        cohorts, ranks = cohorts_of(self._measures), self._ranks
-        for index in due:
-            passes[self._measures[index].model, cohorts[index]].append(index)
-        for (model, _), indices in passes.items():
-            # BatchNorm's statistics differ by rank, and the first rank's are those that get saved.
-            buffers = ranks.from_first(model.buffers()) if ranks.size > 1 else {}
-            with model.using_buffers(buffers), model.own_randomness():
-                for group in model.groups.values():
-                    self._measure_group(SharedPass(model, group, self._step), indices)
-        self._outcome = ranks.from_first(self._outcome)
+        with self._ranks.patient() as self._ranks:
+            self._take([(index, group) for index in due for group in self._measures[index].groups])
+            for model in dict.fromkeys(self._measures[index].model for index in due):
+                self._retry_in_halves(model)
         return self._outcome
 
     def report(self, console: Console, first: bool) -> None:
@@ -82,20 +90,58 @@ class Measurer:
             if first and in_setup:
                 raise SetupError(text)
             if measure.strict:
-                raise MeasurementError(text) from next(iter(self._errors), None)
+                raise MeasurementError(text) from self._errors.get((index, group))
             console.warn_once(
                 (measure.label, kind),
                 f"{text}\nSuch failures leave gaps, with their reasons in "
                 "history.notes(key). Pass strict=True to raise instead.",
             )
 
+    def _take(self, tasks: Sequence[Task]) -> None:
+        passes: dict[tuple[BoundModel, int], list[Task]] = defaultdict(list)
+        cohorts, ranks = cohorts_of(self._measures), self._ranks
+        for index, name in tasks:
+            passes[self._measures[index].model, cohorts[index]].append((index, name))
+        for (model, _), cohort in passes.items():
+            # BatchNorm's statistics differ by rank, and the first rank's are those that get saved.
+            buffers = ranks.from_first(model.buffers()) if ranks.size > 1 else {}
+            with model.using_buffers(buffers), model.own_randomness():
+                for name, group in model.groups.items():
+                    with closing(SharedPass(model, group, self._step)) as shared:
+                        self._measure_group(shared, [n for n, wanted in cohort if wanted == name])
+                    ranks.wait()
+        self._outcome = ranks.from_first(self._outcome)
+
+    def _retry_in_halves(self, model: BoundModel) -> None:
+        """What ran out of memory. The micro-batches stay as small as was of use."""
+        whole = useful = model.drawn
+        while failed := self._out_of_memory(model):
+            gc.collect()
+            if self._outcome.gave_way or not model.halve():
+                break
+            for failure in failed:
+                self._forget(failure)
+            self._take([(failure.measure, failure.group) for failure in failed])
+            useful = model.drawn if len(self._out_of_memory(model)) < len(failed) else useful
+        model.drawn = whole if self._outcome.gave_way else useful
+        self.halved += [model] * (model.drawn is not whole)
+
+    def _out_of_memory(self, model: BoundModel) -> list[Failure]:
+        own = (f for f in self._outcome.failures if self._measures[f.measure].model is model)
+        return [failure for failure in own if is_out_of_memory(failure.reason)]
+
+    def _forget(self, failure: Failure) -> None:
+        self._outcome.failures.remove(failure)
+        for key in self._measures[failure.measure].keys(failure.group):
+            self._outcome.measurement.values.pop(key, None)
+            self._outcome.measurement.notes.pop(key, None)
+
     def _measure_group(self, shared: SharedPass, indices: Sequence[int]) -> None:
         group, ready = shared.group.name, []
         for index in indices:
-            if group in self._measures[index].groups:
-                with self._attempt(index, group):
-                    self._measures[index].collect(shared)
-                    ready.append(index)
+            with self._attempt(index, group):
+                self._measures[index].collect(shared)
+                ready.append(index)
         began = time.perf_counter()
         shared.run(self._ranks, self._on_activity)
         seconds = time.perf_counter() - began
@@ -122,11 +168,12 @@ class Measurer:
         except GaveWay:
             self._outcome.gave_way = True
         except Exception as error:
-            in_setup, kind = isinstance(error, SetupError), type(error).__name__
+            in_setup = isinstance(error, SetupError) and not is_out_of_memory(error)
+            kind = type(error).__name__
             reason = str(error) if in_setup else describe_error(error)
             self._outcome.failures.append(Failure(index, group, kind, reason, in_setup))
-            if measure.strict:  # otherwise its traceback would keep tensors alive
-                self._errors.append(error)
+            if measure.strict:
+                self._errors[index, group] = without_locals(error)
             self._leave_gaps(measure, group, reason)
         self._outcome.seconds[index] += time.perf_counter() - began
 

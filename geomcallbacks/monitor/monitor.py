@@ -10,14 +10,16 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 
 from geomcallbacks.console import Console
+from geomcallbacks.credentials import MASK
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History, Measurement, topics
+from geomcallbacks.history.metrics import METRICS, is_forecast
 from geomcallbacks.measures.base import BaseMeasure, Observer
 from geomcallbacks.measures.schedules import Tick
 
 from .archive import Archive
 from .backlog import PATIENCE, Backlog
-from .baselines import announce_changes, explain_first_values
+from .baselines import announce_changes, announce_halving, explain_first_values
 from .binding import BoundMeasures, announce_doubts
 from .host import Host
 from .measuring import Measurer
@@ -96,6 +98,9 @@ class Monitor:
         if self.measures.inferred:
             self.console.say(self.measures.describe(), once=True)
             self.archive.note(step, topics.INFERRED, {"held_out": self.measures.inferred})
+        for reason, labels in self.measures.left_out.items():
+            text = f"{', '.join(labels)} can't run this model, and will measure nothing. {reason}"
+            self.console.warn_once(reason, text)
         announce_doubts(self.measures, self.archive, step, self.console)
         if declared := self.measures.declared():
             self.archive.note(step, topics.TITLES, declared)
@@ -103,12 +108,9 @@ class Monitor:
             changed = announce_changes(self.measures.active, self.archive, step, self.console)
             self.backlog.labels |= {measure.label for measure in changed}
         if settings:
-            self._detector = settings.bound = settings.bind(
-                self.measures, host, self.archive, self.console
-            )
-            self._publisher.foreign.update(self._detector.followed)
-            for key in self._detector.main_keys & self.measures.owners.keys():
-                self.measures.owners[key].is_detail = False
+            # What it was to follow may be missing through no fault of the user's.
+            with self.console.guarded("PhaseDetector", strict=not self.measures.left_out):
+                self._bind_detector(settings)
         if host.is_training and (planned := plan_defaults(self.measures.active, host)):
             self.console.say(f"Schedule: {planned}.", once=True)
         self._scheduler = Scheduler(self.measures.active, host, began, self.console)
@@ -157,7 +159,7 @@ class Monitor:
     def revise_horizon(self) -> None:
         """After the host has learnt more of how long the run will be."""
         if self._detector and self.is_running:
-            self._detector.follow_horizon(self.host, self.archive)
+            self._detector.follow_horizon(self.host)
 
     def measure(self, due: Sequence[BaseMeasure] | None = None, first: bool = False) -> None:
         """Record these measures or all, unless they have been at this step.
@@ -177,6 +179,8 @@ class Monitor:
                 self.console.say(f"The measurement of step {step} gave way to a signal.")
             else:
                 measurer.report(self.console, first)
+                for model in measurer.halved:
+                    announce_halving(model, active, self.history, step, self.console)
                 explain_first_values(outcome.measurement, self.history)
                 for curve in outcome.curves:
                     self.history.add(curve)
@@ -205,6 +209,25 @@ class Monitor:
         total = unpaid + time.perf_counter() - began
         self._scheduler.charge(self._seconds, total, self._publisher.closing_seconds)
         self._seconds, self._unpaid = defaultdict(float), 0.0
+
+    def is_ours(self, key: str) -> bool:
+        """Whether it names a value of the measures or the detector, even one that can't be had."""
+        is_left_out = bool(self.measures.left_out) and not METRICS.keys().isdisjoint(
+            key.split("/")[:-1]
+        )
+        return is_left_out or key in self.measures.owners or is_forecast(key)
+
+    def owners_of(self, keys: Iterable[str]) -> list[BaseMeasure]:
+        """The measures to take for these keys to be of the current step."""
+        keys, owners = list(keys), self.measures.owners
+        keys += self._detector.read_for(keys) if self._detector else []
+        return [owners[key] for key in keys if key in owners]
+
+    def current_values(self, keys: Iterable[str]) -> dict[str, float | None]:
+        """Of those that are ours. A value of an earlier step counts as a gap."""
+        found = {key: self.history.last(key) for key in keys if self.is_ours(key)}
+        step = self.host.current_step()
+        return {key: last[1] if last and last[0] == step else None for key, last in found.items()}
 
     def record_logged(self) -> None:
         """Copy the user's own metrics into the history. Those that are followed are rank 0's."""
@@ -245,6 +268,13 @@ class Monitor:
         if self._detector:
             self._detector.responder.close()
 
+    def _bind_detector(self, settings: PhaseDetector) -> None:
+        detector = settings.bind(self.measures, self.host, self.archive, self.console)
+        self._detector = settings.bound = detector
+        self._publisher.foreign.update(detector.followed)
+        for key in detector.main_keys & self.measures.owners.keys():
+            self.measures.owners[key].is_detail = False
+
     def _costs(self) -> dict[str, float]:
         costs: defaultdict[str, float] = defaultdict(float)
         for index, seconds in self._seconds.items():
@@ -283,5 +313,8 @@ class Monitor:
                 f"The callbacks share one history, but name several folders: {sorted(named)}. "
                 "Give dirpath to one of them."
             )
+        for folder in (folder for folder in named if MASK in folder):
+            text = "Pickles and saved configs don't keep the password. Set dirpath again"
+            self.console.warn_once(folder, f"{text}, unless fsspec is configured for {folder}.")
         writes = self.host.is_training and self.host.ranks.is_first
         return self.host.folder(next(iter(named), None)) if writes else None

@@ -4,21 +4,25 @@ import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from jsonargparse.typing import SecretStr
 
 from geomcallbacks.checks import is_within, require
 from geomcallbacks.console import Console
+from geomcallbacks.credentials import MASK, Secret
 from geomcallbacks.detection import Forecast, replay, summarize
 from geomcallbacks.detection.comparison import Roadmap
 from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.forecast.model import as_forecaster
+from geomcallbacks.detection.forecast.prediction import FIELDS, forecast_key
+from geomcallbacks.detection.percent import LARGEST_SHARE, remark_on
 from geomcallbacks.detection.recorder import Recorder
 from geomcallbacks.detection.settings import BEHAVIOR, CHANCE, SIGNAL, Criterion, Mode, Target, wire
 from geomcallbacks.errors import SetupError, near_matches
 from geomcallbacks.history import Event, History, topics
-from geomcallbacks.history.metrics import SCORES, groups_of
+from geomcallbacks.history.metrics import METRICS, SCORES, groups_of
 from geomcallbacks.measures.base import Observer
 from geomcallbacks.reporting.terminal import closing_table
 
@@ -28,6 +32,8 @@ from .binding import BoundMeasures
 from .goals import check_direction, check_goals, metric_names, require_measured
 from .host import Host
 from .responses import Kinds, Responder, Responses, StopRule, event_kinds
+
+_WEBHOOK_VARIABLE = "GEOMCALLBACKS_WEBHOOK"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -65,14 +71,14 @@ class PhaseDetector(Observer):
     mode: Mode = "max"
     horizon: Literal["auto"] | int | None = "auto"
     forecaster: str | os.PathLike[str] | None = None
-    reference: str | os.PathLike[str] | History | None = None
+    reference: Secret | str | os.PathLike[str] | History | None = None
     stop_on: Kinds = None
     stop_groups: str | Sequence[str] = "all"
     checkpoint_on: Kinds = None
     alert_on: Kinds = ("degenerate", "precursor", "acquired", "stalled")
     webhook: SecretStr | str | None = None
     on_event: Callable[[Event], Any] | None = None
-    dirpath: str | None = None
+    dirpath: Secret | str | None = None
     strict: bool = False
 
     _forecaster = None
@@ -87,7 +93,7 @@ class PhaseDetector(Observer):
             require("chance", level, holds, "'auto' or a number in [0, 1)")
         self.criterion = Criterion().changed(self.threshold, self.patience, self.mode, self.target)
         check_direction(self.behavior, self.criterion)
-        self._forecaster = as_forecaster(self.forecaster)
+        self._forecaster = None if self.forecaster is None else as_forecaster(self.forecaster)
         self.responses = Responses(
             self.on_event,
             StopRule(event_kinds("stop_on", self.stop_on), self.stop_groups),
@@ -95,13 +101,19 @@ class PhaseDetector(Observer):
             event_kinds("alert_on", self.alert_on),
             self.strict,
         )
-        url = (
-            self.webhook.get_secret_value() if isinstance(self.webhook, SecretStr) else self.webhook
-        )
-        self.webhook = self._webhook = None if url is None else SecretStr(check_webhook(url))
         given = self.reference
         reference = History.load(given) if isinstance(given, str | os.PathLike) else given
         self._roadmap = None if reference is None else Roadmap(reference)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "webhook" and value is not None:
+            url = value.get_secret_value() if isinstance(value, Secret | SecretStr) else value
+            value = MASK if url == MASK else Secret(check_webhook(url), MASK)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Checkpoints up to 0.2.0 have the URL itself, under this name.
+        super().__setstate__({"webhook" if k == "_webhook" else k: x for k, x in state.items()})
 
     @property
     def events(self) -> list[Event]:
@@ -128,8 +140,11 @@ class PhaseDetector(Observer):
         behavior = dict(self.behavior) if isinstance(self.behavior, Mapping) else self.behavior
         if behavior == SCORES[0]:
             behavior = self._usual_behavior(measures)
-        names = [self.signal, *(behavior.values() if isinstance(behavior, dict) else [behavior])]
-        plan = self._plan(produced, behavior, host.horizon())
+        signal = self.signal
+        if measures.left_out and signal in METRICS and not groups_of(signal, produced):
+            signal = None
+        names = [signal, *(behavior.values() if isinstance(behavior, dict) else [behavior])]
+        plan = self._plan(produced, signal, behavior, host.horizon()).in_shares(archive.history)
         if host.is_training:
             for name in names:
                 require_measured(name, produced)
@@ -137,15 +152,29 @@ class PhaseDetector(Observer):
                 console.warn_once(doubt, doubt)
             self._announce_roadmap(plan, console)
         plan = plan.without(measures.unconfirmed())
-        data = plan.as_data() | {"names": {SIGNAL: self.signal, BEHAVIOR: behavior}}
+        data = plan.as_data() | {"names": {SIGNAL: signal, BEHAVIOR: behavior}}
         archive.note(host.current_step(), topics.DETECTOR, data)
-        url = self._webhook and self._webhook.get_secret_value()
-        responder = Responder(self.responses, url or None, plan.wirings, host, archive, console)
-        recorder = Recorder(archive.history, plan, as_forecaster(self._forecaster), self._roadmap)
+        url = self._webhook_url(console) if host.is_training else None
+        responder = Responder(self.responses, url, plan.wirings, host, archive, console)
+        forecaster = as_forecaster(self._forecaster)
+        recorder = partial(Recorder, archive.history, forecaster=forecaster, roadmap=self._roadmap)
         named = list(dict.fromkeys(filter(None, names)))
-        bound = BoundDetector(plan, named, produced, recorder, responder, archive.history, console)
+        bound = BoundDetector(plan, named, produced, recorder, responder, archive, console)
         bound.follows_host = self.horizon == "auto"
         return bound
+
+    def _webhook_url(self, console: Console) -> str | None:
+        if isinstance(self.webhook, Secret):
+            return self.webhook.get_secret_value()
+        if self.webhook and _WEBHOOK_VARIABLE in os.environ:
+            return check_webhook(os.environ[_WEBHOOK_VARIABLE])
+        if self.webhook:
+            console.warn_once(
+                "webhook",
+                "Pickles and saved configs don't keep the webhook's URL, so no alert goes there. "
+                f"Set detector.webhook again, or the environment variable {_WEBHOOK_VARIABLE}.",
+            )
+        return None
 
     def _usual_behavior(self, measures: BoundMeasures) -> str | None:
         """A target or a chance level that the user gave is an accuracy's."""
@@ -155,8 +184,10 @@ class PhaseDetector(Observer):
                     return measure.scores_by
         return next((name for name in SCORES if groups_of(name, measures.owners)), None)
 
-    def _plan(self, produced: Collection[str], behavior: Any, last_step: int | None) -> Plan:
-        wirings = wire(produced, self.signal, behavior, self.chance)
+    def _plan(
+        self, produced: Collection[str], signal: str | None, behavior: Any, last_step: int | None
+    ) -> Plan:
+        wirings = wire(produced, signal, behavior, self.chance)
         for group in self.chance.keys() - wirings if isinstance(self.chance, Mapping) else ():
             raise SetupError(f"chance has no group {group!r}. {near_matches(group, wirings)}")
         horizon = last_step if self.horizon == "auto" else self.horizon
@@ -184,9 +215,9 @@ class BoundDetector:
     plan: Plan
     names: Sequence[str]
     produced: Collection[str]
-    recorder: Recorder
+    new_recorder: Callable[[Plan], Recorder]
     responder: Responder
-    history: History
+    archive: Archive
     console: Console
     follows_host: bool = False
     """Whether the horizon is the host's."""
@@ -198,19 +229,32 @@ class BoundDetector:
         roles = (pair for wiring in self.plan.wirings.values() for pair in wiring.keys.items())
         self.main_keys = {key for role, key in roles if role in (SIGNAL, BEHAVIOR)}
         """Those that it needs at every point."""
-        self._is_introduced = False
+        self.history, self.recorder = self.archive.history, self.new_recorder(self.plan)
+        self._is_introduced, self._has_passed_one = False, set[str]()
+
+    def read_for(self, keys: Collection[str]) -> list[str]:
+        """The keys that the forecasts among ``keys`` are made from."""
+        return [
+            key
+            for group, wiring in self.plan.wirings.items()
+            if any(forecast_key(name, group) in keys for name in FIELDS)
+            for role, key in wiring.keys.items()
+            if role == BEHAVIOR or role in self.recorder.detector.sources
+        ]
 
     def update(self, measure_all: Callable[[], None]) -> None:
-        if not self._is_introduced:  # only now is a measured chance level known
+        if not self._is_introduced and self.names:  # only now is a measured chance level known
             self._is_introduced = True
             self.console.say(f"PhaseDetector follows {self._describe()}")
+        for key in self.main_keys - self._has_passed_one:
+            if (last := self.history.last(key)) and last[1] > LARGEST_SHARE:
+                self._has_passed_one.add(key)
+                self._follow_units(last[0])
         self.responder.respond(self.recorder.catch_up(), measure_all)
 
-    def follow_horizon(self, host: Host, archive: Archive) -> None:
+    def follow_horizon(self, host: Host) -> None:
         if self.follows_host and (horizon := host.horizon()) != self.plan.horizon:
-            self.plan = replace(self.plan, horizon=horizon)
-            data = self.history.info(topics.DETECTOR)[-1].data | {"horizon": horizon}
-            archive.note(host.current_step(), topics.DETECTOR, data)
+            self._change(replace(self.plan, horizon=horizon), host.current_step())
 
     def warn_of_missing(self, host: Host, final: bool) -> None:
         missing = [key for key in self.followed if key not in self.history]
@@ -226,6 +270,26 @@ class BoundDetector:
     def finish(self) -> None:
         if summaries := summarize(self.history):
             self.console.say(closing_table(summaries))
+
+    def _follow_units(self, step: int) -> None:
+        """A behaviour that passes 1 is in percent, or else needs a target."""
+        plan = self.plan.in_shares(self.history)
+        for wiring in (wiring for wiring in plan.wirings.values() if wiring.in_percent):
+            self.console.say(remark_on(wiring.keys[BEHAVIOR]), once=True)
+        for key in (unjudged := plan.beyond_shares(self.history)):
+            self.console.warn_once(
+                key,
+                f"{key!r} has passed 1, so it is no share, and isn't followed. Give the level to "
+                "reach with PhaseDetector(target=...), and add mode='min' if it should fall.",
+            )
+        if (plan := plan.without(unjudged)) != self.plan:
+            self._change(plan, step)
+            self.recorder = self.new_recorder(plan)
+
+    def _change(self, plan: Plan, step: int) -> None:
+        self.plan = plan
+        data = self.history.info(topics.DETECTOR)[-1].data | plan.as_data()
+        self.archive.note(step, topics.DETECTOR, data)
 
     def _describe(self) -> str:
         plan = self.plan

@@ -31,13 +31,16 @@ def plan(horizon: int, pass_in_steps: float) -> LogSpaced:
         return densest
     # A precursor comes in time only if points are dense in log time, so the first decades go.
     decades = max(_DECADES, _LOG_SPACED * wanted / densest.per_decade)
-    start = max(1, round(horizon / 10**decades))
+    start = round(horizon / 10**decades) if decades < math.log10(horizon) else 1
     per_decade = min(densest.per_decade, round((wanted - 2) / decades))
-    for stretches in range(_FEWEST_STRETCHES, horizon + 1):
-        schedule = LogSpaced(per_decade, math.ceil(horizon / stretches), start)
-        if _points(schedule, horizon) >= wanted:
-            break
-    return schedule
+    # With fewer stretches than this, even all the log-spaced points wouldn't make up the rest.
+    fewest = math.floor(wanted) - _points(LogSpaced(per_decade, None, start), horizon)
+    stretches = max(_FEWEST_STRETCHES, fewest)
+    while True:
+        schedule = LogSpaced(per_decade, gap := -(-horizon // stretches), start)
+        if gap == 1 or _points(schedule, horizon) >= wanted:
+            return schedule
+        stretches = -(-horizon // (gap - 1))  # the fewest that are shorter
 
 
 def plan_defaults(measures: Sequence[BaseMeasure], host: Host) -> str | None:
@@ -67,4 +70,4 @@ def _pass_in_steps(measures: Sequence[BaseMeasure], host: Host) -> float:
 
 
 def _points(schedule: LogSpaced, horizon: int) -> int:
-    return 2 + sum(1 for _ in schedule.marks(horizon))
+    return 2 + schedule.count(horizon)

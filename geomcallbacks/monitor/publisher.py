@@ -2,12 +2,12 @@
 
 import dataclasses
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from geomcallbacks.console import Console
-from geomcallbacks.history import History, Measurement
+from geomcallbacks.history import Entry, History, Measurement
 from geomcallbacks.interrupts import URGENT, GaveWay, signals_deferred
 from geomcallbacks.model.isolation.randomness import private_randomness
 from geomcallbacks.reporting.dashboards.board import Board
@@ -48,22 +48,13 @@ class Publisher:
 
     def show_latest(self) -> None:
         """After a resume, the loop's own monitors would otherwise miss their keys."""
-        keys = [key for key in self._history.keys() if key not in self.foreign]  # noqa: SIM118
-        latest = {key: last[1] for key in keys if (last := self._history.last(key))}
-        self._host.show(latest, self._history)
+        self._host.show(self._latest_in(self._history.entries), self._history)
 
     def publish(self, costs: Mapping[str, float]) -> None:
         host, entries = self._host, self._history.entries[self._published :]
         self._published += len(entries)
-        values = {
-            key: value
-            for entry in entries
-            if isinstance(entry, Measurement)
-            for key, value in entry.values.items()
-            if value is not None and key not in self.foreign
-        }
-        host.show(values, self._history)
-        if values:
+        host.show(latest := self._latest_in(entries), self._history)
+        if values := {key: value for key, value in latest.items() if value is not None}:
             self._tell_loggers(lambda rows: rows.add({**values, **costs}, host.logger_step()))
         if self._wants_dashboards:
             self._wants_dashboards, advice = False, "The loggers get no figures or tables."
@@ -82,6 +73,15 @@ class Publisher:
     def close(self) -> None:
         if self._rows:
             self._tell_loggers(lambda rows: rows.close())
+
+    def _latest_in(self, entries: Iterable[Entry]) -> dict[str, float | None]:
+        return {
+            key: value
+            for entry in entries
+            if isinstance(entry, Measurement)
+            for key, value in entry.values.items()
+            if key not in self.foreign
+        }
 
     def _draw(self, action: Callable[["Dashboards", int], None]) -> None:
         if self._dashboards:

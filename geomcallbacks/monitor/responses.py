@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from geomcallbacks.console import Console
+from geomcallbacks.credentials import redacted
 from geomcallbacks.detection.phases import is_stalled
 from geomcallbacks.detection.settings import EVENT_KINDS
 from geomcallbacks.errors import SetupError, is_meant_to_end_the_run, near_matches
@@ -159,7 +160,7 @@ class Responder:
             return
         self._archive.write(final=True)  # first, so that a kill can't lead to a second alert
         if self._url:
-            name = posixpath.join(*(self._archive.folder or "run").split("/")[-2:])
+            name = posixpath.join(*redacted(self._archive.folder or "run").split("/")[-2:])
             self._webhook = self._webhook or Webhook(self._url, name)
             self._webhook.send(unsent)
         for logger in self._host.loggers():

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 
+from geomcallbacks.credentials import redacted
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import Curve, History, Measurement, topics
 from geomcallbacks.history.files import FILE_NAME
@@ -31,8 +32,8 @@ def views_of(runs: Runs) -> dict[str, RunView]:
 def _folder(history: History) -> list[str]:
     if history.path is None:
         return [f"run {history.run[:8]}"]
-    folder, name = posixpath.split(history.path)
-    parts = (folder if name in _NAMED_BY_FOLDER else history.path).split("/")
+    folder, name = posixpath.split(path := redacted(history.path))
+    parts = (folder if name in _NAMED_BY_FOLDER else path).split("/")
     return parts + [each.data["run"] for each in history.info(topics.READING) if each.data["run"]]
 
 

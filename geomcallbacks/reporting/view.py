@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from typing import TypeVar
 
 from geomcallbacks.detection import Forecast, GroupSummary, summarize
+from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.forecast import forecast_key
 from geomcallbacks.detection.forecast.alarms import TURNED
 from geomcallbacks.detection.replaying import plan_of
@@ -25,8 +27,8 @@ class RunView:
     """It remembers its answers, so a history that has grown needs a new one."""
 
     def __init__(self, history: History) -> None:
-        self.history = history
         self._plan = plan_of(history)
+        self.history = history = _in_shares(history, self._plan)
         self.catalog = Catalog(history, self._wired_groups())
         self.steps = sorted({e.step for e in history.entries if isinstance(e, Measurement | Curve)})
 
@@ -188,3 +190,18 @@ def choose(
     if name not in options:
         raise SetupError(f"The history has no {kind} {name!r}. It has {listing(options, 30)}.")
     return name, options[name]
+
+
+def _in_shares(history: History, plan: Plan) -> History:
+    """Percentages as the detector read them, so that they compare with its target."""
+    keys = {each.keys.get(BEHAVIOR) for each in plan.wirings.values() if each.in_percent}
+    if not keys:
+        return history
+    found = History(run=history.run)
+    found.path = history.path
+    for entry in history.entries:
+        if isinstance(entry, Measurement):
+            shares = {k: x / 100 for k, x in entry.values.items() if k in keys and x is not None}
+            entry = replace(entry, values=entry.values | shares)
+        found.add(entry)
+    return found

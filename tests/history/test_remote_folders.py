@@ -1,14 +1,11 @@
 """Folders on a server, and buckets that are mounted."""
 
 import errno
-import threading
 from pathlib import Path
 
 import pytest
 from kit import fit
-from pyftpdlib.authorizers import DummyAuthorizer
-from pyftpdlib.handlers import FTPHandler
-from pyftpdlib.servers import FTPServer
+from servers import ftp_server
 
 from geomcallbacks import History, RankMe
 from geomcallbacks.reporting import write_report
@@ -18,22 +15,8 @@ pytestmark = pytest.mark.filterwarnings("error::geomcallbacks.MeasurementWarning
 
 @pytest.fixture
 def ftp(tmp_path):
-    class Handler(FTPHandler):
-        authorizer = DummyAuthorizer()
-
-    (root := tmp_path / "served").mkdir()
-    Handler.authorizer.add_user("user", "word", str(root), perm="elradfmw")
-    server, is_done = FTPServer(("127.0.0.1", 0), Handler), threading.Event()
-
-    def serve():
-        while not is_done.is_set():
-            server.serve_forever(0.01, blocking=False, handle_exit=False)
-        server.close_all()
-
-    (thread := threading.Thread(target=serve)).start()
-    yield f"ftp://user:word@127.0.0.1:{server.address[1]}"
-    is_done.set()
-    thread.join()
+    with ftp_server(tmp_path / "served", "word") as url:
+        yield url
 
 
 def train_resume_and_report(folder):

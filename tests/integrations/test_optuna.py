@@ -40,6 +40,22 @@ def test_it_prunes_what_levels_off_below_the_best_and_keeps_a_slower_winner(dire
     assert first == winner == 50 and poor < 12 and outdone < 25
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_leader_that_breaks_a_constraint_sets_no_bar():
+    def objective(trial):
+        for step, value in enumerate(rising([0.95, 0.6, 0.75, 0.2][trial.number]), 1):
+            trial.report(value, step)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+        return value
+
+    sampler = optuna.samplers.TPESampler(constraints_func=lambda trial: [0.5 - trial.number])
+    study = optuna.create_study(direction="maximize", sampler=sampler, pruner=ForecastPruner(50))
+    study.optimize(objective, 4)
+    assert [trial.state.name for trial in study.trials] == [*["COMPLETE"] * 3, "PRUNED"]
+    assert study.best_trial.number == 2
+
+
 def test_an_objective_in_another_unit_does_not_mislead_it():
     curves = [rising(0.7), rising(0.3, 2), rising(0.9, 9)]
     assert sweep(curves, result=lambda curve: 1000 + curve[-1]) == sweep(curves)

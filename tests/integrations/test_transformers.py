@@ -127,6 +127,13 @@ def test_our_metric_picks_the_best_model_and_the_last_step_is_not_measured_on_it
     assert trainer.state.best_global_step == steps[losses.index(max(losses))] < STEPS
 
 
+def test_a_forecast_may_pick_the_best_model():
+    options = EVALUATING | {"metric_for_best_model": "forecast_probability/val", "save_steps": 2}
+    trainer, history = train(geometry_suite(every=[1]), **options)
+    steps, odds = history.series("forecast_probability/val")
+    assert steps[:3] == [1, 2, 4] and trainer.state.best_metric == max(odds[1:])
+
+
 def test_tensorboard_and_wandb_get_values_and_figures(tmp_path, monkeypatch):
     import wandb
 

@@ -223,3 +223,10 @@ def test_a_bug_keeps_its_traceback(monkeypatch):
     monkeypatch.setattr("geomcallbacks.cli.replay.replay", lambda *_, **__: int("bug"))
     with pytest.raises(ValueError, match="invalid literal"):
         main(["replay", written(CLEAN)])
+
+
+@pytest.mark.parametrize(("cut", "steps"), [(0, 9), (1, 9), (2, 8), (4, 8), (5, 8)])
+def test_a_cut_inside_the_last_cell(cut, steps):
+    text = "step,val_acc\n" + "".join(f"{n},{0.1 + 0.0301 * n:.4f}\n" for n in range(9))
+    Path("metrics.csv").write_text(text[: len(text) - cut])
+    assert read_run("metrics.csv", Choices()).history.series("val_acc")[0] == list(range(steps))

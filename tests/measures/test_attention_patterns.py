@@ -7,7 +7,7 @@ from measures.lm_kit import Wrapped, fit, same_weights
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from geomcallbacks import AttentionPatterns, HeldOut, SetupError
+from geomcallbacks import AttentionPatterns, HeldOut, Monitor, SetupError
 from geomcallbacks.functional import repeated_tokens
 from geomcallbacks.measures.attention_patterns import HeadScores
 from geomcallbacks.model.parallel.ranks import Ranks
@@ -199,3 +199,18 @@ def test_repeated_tokens_have_one_right_continuation():
     tokens = repeated_tokens(20, length=11, count=5)
     assert all(len(row[:6].unique()) == 6 for row in tokens)
     assert torch.equal(tokens[:, 6:], tokens[:, :5])
+
+
+def test_cross_attention_between_sequences_of_one_length_is_left_out():
+    from transformers import BartConfig, BartModel
+
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "decoder_attention_heads": 2}
+    model = BartModel(BartConfig(vocab_size=9, attn_implementation="eager", **sizes)).eval()
+    tokens = torch.randint(3, 9, (4, 6))
+    batch = {"input_ids": tokens, "decoder_input_ids": tokens}
+    patterns = AttentionPatterns(HeldOut(batch), layers="decoder.layers.0", strict=True)
+    history = Monitor(model, patterns).history
+    heads = [history.last(k)[1] for k in history.keys() if k.startswith("previous_token_heads")]  # noqa: SIM118
+    [weights] = model(**batch, output_attentions=True).decoder_attentions
+    assert heads == pytest.approx(weights.diagonal(-1, 2, 3).mean((0, 2)).tolist(), rel=1e-4)

@@ -1,5 +1,7 @@
 """Passes in training's precision, and their repetition in float32."""
 
+from unittest import mock
+
 import pytest
 import torch
 from kit import Classifier, fit
@@ -17,12 +19,12 @@ WIDTH, ROWS, BATCH = 64, 256, 32
 class Counted(nn.Linear):
     """Notes the precision of each pass that measures."""
 
-    passes = []  # noqa: RUF012
+    passes = mock.Mock()  # a list would be put back
 
     def forward(self, x):
         output = super().forward(x)
         if not self.training and len(x) == BATCH:
-            Counted.passes.append(output.dtype)
+            Counted.passes(output.dtype)
         return output
 
 
@@ -39,12 +41,13 @@ def measured(net, precision, make, batch_size=BATCH):
     x = torch.randn(ROWS, WIDTH, generator=generator)
     data = TensorDataset(x, x[:, :4].argmax(1))
     callbacks = make(HeldOut(data, batch_size=batch_size), every=1, strict=True)
-    Counted.passes.clear()
+    Counted.passes.reset_mock()
     model = Classifier(lambda: net, lr=0.0)
     fit(callbacks, model, [DataLoader(data, 8)], precision=precision, max_steps=1)
     history = callbacks[0].history
     values = {key: history.last(key)[1] for key in history.keys() if history.last(key)}  # noqa: SIM118
-    return values, [Counted.passes[-2 * ROWS // BATCH - 1 :].count(t) for t in DTYPES], history
+    latest = Counted.passes.call_args_list[-2 * ROWS // BATCH - 1 :]
+    return values, [latest.count(mock.call(dtype)) for dtype in DTYPES], history
 
 
 DTYPES = (torch.bfloat16, torch.float32)

@@ -1,5 +1,7 @@
 """LiDAR and the k-NN probe."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -46,19 +48,20 @@ class Jitter:
         self.generator = torch.Generator().manual_seed(0)
 
     def __call__(self, batch):
-        SEEN.append(batch[0] + torch.randn(batch[0].shape, generator=self.generator))
-        return SEEN[-1], batch[1]
+        SEEN(view := batch[0] + torch.randn(batch[0].shape, generator=self.generator))
+        return view, batch[1]
 
 
-SEEN = []
+SEEN = mock.Mock()  # a list would be put back
 
 
 def test_lidar_of_a_layer_from_views_that_are_the_same_at_every_step():
     jitter, held_out = Jitter(), g.HeldOut((X, Y), batch_size=30)
     before, measure = jitter.generator.get_state(), g.LiDAR(held_out, augment=jitter, views=4)
-    SEEN.clear()
+    SEEN.reset_mock()
     fit([measure], module := Classifier(), max_steps=1)
-    first, second = torch.stack(SEEN).view(2, 3, 4, 30, 8).transpose(2, 3).flatten(1, 2)
+    views = [call.args[0] for call in SEEN.call_args_list]
+    first, second = torch.stack(views).view(2, 3, 4, 30, 8).transpose(2, 3).flatten(1, 2)
     assert torch.equal(first, second) and torch.equal(jitter.generator.get_state(), before)
     expected = reference_lidar(module.net[:4](second))
     assert last(measure.history, "lidar/val") == pytest.approx(expected, rel=1e-4)

@@ -21,7 +21,6 @@ from torch.utils.data import (
 
 from geomcallbacks import (
     HeldOut,
-    MeasurementWarning,
     Monitor,
     RankMe,
     SetupError,
@@ -79,11 +78,19 @@ def filled_queue():
     return found
 
 
-@pytest.mark.parametrize("make", [endless, filled_queue, lambda: itertools.cycle(blobs())])
+@pytest.mark.parametrize("make", [endless, filled_queue, lambda: itertools.cycle(endless())])
 def test_a_stream_that_reading_would_consume_is_refused_untouched(make):
     stream = Stream(make())
     with pytest.raises(SetupError, match=r"HeldOut\(list\(itertools.islice\(new_stream, 512"):
         fit([RankMe()], data=(loaders()[0], DataLoader(stream, 16)), num_sanity_val_steps=0)
+    assert torch.equal(next(iter(stream))[0], blobs()[0][0])
+
+
+def test_a_built_in_iterator_is_copied():
+    stream = Stream(itertools.cycle(blobs()))
+    history = Monitor(net := small_mlp(), RankMe(HeldOut(stream, size=96))).history
+    expected = reference_rankme(net[:-1](blobs().tensors[0]))
+    assert last(history, "rankme/val") == pytest.approx(expected, rel=1e-4)
     assert torch.equal(next(iter(stream))[0], blobs()[0][0])
 
 
@@ -184,14 +191,14 @@ def test_a_sampler_over_a_part_of_the_dataset_gives_that_part(sampler):
     assert last(Monitor(net, rank).history, "rankme/val") == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_loader_that_changes_its_batches_gets_a_warning_whose_remedy_works():
+def test_a_loader_that_changes_its_batches_is_measured_on_those_and_left_as_it_was():
     class Shifting(DataLoader):
         def __iter__(self):
             return ([x + 5, y] for x, y in super().__iter__())
 
-    net, loader = small_mlp(), Shifting(blobs(), 32)
-    with pytest.warns(MeasurementWarning, match=r"Shifting.__iter__ .* HeldOut\(iter\(loader"):
-        Monitor(net, RankMe(HeldOut(loader)))
-    history = Monitor(net, RankMe(HeldOut(iter(loader)))).history
+    before = (generator := torch.Generator()).get_state()
+    net, loader = small_mlp(), Shifting(blobs(), 32, shuffle=True, generator=generator)
+    history = Monitor(net, RankMe(HeldOut(loader))).history
+    assert torch.equal(generator.get_state(), before)
     expected = reference_rankme(net[:-1](blobs().tensors[0] + 5))
     assert last(history, "rankme/val") == pytest.approx(expected, rel=1e-4)

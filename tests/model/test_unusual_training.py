@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+from unittest import mock
 
 import lightning.pytorch as pl
 import pytest
@@ -94,14 +95,14 @@ def test_hugging_faces_gradient_checkpointing_holds_in_passes_with_derivatives()
     def measure(checkpointed):
         torch.manual_seed(0)
         model = GPT2LMHeadModel(GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2))
-        tokens, calls = torch.randint(9, (8, 5)), []
+        tokens, calls = torch.randint(9, (8, 5)), mock.Mock(return_value=None)
         if checkpointed:
             model.gradient_checkpointing_enable()
-        model.transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(None))
+        model.transformer.h[0].ln_1.register_forward_hook(calls)
         held_out = g.HeldOut({"input_ids": tokens, "labels": tokens}, batch_size=2)
         rank = g.GradientRank(held_out, per_example=False, strict=True)
         g.Monitor(model, rank)
-        return rank.history.to_frame()["value"].tolist(), len(calls)
+        return rank.history.to_frame()["value"].tolist(), calls.call_count
 
     (values, calls), (plain_values, plain_calls) = measure(True), measure(False)
     assert values == pytest.approx(plain_values, rel=1e-4, nan_ok=True)

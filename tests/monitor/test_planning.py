@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from kit import fit
 
 from geomcallbacks import Budget, LogSpaced, MeasurementWarning, RankMe
+from geomcallbacks.measures.schedules import EveryNth, Tick
 from geomcallbacks.monitor.allowance import Allowance
 from geomcallbacks.monitor.planning import plan
 
@@ -23,6 +24,29 @@ def test_a_plan_has_enough_points_both_early_and_late(horizon, pass_in_steps):
     assert steps[1] <= horizon / 100 + 1
     assert max(b - a for a, b in itertools.pairwise(steps)) <= horizon / 4 + 1
     assert len(steps) <= 28 or len(steps) * pass_in_steps <= 0.02 * horizon
+
+
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@given(
+    st.integers(1, 12), st.none() | st.integers(1, 700), st.integers(1, 300), st.integers(0, 9999)
+)
+def test_marks_are_counted_without_being_listed(per_decade, max_gap, start, last):
+    schedule = LogSpaced(per_decade, max_gap, start)
+    assert schedule.count(last) == len(list(schedule.marks(last)))
+
+
+@pytest.mark.parametrize("horizon", [3 * 10**6, 10**10, 2**63 - 1])
+@pytest.mark.parametrize("pass_in_steps", [0.1, 5.3, 500])
+def test_a_plan_for_any_horizon_takes_few_operations(horizon, pass_in_steps, monkeypatch):
+    calls, real = itertools.count(), LogSpaced.next_mark
+    monkeypatch.setattr(LogSpaced, "next_mark", lambda *given: [next(calls), real(*given)][1])
+    schedule = plan(horizon, pass_in_steps)
+    paid_for = min(0.008 * horizon / pass_in_steps, LogSpaced().count(horizon))
+    assert schedule.count(horizon) + 2 == pytest.approx(paid_for, rel=0.05)
+    resumed, late = EveryNth(schedule, 7), horizon // 2
+    marks = itertools.accumulate(range(14), lambda step, _: schedule.next_mark(step), initial=late)
+    assert sum(resumed.is_due(Tick(*pair)) for pair in itertools.pairwise(marks)) == 2
+    assert next(calls) < 50_000
 
 
 def test_a_real_run_is_planned_and_an_explicit_schedule_is_kept():

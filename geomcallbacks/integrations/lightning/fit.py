@@ -1,10 +1,10 @@
 """The Monitor of one ``trainer.fit``."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from geomcallbacks.checks import is_a
-from geomcallbacks.measures.base import BaseMeasure
+from geomcallbacks.history.metrics import is_forecast
 from geomcallbacks.monitor import Monitor
 
 from .host import TrainerHost
@@ -29,8 +29,16 @@ class FitMonitor(Monitor):
         super().load_state_dict(state)
         self._is_resumed, self._logger_step = bool(state), (state or {}).get("logger_step")
 
-    def owners_of(self, keys: Iterable[str]) -> list[BaseMeasure]:
-        return [self.measures.owners[key] for key in keys if key in self.measures.owners]
+    def serve(self, keys: Collection[str]) -> None:
+        """Bring up to date the keys that Lightning is about to read."""
+        self.update(self.owners_of(keys))
+        self.host.show(self.current_values(keys), self.history)
+
+    def forecast_early(self, keys: Collection[str]) -> None:
+        """From what a validation has logged, ahead of an EarlyStopping that reads the forecast."""
+        if any(map(is_forecast, keys)):
+            with self.backlog.paused():
+                self.serve(keys)
 
     def begin(self) -> None:
         host = self.host
@@ -55,17 +63,16 @@ class FitMonitor(Monitor):
             self._revise_horizon(index + 1)
         read = read_after_batch(trainer, index) | (read_after_epoch(trainer) if epochs else set())
         self.advance(epochs, self.measures.active if host.is_over(epochs) else self.owners_of(read))
+        if values := self.current_values(read):
+            host.show(values, self.history)
         # Last, since measuring takes time.
-        if late := read_by_the_clock(trainer, self.measures.owners, host.ranks):
-            self.update(self.owners_of(late))
+        if late := read_by_the_clock(trainer, self.is_ours, host.ranks):
+            self.serve(late)
 
     def end_validation(self) -> None:
         """A callback after ours may have yet to put the raw weights back."""
-        self.backlog.is_paused = True
-        try:
+        with self.backlog.paused():
             self.update()
-        finally:
-            self.backlog.is_paused = False
         self.host.validations += 1
 
     def revisit_if_finished(self) -> None:

@@ -1,15 +1,18 @@
 """Bringing a history back from spawned workers. Lightning returns the weights, not callbacks."""
 
+import json
 import tempfile
 import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from geomcallbacks.credentials import redacted, with_password
 from geomcallbacks.history import History
+from geomcallbacks.history.encoding import decode, encode
 
 
 class Handover:
-    """A private note that tells the parent's callback where its copy in a worker has written."""
+    """A private file in which a callback's copy in a worker leaves its history for the parent."""
 
     _history: History | None = None
 
@@ -17,19 +20,22 @@ class Handover:
         self._name = f"geomcallbacks-{uuid.uuid4().hex}"
 
     def leave(self, history: History) -> None:
+        lines = [history.run, redacted(history.path or ""), *map(encode, history.entries)]
         with suppress(OSError):
-            self._note.write_text(history.path or "", encoding="utf-8")
+            self._file.touch(0o600)
+            self._file.write_text(json.dumps(lines), encoding="utf-8")
 
-    def collect(self) -> History | None:
-        """The history of the latest run in workers, if there was one."""
+    def collect(self, folder: str) -> History | None:
+        """The history of the latest run in workers. ``folder`` has the password for its path."""
         try:
-            path = self._note.read_text(encoding="utf-8")
-        except OSError:
+            run, path, *lines = json.loads(self._file.read_bytes())
+        except (OSError, ValueError):
             return self._history
-        self._note.unlink()
-        self._history = History.load(path) if path else None
+        self._file.unlink()
+        self._history = History(map(decode, lines), run)
+        self._history.path = with_password(path, [folder]) or None
         return self._history
 
     @property
-    def _note(self) -> Path:
+    def _file(self) -> Path:
         return Path(tempfile.gettempdir(), self._name)

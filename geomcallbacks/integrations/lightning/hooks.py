@@ -1,6 +1,7 @@
 """What makes a measure a Lightning callback: hooks that pass a Trainer's calls to one Monitor."""
 
 import copy
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from geomcallbacks.errors import SetupError
-from geomcallbacks.history import History
+from geomcallbacks.history import History, topics
 from geomcallbacks.measures.base import BaseMeasure, Observer
 from geomcallbacks.monitor import STATE_KEY, Monitor
 
@@ -44,7 +45,7 @@ class Hooks(EitherCallback, Observer):
         self.handover.leave(history)
 
     def history_from_elsewhere(self) -> History:
-        return self.handover.collect() or History()
+        return self.handover.collect(os.fspath(self.dirpath or "")) or History()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         members = _members(trainer)
@@ -105,7 +106,7 @@ class Hooks(EitherCallback, Observer):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._monitor:
-            self._monitor.update(self._monitor.owners_of(read_after_epoch(trainer)))
+            self._monitor.serve(read_after_epoch(trainer))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._monitor:  # unless the Vanguard has, as it does if the callbacks weren't replaced
@@ -141,7 +142,9 @@ class Hooks(EitherCallback, Observer):
     on_train_begin, on_after_optimizer_step = on_init_end, on_after_setup
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_monitor": None}
+        # Lightning gives a callback the module's own log methods, and so the whole model.
+        state = super().__getstate__() | {"_monitor": None}
+        return {name: value for name, value in state.items() if name not in ("log", "log_dict")}
 
 
 class Vanguard(EitherCallback):
@@ -161,7 +164,11 @@ class Vanguard(EitherCallback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
-            self._fit.update(self._fit.owners_of(read_after_validation(trainer)))
+            self._fit.serve(read_after_validation(trainer))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit and self._fit.is_running:
+            self._fit.forecast_early(read_after_validation(trainer))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
@@ -178,15 +185,18 @@ def _lead_with(trainer: Any, *first: Vanguard) -> None:
 
 def _measure_once(trainer: Trainer, members: Sequence[Hooks]) -> None:
     """For ``trainer.validate``. A fit's history stays: these weights may be of another step."""
-    has_fit = members[0].history.path is not None
-    measures = [copy.copy(m) if has_fit else m for m in members if isinstance(m, BaseMeasure)]
+    fitted = {id(m) for m in members if m.history.path or m.history.info(topics.DEFINITIONS)}
+    measures = [
+        copy.copy(m) if id(m) in fitted else m for m in members if isinstance(m, BaseMeasure)
+    ]
     monitor = Monitor(TrainerHost(trainer, is_training=False), measures)
     with torch.inference_mode(False):
         monitor.open()
         monitor.measure(first=True)
     monitor.update()
-    for member in () if has_fit else members:
-        member.history = monitor.history
+    for member in members:
+        if id(member) not in fitted:
+            member.history = monitor.history
 
 
 def _members(trainer: Any) -> list[Hooks]:

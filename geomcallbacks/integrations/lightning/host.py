@@ -23,6 +23,7 @@ from geomcallbacks.reporting.dashboards.board import Logger
 from .data import batch_size_of, draw_from_trainer
 from .horizon import Horizon
 from .loggers import adapt, log_folder
+from .monitored import stand_in_for_gap
 
 _NOT_SET = (None, -1)
 TRUE_PRECISIONS = ("bf16-true", "16-true", "64-true")
@@ -96,20 +97,20 @@ class TrainerHost(Host):
             trainer.state.stage = stage
 
     @contextmanager
-    def stepping(self, spec: HeldOut) -> Iterator[None]:
+    def stepping(self) -> Iterator[None]:
         trainer = self.trainer
         wrappers = self.module.optimizers() if trainer.optimizers else []  # type: ignore[operator]
         steppers = [*trainer.optimizers, *(wrappers if isinstance(wrappers, list) else [wrappers])]
         steppers += [config.scheduler for config in trainer.lr_scheduler_configs]
         with ExitStack() as stack:
-            stack.enter_context(steps_contained(self.module, self.helpers(), spec.seed, steppers))
+            stack.enter_context(steps_contained(self.module, steppers))
             for name in ("loggers", "should_stop"):
                 stack.callback(setattr, trainer, name, getattr(trainer, name))
             trainer.loggers = [DummyLogger() for _ in trainer.loggers]
             stack.enter_context(attributes_set(trainer, save_checkpoint=ignore))
             yield
 
-    def helpers(self) -> list[Any]:
+    def helpers(self, steps: bool) -> list[Any]:
         return [] if (datamodule := self.trainer.datamodule) is None else [datamodule]
 
     def sets_default_dtype(self) -> bool:
@@ -159,10 +160,11 @@ class TrainerHost(Host):
     def logger_step(self) -> int:
         return int(self._logger_step)
 
-    def show(self, values: Mapping[str, float], history: History) -> None:
+    def show(self, values: Mapping[str, float | None], history: History) -> None:
         # Not the public properties, which compute the user's pending metrics and may synchronise.
         stores = self.trainer._logger_connector
-        stores._callback_metrics.update(zip(values, torch.tensor([*values.values()]), strict=True))
+        numbers = [stand_in_for_gap(self.trainer, k) if x is None else x for k, x in values.items()]
+        stores._callback_metrics.update(zip(values, torch.tensor(numbers), strict=True))
         bar, settings = stores._progress_bar_metrics, history.info(topics.DETECTOR)
         is_free = isinstance(bar.get("phase", _Label()), _Label)  # the user may log a phase too
         if settings and is_free and self.trainer.progress_bar_callback:

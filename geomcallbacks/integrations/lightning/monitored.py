@@ -1,12 +1,15 @@
 """Which keys Lightning is about to read. A stale value would pick the wrong checkpoint."""
 
+import math
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from geomcallbacks.checks import is_a
 from geomcallbacks.model import Ranks
 
 _SOON = 0.05  # seconds; the callbacks between ours and ModelCheckpoint take less
+_LARGEST = 1e38  # finite in float32
 
 
 def read_after_validation(trainer: Any) -> set[str]:
@@ -35,15 +38,24 @@ def read_after_epoch(trainer: Any) -> set[str]:
     return {key for key, reader in _readers(trainer) if reads(reader)}
 
 
-def read_by_the_clock(trainer: Any, ours: Collection[str], ranks: Ranks) -> set[str]:
+def read_by_the_clock(trainer: Any, is_ours: Callable[[str], bool], ranks: Ranks) -> set[str]:
     """By checkpoints with a ``train_time_interval``. If there are any, this runs a collective."""
     deadlines = [
         (key, (reader._last_time_checked or time.monotonic()) + interval.total_seconds())
         for key, reader in _readers(trainer)
-        if key in ours and (interval := getattr(reader, "_train_time_interval", None)) is not None
+        if is_ours(key) and (interval := getattr(reader, "_train_time_interval", None)) is not None
     ]
     due = {key for key, deadline in deadlines if time.monotonic() + _SOON >= deadline}
     return ranks.from_first(due) if deadlines else due
+
+
+def stand_in_for_gap(trainer: Any, key: str) -> float:
+    """A value that no reader takes for an improvement: NaN, unless that would stop the run."""
+    for name, reader in _readers(trainer):
+        if name == key and is_a(reader, "EarlyStopping"):
+            worst = _LARGEST if reader.mode == "min" else -_LARGEST
+            return worst if reader.divergence_threshold is None else reader.divergence_threshold
+    return math.nan
 
 
 def _readers(trainer: Any) -> Iterator[tuple[str, Any]]:

@@ -61,6 +61,9 @@ class LandscapeMeasure(BaseMeasure):
     def doubt_about(self, metric: str, group: Group) -> str | None:
         return group.loss_doubt or (None if group.objective.own_loss else group.forward_doubt)
 
+    def depends_on_batching(self, metric: str, group: Group) -> bool:
+        return group.coupled
+
     def definition(self) -> dict[str, Any]:
         names = sorted({uncompiled(unparametrised(name)) for name in self.weight_names})
         chosen = f"{len(names)} tensors ({zlib.crc32(ascii(names).encode()):08x})"

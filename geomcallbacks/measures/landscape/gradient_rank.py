@@ -62,6 +62,9 @@ class GradientRank(LandscapeMeasure):
     def metric_names(self, group: Group) -> list[str]:
         return ["gradient_rank"] * self.per_example + ["gradient_covariance_rank"]
 
+    def depends_on_batching(self, metric: str, group: Group) -> bool:
+        return metric == "gradient_covariance_rank"
+
     def collect(self, shared: SharedPass) -> None:
         shared.request(Teamwork, self._measure)
 

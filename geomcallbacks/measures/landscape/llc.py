@@ -80,6 +80,9 @@ class LLC(LandscapeMeasure):
     def metric_names(self, group: Group) -> list[str]:
         return ["llc", "llc_stderr", "llc_r_hat", "llc_step_size", "llc_localization", "llc_nbeta"]
 
+    def depends_on_batching(self, metric: str, group: Group) -> bool:
+        return True
+
     def collect(self, shared: SharedPass) -> None:
         shared.request(SampledChains, self)
 

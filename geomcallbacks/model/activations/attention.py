@@ -2,8 +2,10 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ..huggingface import pretrained_models
 
 _SOFTMAXES = (softmax, torch.softmax, Tensor.softmax)
+_CROSS = re.compile(r"(cross|encoder|enc_?dec|src)_?att", re.IGNORECASE)
 _MULTI_HEAD = inspect.signature(multi_head_attention_forward)
 
 
@@ -27,14 +30,30 @@ class AttentionWatch(TorchFunctionMode):
         super().__init__()
         self.open: dict[Any, list[Tensor]] = {}
         self._examples = examples
+        self._model, self._crossing = model, 0
         self._has_sinks = any(hasattr(module, "sinks") for module in model.modules())
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Between sequences of one length, only its module's name tells cross-attention."""
+
+        def count(change: int, *_: Any) -> None:
+            self._crossing += change
+
+        with ExitStack() as stack:
+            for name, module in self._model.named_modules():
+                if _CROSS.search(name.rpartition(".")[2]):
+                    stack.enter_context(module.register_forward_pre_hook(partial(count, 1)))
+                    stack.enter_context(module.register_forward_hook(partial(count, -1)))
+            stack.enter_context(self)
+            yield
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if self.open:
+        if self.open and not self._crossing:
             if func is scaled_dot_product_attention:
                 self._keep(_fused_weights(*args, **kwargs))
             elif func is multi_head_attention_forward:

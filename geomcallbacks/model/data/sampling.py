@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-import warnings
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
@@ -21,10 +22,11 @@ from torch.utils.data import (
     default_collate,
 )
 
-from geomcallbacks.errors import MeasurementWarning, SetupError
+from geomcallbacks.errors import SetupError
 from geomcallbacks.interrupts import give_way
 
 from ..isolation.datasets import undisturbed
+from ..isolation.tensors import again_if_locked
 from .batches import Leaf, count_examples, fields_of, first_tensor, from_numpy, leaves_of, take
 from .held_out import HeldOut
 from .layout import growing_axis
@@ -60,6 +62,22 @@ class Drawn:
         return Drawn(self.larger, self.examples + 1, self.axes)
 
 
+def halved(groups: Mapping[str, list[Drawn]]) -> Mapping[str, list[Drawn]]:
+    """The same examples in micro-batches of half the size, or ``groups`` if that size is 1."""
+    if (size := largest_batch(groups)) <= 1:
+        return groups
+    size = math.ceil(size / 2)
+    return {
+        name: [each.take(rows) for each in drawn for rows in _chunks(range(each.examples), size)]
+        for name, drawn in groups.items()
+    }
+
+
+def largest_batch(groups: Mapping[str, list[Drawn]]) -> int:
+    return max((each.examples for drawn in groups.values() for each in drawn), default=0)
+
+
+@again_if_locked
 def draw(source: Any, spec: HeldOut) -> list[Drawn]:
     """Up to ``spec.size`` examples of a batch, dataset or loader, the same on every call."""
     if _holds_examples(source):
@@ -79,6 +97,7 @@ def draw(source: Any, spec: HeldOut) -> list[Drawn]:
     )
 
 
+@again_if_locked
 def draw_batches(loader: Any, spec: HeldOut) -> list[Drawn]:
     """Like ``draw``, for what is known to yield batches, such as validation data."""
     if isinstance(loader, DataLoader):
@@ -89,7 +108,9 @@ def draw_batches(loader: Any, spec: HeldOut) -> list[Drawn]:
 
 def _parts_of(source: Any) -> list[Any]:
     if isinstance(source, DataLoader):
-        return [source.dataset, source.collate_fn]
+        usual = vars(DataLoader(IterableDataset()))
+        own = [value for name, value in vars(source).items() if name not in usual]
+        return [source.dataset, source.collate_fn, *own]
     # An iterator that is handed to HeldOut is ours to use up.
     is_ours = isinstance(source, Iterator) and not isinstance(source, IterableDataset)
     return [] if is_ours else [source]
@@ -158,7 +179,8 @@ def _from_batches(batches: Iterable[Any], spec: HeldOut) -> Iterator[Drawn]:
 
 def _from_loader(loader: DataLoader[Any], spec: HeldOut) -> Iterator[Drawn]:
     # Iterating the loader itself would advance its generator and rewind persistent workers.
-    _warn_of_own_iteration(type(loader))
+    if type(loader).__iter__.__module__.partition(".")[0] not in _PLAIN_ITERATION:
+        return _from_batches(_private(loader, spec.seed), spec)
     dataset, plan = loader.dataset, None
     if _is_indexed(dataset) and loader.batch_sampler is None:
         plan = _sample(_visited(loader.sampler, dataset), spec.size, spec.seed)
@@ -171,15 +193,17 @@ def _from_loader(loader: DataLoader[Any], spec: HeldOut) -> Iterator[Drawn]:
     return in_a_worker(loader, read, spec.seed) if loader.num_workers else read(dataset)
 
 
-def _warn_of_own_iteration(kind: type[DataLoader[Any]]) -> None:
-    if kind.__iter__.__module__.partition(".")[0] not in _PLAIN_ITERATION:
-        warnings.warn(
-            f"{kind.__name__}.__iter__ isn't run, so the examples are measured as they are "
-            "collated. If it changes them, open a loader for the measures, and give "
-            "HeldOut(iter(loader)).",
-            MeasurementWarning,
-            stacklevel=2,
-        )
+def _private(loader: DataLoader[Any], seed: int) -> DataLoader[Any]:
+    """A copy to iterate, for a loader whose own ``__iter__`` may change the batches."""
+    dataset, generator = loader.dataset, torch.Generator().manual_seed(seed)
+    shared = {id(dataset): dataset} | (
+        {id(loader.generator): generator} if loader.generator else {}
+    )
+    samplers = copy.deepcopy((loader.sampler, loader.batch_sampler), shared)
+    private = copy.copy(loader)
+    vars(private).update(zip(("sampler", "batch_sampler"), samplers, strict=True))
+    vars(private).update(generator=generator, persistent_workers=False)
+    return private
 
 
 def _read(

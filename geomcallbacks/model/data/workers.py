@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from geomcallbacks.errors import SetupError
 
 from ..isolation.datasets import undisturbed
+from ..isolation.tensors import again_if_locked
 
 
 def in_a_worker(loader: DataLoader[Any], read: Callable[[Any], Any], seed: int) -> Iterator[Any]:
@@ -44,8 +45,12 @@ class _Errand(IterableDataset[bytes]):
         if self.prepare:
             self.prepare(0)
         try:
-            with undisturbed(self.dataset, self.read, seed=self.seed):
-                found = [pickle.dumps(each) for each in self.read(self.dataset)]
+            found = self._results()
         except SetupError as error:
             found = [pickle.dumps(error)]
         yield from found
+
+    @again_if_locked
+    def _results(self) -> list[bytes]:
+        with undisturbed(self.dataset, self.read, seed=self.seed):
+            return [pickle.dumps(each) for each in self.read(self.dataset)]

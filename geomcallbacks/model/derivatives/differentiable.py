@@ -9,6 +9,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from ..objective import MicroBatch
@@ -35,7 +36,7 @@ def widen_batch(batch: MicroBatch, least: torch.dtype, device: torch.device) -> 
 def widen_and_freeze(model: nn.Module, originals: set[int], least: torch.dtype) -> None:
     """Convert an isolated model's stand-ins. Tensors with the ids in ``originals`` have none."""
     for tensor in (*model.parameters(), *model.buffers()):
-        if id(tensor) not in originals:
+        if id(tensor) not in originals and not is_lazy(tensor):
             tensor.requires_grad_(False).data = widened(tensor.data, least)
     for module in model.modules():
         attributes = vars(module)

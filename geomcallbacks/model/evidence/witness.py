@@ -12,6 +12,7 @@ from torch import Tensor
 from ..data.batches import Leaf, leaves_of
 from ..data.sampling import Drawn
 from ..isolation.randomness import private_randomness
+from ..isolation.tensors import again_if_locked
 from ..names import device_of
 from ..objective import Program
 from ..runner import Runner
@@ -35,6 +36,7 @@ class Witness:
         with self.runner.rehearsing():
             self.data = self.runner.on_device(self.drawn, 0, self.index)
 
+    @again_if_locked
     def watch(
         self,
         program: Program,

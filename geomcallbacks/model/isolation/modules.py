@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from geomcallbacks.checks import is_a
+from geomcallbacks.errors import UnmeasurableError
 from geomcallbacks.interrupts import signals_deferred
 
-from .caches import caches_kept
 from .float_precision import without_tf32
 from .randomness import devices_kept, private_randomness
 from .snapshot import Snapshot
+from .steps import attributes_set
 
 _STAY_IN_EVAL = ("_DropoutNd", "_NormBase", "MultiheadAttention", "RNNBase")
 
@@ -27,14 +29,14 @@ def isolated(
     older_cudnn_flag: bool = False,
     training: bool = False,
     keeps_tf32: bool = False,
-) -> Iterator[list[Any]]:
+) -> Iterator[Snapshot]:
     """Put ``model`` in eval mode on stand-ins for its state, and undo everything on exit.
 
     Parameters become fresh leaves, so the user's tensor hooks and ``.grad`` are out of reach.
     They share storage with the originals, except those that ``copies`` selects. The state of the
     ``others`` is restored too. Gradients, autocast, compilation and by default TF32 are off inside,
-    and signal handlers wait. It yields the model's own random generators. With ``training``,
-    only the layers that drop units or keep statistics are in eval mode.
+    and signal handlers wait. With ``training``, only the layers that drop units or keep statistics
+    are in eval mode.
     """
     devices = {parameter.device for parameter in model.parameters()}
     with ExitStack() as stack:
@@ -51,18 +53,26 @@ def isolated(
         mha = torch.backends.mha
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
+        # Within parametrize.cached(), training would go on with the weights that we computed.
+        stack.enter_context(attributes_set(parametrize, _cache={}, _cache_enabled=0))
 
         modes = {module: module.training for module in model.modules()}
         stack.callback(_restore_modes, modes)
-        snapshot = Snapshot(copies)
+        snapshot = Snapshot(_refusal, copies)
         stack.enter_context(snapshot.of(model, *others))
-        stack.enter_context(caches_kept(snapshot.kinds))
         stack.enter_context(devices_kept())
         stack.enter_context(private_randomness(seed, snapshot.generators, devices))
         for module in modes:
             # Not eval(): overrides of it may merge weights in place.
             module.training = training and not is_a(module, *_STAY_IN_EVAL)
-        yield snapshot.generators
+        yield snapshot
+
+
+def _refusal(stream: str) -> UnmeasurableError:
+    return UnmeasurableError(
+        f"It takes items from a {stream}, which can't be put back, so training would miss them. "
+        "Take them only while the module is in training mode (`if self.training:`)."
+    )
 
 
 def _restore_modes(modes: dict[nn.Module, bool]) -> None:

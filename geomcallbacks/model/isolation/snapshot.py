@@ -1,47 +1,67 @@
 """Remembering everything that can be reached from some objects, and putting it back."""
 
+import copy
 import functools
-import io
-import itertools
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from enum import Enum
+from types import FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from .caches import places_of
-from .randomness import GENERATORS
-
-_COPIED_BYTES = 2**27  # of plain tensors and arrays; those beyond it are taken for data
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_MISSING: Any = object()
-
-# Their objects belong to the run or the process, and other threads may be working on them.
-_MACHINERY = frozenset(
-    """_io _pytest _queue _thread accelerate asyncio concurrent enum geomcallbacks lightning
-    lightning_fabric logging mlflow multiprocessing pytorch_lightning queue rich socket tensorboard
-    tensorboardX threading torch tqdm unittest wandb""".split()  # noqa: SIM905
+from .caches import caches_kept
+from .containers import CONTAINERS, Slots, StandIns, are_same, restore
+from .kinds import MACHINERY, can_enter, is_dataset, is_native, names_in_methods
+from .places import (
+    Cached,
+    Place,
+    is_installed,
+    is_library,
+    named_by,
+    names_in,
+    package_of,
+    places_of,
+    sets_up,
+    unwrapped,
 )
-_HELPERS = ("Callback", "AttributeDict", "SobolEngine")
-_DATASETS = ("Dataset",)
+from .randomness import GENERATORS
+from .streams import Refusal, guarded
+from .tensors import Tensors
+from .threads import OtherThreads
+
+_LONG = 2_000  # items
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_FIXED = (tuple, Tensor, np.ndarray, FunctionType, MethodType, functools.partial)
+_HOOKS = [name for name in vars(nn.Module()) if name.endswith("hooks")]
+
+
+class _Way(NamedTuple):
+    """How a value was reached."""
+
+    name: str | None
+    """The last attribute on the way. ``None`` within data that is known to be used."""
+    is_shared: bool = False
+    """Whether another thread can get there too."""
+
+    def to(self, name: Any) -> "_Way":
+        return self if self.name is None else _Way(name, self.is_shared)
 
 
 class Snapshot:
-    """Walks attributes, containers, bound methods and partials, and undoes all changes on exit.
+    """Walks attributes, containers and the user's code, and undoes all changes on exit.
 
-    Containers and objects are restored in place, so whatever else refers to them still does.
-    Tensors are replaced by stand-ins meanwhile, so the real ones are never written to. Functions
-    aren't entered: closures and globals lie outside.
+    Containers and objects are restored in place. Tensors, streams and whatever another thread holds
+    are replaced by stand-ins meanwhile. Datasets and long containers take long to walk, so they are
+    entered only if some method names their attribute.
 
     Args:
+        refusal: The error for taking from a stream that can't be copied.
         copies: Whether a parameter's stand-in needs storage of its own.
-        longest: Longer containers are restored, but what they hold isn't looked at.
-        guard: Given for data. It gets each object that can't be entered, and may replace it.
+        is_data: Enter all of those.
 
     Attributes:
         generators: The random generators that were met, or that the methods of ``kinds`` name.
@@ -50,248 +70,259 @@ class Snapshot:
 
     def __init__(
         self,
+        refusal: Refusal,
         copies: Callable[[nn.Parameter], bool] = lambda _: False,
-        longest: int = 2_000,
-        guard: Callable[[Any, ExitStack], Any] | None = None,
+        is_data: bool = False,
     ) -> None:
         self.generators: list[Any] = []
         self.kinds: dict[type, None] = {}
-        self._copies, self._longest, self._guard = copies, longest, guard
-        self._room = _COPIED_BYTES
-        self._met: dict[int, tuple[Any, Any]] = {}
-        self._waiting: deque[Any] = deque()
+        self._refusal, self._is_data, self._undo = refusal, is_data, ExitStack()
+        self._tensors = Tensors(copies, self._undo)
+        self._met: dict[Any, tuple[Any, Any]] = {}
+        self._places: dict[tuple[int, str], Place] = {}
         self._saved: list[tuple[Any, Any]] = []
-        self._shared: list[Tensor] = []
-        self._undo = ExitStack()
+        self._names = {"_modules"}
+        self._waiting: deque[tuple[Any, _Way]] = deque()
+        self._bulky: list[tuple[_Way, Callable[[_Way], None]]] = []
 
     @contextmanager
     def of(self, *roots: Any) -> Iterator[None]:
+        self._threads = OtherThreads(roots)
+        bases = (base for root in roots for base in type(root).__mro__)
+        self._packages = {package_of(b.__module__) for b in bases if not is_library(b.__module__)}
         with self._undo:
-            self._undo.callback(self._restore)
-            self._waiting.extend(root for root in roots if self._met_first(root, root))
+            try:
+                for root in roots:
+                    self._meet_root(root, _Way(None if self._is_data else ""))
+                self._walk()
+                with caches_kept(self._named_places()), self._tensors.kept():
+                    yield
+            finally:
+                for container, saved in self._saved:
+                    restore(container, saved)
+
+    def _meet_root(self, root: Any, way: _Way) -> None:
+        is_shared = id(root) in self._threads.held
+        if issubclass(type(root), _FIXED) or type(root) in _ATOMS:
+            self._keep_in_place([root], way)
+        elif (hasattr(root, "__dict__") or not is_shared) and self._met_first(root, root):
+            self._waiting.append((root, _Way(way.name, is_shared)))
+            if is_shared:
+                self._undo.enter_context(self._threads.shown_real(root))
+
+    def _keep_in_place(self, values: Iterable[Any], way: _Way) -> None:
+        """For values that nothing can stand in for, such as the arguments of a partial."""
+        for value in values:
+            self._stand_in(value, way)
+            if type(value) is Tensor:
+                self._tensors.guard.watch(value)
+
+    def _named_places(self) -> list[Place]:
+        """Those of installed libraries too, with their generators noted and streams guarded."""
+        places = {(id(p.owner), p.name): p for p in places_of(tuple(self.kinds))} | self._places
+        ours = {key: place for key, place in places.items() if not self._is_theirs(place)}
+        for key in ours.keys() - self._places.keys():
+            kind: Any = type(value := ours[key].get())
+            if issubclass(kind, GENERATORS):
+                self._stand_in(value, _Way(None))
+            elif not can_enter(kind):
+                self._put(ours[key], guarded(value, self._undo, self._refusal))
+        return list(ours.values())
+
+    def _put(self, place: Place, stand_in: Any) -> None:
+        if stand_in is not (value := place.get()):
+            self._undo.callback(place.set, value)
+            place.set(stand_in)
+
+    def _walk(self) -> None:
+        while self._waiting:
             while self._waiting:
-                self._enter(self._waiting.popleft())
-            for place in places_of(tuple(self.kinds)):
-                if issubclass(type(named := place.get()), GENERATORS):
-                    self._stand_in(named)
-            # Against a write that no rehearsal has shown. A large model can't spare the memory.
-            if sum(weight.nbytes for weight in self._shared) <= _COPIED_BYTES:
-                self._undo.callback(_restore_weights, [(w, w.clone()) for w in self._shared])
-            yield
+                self._enter(*self._waiting.popleft())
+            bulky, self._bulky = self._bulky, []
+            for way, enter in bulky:
+                if way.name is None or way.name in self._names:
+                    enter(_Way(None, way.is_shared))
+                else:
+                    self._bulky.append((way, enter))
 
     def _met_first(self, value: Any, stand_in: Any) -> bool:
         is_new = id(value) not in self._met
         self._met.setdefault(id(value), (value, stand_in))  # held, so that its id isn't reused
         return is_new
 
-    def _stand_in(self, value: Any) -> Any:
-        """The value itself, unless it is a tensor, holds one immutably, or is guarded."""
+    def _stand_in(self, value: Any, way: _Way, is_buffer: bool = False) -> Any:
         if type(value) in _ATOMS:
             return value
         if id(value) not in self._met:
-            self._met_first(value, self._meet(value))
+            way = _Way(way.name, True) if id(value) in self._threads.held else way
+            self._met_first(value, self._meet(value, way, is_buffer))
         return self._met[id(value)][1]
 
-    def _meet(self, value: Any) -> Any:
+    def _meet(self, value: Any, way: _Way, is_buffer: bool) -> Any:
         kind: Any = type(value)
-        if kind in (Tensor, nn.Parameter):
-            return self._tensor(value)
-        if issubclass(kind, tuple) and len(value) <= self._longest:
-            parts = [self._stand_in(part) for part in value]
-            can_rebuild = kind is tuple or hasattr(kind, "_make")
-            is_rebuilt = can_rebuild and not _are_same(parts, value)
+        if issubclass(kind, Tensor):
+            return self._tensor(value, way, is_buffer)
+        if issubclass(kind, np.ndarray):
+            if value.dtype == object:
+                self._bulky.append((way, functools.partial(self._keep_in_place, value.flat)))
+            return self._tensors.array(value, way.is_shared)
+        if issubclass(kind, tuple):
+            parts = [self._stand_in(part, way) for part in value]
+            is_rebuilt = (kind is tuple or hasattr(kind, "_make")) and not are_same(parts, value)
             return getattr(kind, "_make", tuple)(parts) if is_rebuilt else value
         if issubclass(kind, GENERATORS):
-            self.generators.append(value)
-        elif _can_enter(kind, self._guard is not None):
-            self._waiting.append(value)
-        elif self._guard:
-            return self._guard(value, self._undo)
+            self.generators.append(own := copy.deepcopy(value) if way.is_shared else value)
+            return own
+        if kind is MethodType:
+            self._stand_in(value.__func__, way)
+            owner = self._stand_in(value.__self__, way)
+            return value if owner is value.__self__ else MethodType(value.__func__, owner)
+        if kind is functools.partial:
+            self._keep_in_place([value.func, *value.args, value.keywords], way)
+        elif issubclass(kind, type | FunctionType | Cached):
+            self._waiting.append((value, way))
+        elif not can_enter(kind):
+            return guarded(value, self._undo, self._refusal, way.is_shared)
+        elif way.is_shared and issubclass(kind, nn.Module):
+            self._undo.enter_context(self._threads.shown_real(value))
+            self._waiting.append((value, way))
+        elif (own := _private_copy(value) if way.is_shared else value) is not None:
+            if is_dataset(kind):
+                self._bulky.append((way, lambda way: self._waiting.append((own, way))))
+            else:
+                self._waiting.append((own, way))
+            return own
         return value
 
-    def _tensor(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, nn.Parameter):
-            data = tensor.data
-            if self._copies(tensor):
-                data = data.clone()
-            elif data.layout == torch.strided and not data.is_meta:
-                self._shared.append(data)
-            stand_in: Tensor = nn.Parameter(data, tensor.requires_grad)
-        elif self._affords(tensor.numel() * tensor.element_size()):
-            stand_in = tensor.detach().clone()
-        else:
-            return tensor
-        vars(stand_in).update(vars(tensor))
+    def _tensor(self, tensor: Tensor, way: _Way, is_buffer: bool) -> Tensor:
+        is_plain = type(tensor) in (Tensor, nn.Parameter) or is_lazy(tensor)
+        if not is_plain and package_of(type(tensor).__module__) == "torch":
+            return tensor  # a shard, which FSDP looks after
+        stand_in = self._tensors.stand_in(tensor, is_buffer, way.is_shared)
+        if stand_in is tensor or vars(tensor):  # a quantised weight keeps its scales there
+            vars(stand_in).update(vars(tensor))
+            self._waiting.append((stand_in, way))
         return stand_in
 
-    def _affords(self, size: int) -> bool:
-        affords = size <= self._room
-        self._room -= size * affords
-        return affords
+    def _enter(self, value: Any, way: _Way) -> None:
+        if issubclass(type(value), type | FunctionType | Cached):
+            self._enter_code(value, way)
+            return
+        if issubclass(type(value), CONTAINERS):
+            self._enter_container(value, way)
+        if type(value) not in CONTAINERS:
+            self._enter_object(value, way)
 
-    def _enter(self, value: Any) -> None:
-        if type(value) is np.ndarray:
-            if value.flags.writeable and self._affords(value.nbytes):
-                self._undo.callback(_restore_array, value, value.copy())
-        elif isinstance(value, MethodType):
-            self._stand_in(value.__self__)
-        elif isinstance(value, functools.partial):
-            self._stand_in((value.func, value.args, value.keywords))
-        elif isinstance(value, dict | list | deque | set | bytearray):
-            self._enter_container(value)
-            if getattr(value, "__dict__", None):
-                self._enter_object(value)
-        else:
-            self._enter_object(value)
+    def _enter_container(self, container: Any, way: _Way, are_attributes: bool = False) -> None:
+        saved = self._save(container)
 
-    def _enter_container(self, container: Any) -> None:
-        is_mapping = isinstance(container, dict | _Slots)
-        saved = dict(container.items()) if is_mapping else list(container)
-        self._saved.append((container, saved))
-        if len(saved) <= self._longest:
+        def replace_items(way: _Way) -> None:
             for key, value in saved.items() if isinstance(saved, dict) else enumerate(saved):
-                if (stand_in := self._stand_in(value)) is not value and type(container) is not set:
-                    container[key] = stand_in
+                if type(value) not in _ATOMS:
+                    stand_in = self._stand_in(value, way.to(key) if are_attributes else way)
+                    if stand_in is not value and not isinstance(container, set):
+                        container[key] = stand_in
 
-    def _enter_object(self, value: Any) -> None:
-        self.kinds[type(value)] = None
-        if (slots := _Slots(value)).names:
-            self._enter_container(slots)
+        if len(saved) > _LONG and not are_attributes:
+            self._bulky.append((way, replace_items))
+        else:
+            replace_items(way)
+
+    def _save(self, container: Any) -> dict[Any, Any] | list[Any]:
+        saved = dict(container.items()) if isinstance(container, dict | Slots) else list(container)
+        self._saved.append((container, saved))
+        return saved
+
+    def _enter_object(self, value: Any, way: _Way) -> None:
+        kind: Any = type(value)
+        if kind not in self.kinds:
+            self.kinds[kind] = None
+            self._names |= names_in_methods(kind)
+            self._stand_in(kind, _Way(""))
+        if (slots := Slots(value)).names:
+            self._enter_container(slots, way, are_attributes=True)
         attributes = getattr(value, "__dict__", None)
         if not isinstance(attributes, dict) or not self._met_first(attributes, attributes):
             return
         if isinstance(value, nn.Module):
-            self._enter_module(attributes)
-        elif not any(map(_is_live_thread, attributes.values())):
-            self._enter_container(attributes)
-        elif self._guard:  # putting it back would undo the work of its thread
-            for name, part in list(attributes.items()):
-                if (guarded := self._guard(part, self._undo)) is not part:
-                    self._undo.callback(attributes.__setitem__, name, part)
-                    attributes[name] = guarded
+            self._enter_module(value, attributes, way)
+        self._enter_container(attributes, way, are_attributes=True)
 
-    def _enter_module(self, attributes: dict[str, Any]) -> None:
+    def _enter_module(self, module: nn.Module, attributes: dict[str, Any], way: _Way) -> None:
+        self._undo.callback(_restore_class, module, type(module))  # a lazy module changes its own
         for name in ("_parameters", "_buffers"):
             if isinstance(real := attributes.get(name), dict):
-                self._room += sum(each.nbytes for each in real.values() if _is_buffer(each))
-                stand_ins = {key: self._stand_in(each) for key, each in real.items()}
-                self._met_first(real, _StandIns(stand_ins, real))
-        self._enter_container(attributes)
+                own = {k: self._stand_in(v, way, name == "_buffers") for k, v in real.items()}
+                self._met_first(real, StandIns(own, real))
+        for name in _HOOKS if way.is_shared else ():
+            if isinstance(
+                hooks := attributes.get(name), dict
+            ):  # a handle removes from the real one
+                self._save(hooks)
 
-    def _restore(self) -> None:
-        for container, saved in self._saved:
-            if isinstance(saved, dict):
-                _restore_mapping(container, saved)
-            elif not _are_same(container, saved):
-                container.clear()
-                container.update(saved) if isinstance(container, set) else container.extend(saved)
+    def _enter_code(self, code: Any, way: _Way) -> None:
+        """A class or a function. Of an installed library, only a function's closure is entered."""
+        way = _Way(way.name)
+        if type(code) is Cached:
+            self._stand_in(code.__wrapped__, way)
+            return
+        is_class = isinstance(code, type)
+        package = package_of(code.__module__ if is_class else code.__globals__.get("__name__"))
+        is_own = package in self._packages or not is_installed(package)
+        if is_class:
+            self._stand_in(code.__bases__, way)
+            if not is_own or issubclass(code, Enum):
+                return
+            self._undo.callback(_drop_new_attributes, code, set(vars(code)))
+        elif package in MACHINERY:
+            self._stand_in(getattr(code, "__wrapped__", None), way)
+            return
+        else:
+            self._names |= names_in(code.__code__)
+            self._keep_in_place([*(code.__defaults__ or ()), vars(code)], way)
+        for place in named_by(code):
+            is_in_pass = not (is_class and sets_up(place.name))
+            if is_in_pass and (is_own or type(place.owner) is not dict):
+                self._enter_place(place, way)
 
+    def _enter_place(self, place: Place, way: _Way) -> None:
+        if (id(place.owner), place.name) in self._places:
+            return
+        self._places[id(place.owner), place.name], value = place, place.get()
+        if self._is_theirs(place):
+            return
+        self._undo.callback(place.put_back, value)
+        self._stand_in(unwrapped(value), way.to(place.name))
+        self._put(place, self._stand_in(value, way.to(place.name)))
 
-class _StandIns(dict[str, Any]):
-    """A module's slots. Another thread that lists them, as for a checkpoint, gets the real ones."""
-
-    def __init__(self, stand_ins: dict[str, Any], real: dict[str, Any]) -> None:
-        super().__init__(stand_ins)
-        self._real, self._thread = real, threading.get_ident()
-
-    def items(self) -> Any:
-        return super().items() if threading.get_ident() == self._thread else self._real.items()
-
-    def __reduce__(self) -> Any:
-        return dict, (list(self.items()),)
-
-
-class _Slots(MutableMapping[str, Any]):
-    """The attributes of an object with ``__slots__``."""
-
-    def __init__(self, owner: object) -> None:
-        kind: Any = type(owner)
-        self._owner, self._slots = owner, _slots_of(kind)
-        self.names = self._slots.keys()
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return self._slots[name].__get__(self._owner)
-        except AttributeError:
-            raise KeyError(name) from None
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self._slots[name].__set__(self._owner, value)
-
-    def __delitem__(self, name: str) -> None:
-        self._slots[name].__delete__(self._owner)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([name for name in self._slots if name in self])
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+    def _is_theirs(self, place: Place) -> bool:
+        """A global can't have one value for us, and another for a thread that uses it too."""
+        value = unwrapped(place.get())
+        if issubclass(type(value), type | FunctionType | nn.Module):
+            return False
+        is_held = type(value) not in _ATOMS and id(value) in self._threads.held
+        return is_held or place.name in self._threads.names
 
 
-@functools.lru_cache(4096)
-def _slots_of(kind: Any) -> dict[str, Any]:
-    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
-    return {n: m for found in members for n, m in found if isinstance(m, MemberDescriptorType)}
+def _private_copy(value: Any) -> Any:
+    """A shallow copy that runs none of an object's own code, or ``None`` if there can be none."""
+    kind: Any = type(value)
+    if issubclass(kind, (*CONTAINERS, SimpleNamespace)):
+        return copy.copy(value)
+    if is_native(kind) or hasattr(kind, "__del__"):
+        return None
+    own = object.__new__(kind)
+    Slots(own).update(Slots(value))
+    getattr(own, "__dict__", {}).update(getattr(value, "__dict__", {}))
+    return own
 
 
-@functools.lru_cache(4096)
-def _can_enter(kind: Any, is_data: bool) -> bool:
-    if issubclass(kind, nn.Module | MethodType | functools.partial) or kind is np.ndarray:
-        return True
-    if issubclass(kind, type | ModuleType | Tensor | np.ndarray | np.generic | io.IOBase):
-        return False
-    if kind.__module__ in ("builtins", "itertools", "functools"):
-        return issubclass(kind, dict | list | set | bytearray)
-    owners = {base.__name__: str(base.__module__).partition(".")[0] for base in kind.__mro__}
-    if "geomcallbacks" not in owners.values() and owners.keys() & {*_HELPERS, *_DATASETS * is_data}:
-        return True
-    return _MACHINERY.isdisjoint(owners.values())
+def _restore_class(module: nn.Module, kind: type) -> None:
+    if type(module) is not kind:
+        module.__class__ = kind
 
 
-def _is_buffer(value: Any) -> bool:
-    """Buffers are state, so they are copied whatever their size."""
-    return type(value) is Tensor and not value.is_sparse
-
-
-def _is_live_thread(value: Any) -> bool:
-    return issubclass(type(value), threading.Thread) and value.is_alive()
-
-
-def _are_same(now: Iterable[Any], saved: Iterable[Any]) -> bool:
-    return list(map(id, now)) == list(map(id, saved))
-
-
-def _restore_mapping(mapping: Any, saved: dict[Any, Any]) -> None:
-    """Key by key where that is enough, so that another thread never finds it empty."""
-    if not (mapping or saved):
-        return
-    for key in [key for key in mapping if key not in saved]:
-        del mapping[key]
-    if list(mapping) != list(saved):
-        for key in list(mapping):
-            del mapping[key]
-    for key, value in saved.items():
-        if mapping.get(key, _MISSING) is not value:
-            mapping[key] = value
-
-
-def _restore_weights(saved: list[tuple[Tensor, Tensor]]) -> None:
-    """Each read waits for a device, so each device is asked once which weights changed."""
-    for device in {weight.device for weight, _ in saved}:
-        pairs = [pair for pair in saved if pair[0].device == device]
-        changed = torch.stack([_differs(*pair) for pair in pairs]).tolist()
-        for weight, before in itertools.compress(pairs, changed):
-            weight.copy_(before)
-
-
-def _differs(weight: Tensor, before: Tensor) -> Tensor:
-    if type(weight) is Tensor:
-        return weight.ne(before).any()
-    return torch.tensor(not torch.equal(weight, before), device=weight.device)
-
-
-def _restore_array(array: Any, saved: Any) -> None:
-    if array.shape != saved.shape:
-        array.resize(saved.shape, refcheck=False)
-    if array.flags.writeable and array.tobytes() != saved.tobytes():
-        np.copyto(array, saved)
+def _drop_new_attributes(kind: type, before: set[str]) -> None:
+    for name in vars(kind).keys() - before:
+        if name[:2] != "__":
+            delattr(kind, name)

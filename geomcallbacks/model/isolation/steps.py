@@ -12,8 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.overrides import TorchFunctionMode
 
-from .caches import Place, places_of
-from .datasets import undisturbed
+from .places import places_of
 
 _STEERING = """log log_dict print toggle_optimizer untoggle_optimizer clip_gradients""".split()  # noqa: SIM905
 
@@ -26,22 +25,15 @@ class StepEnded(BaseException):
 
 
 @contextmanager
-def steps_contained(
-    root: nn.Module, helpers: Iterable[Any], seed: int, steppers: Iterable[Any] = ()
-) -> Iterator[None]:
-    """Within isolation. It also restores the globals that methods name, and guards streams.
+def steps_contained(root: nn.Module, steppers: Iterable[Any] = ()) -> Iterator[None]:
+    """Within isolation, it keeps a step from stepping optimizers and from logging.
 
     Args:
         steppers: Optimizers and schedulers, besides those that the module holds or names.
     """
-    helpers = list(helpers)
-    places = places_of(tuple(dict.fromkeys(map(type, (*root.modules(), *helpers)))))
-    values = [place.get() for place in places]
+    values = [place.get() for place in places_of(tuple(dict.fromkeys(map(type, root.modules()))))]
     held = [each for module in root.modules() for each in vars(module).values()]
     with ExitStack() as stack:
-        for place, value in zip(places, values, strict=True):
-            stack.callback(_rebind, place, value)
-        stack.enter_context(undisturbed(root, *helpers, *values, seed=seed))
         own = [each for each in (*values, *held) if issubclass(type(each), Optimizer | LRScheduler)]
         for each in (*steppers, *own):
             stack.enter_context(attributes_set(each, step=_only_closure, zero_grad=ignore))
@@ -92,8 +84,3 @@ def _end_step(loss: Any, *_: Any, **__: Any) -> None:
 
 def _only_closure(closure: Any = None, *_: Any, **__: Any) -> Any:
     return closure() if callable(closure) else None
-
-
-def _rebind(place: Place, value: Any) -> None:
-    if place.get() is not value:
-        place.set(value)

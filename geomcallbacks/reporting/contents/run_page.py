@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from geomcallbacks.credentials import redacted
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history import topics
 
@@ -70,7 +71,7 @@ def _setup(view: RunView) -> Iterator[tuple[str, str]]:
     history = view.history
     yield "run", history.run
     if history.path:
-        yield "history", history.path
+        yield "history", redacted(history.path)
     for info in history.info(topics.READING):
         yield "how it was read", " ".join(info.data["remarks"])
     for info in history.info(topics.INFERRED)[-1:]:

@@ -1,0 +1,34 @@
+"""Telling an accuracy in percent from one that is a share."""
+
+import math
+import re
+from collections.abc import Iterable
+
+LARGEST_SHARE = 1.001  # with rounding
+
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+_ACCURACY = re.compile(r"\b(acc|accuracy|top \d+|prec \d+|exact match)\b")
+
+
+def words_in(name: str) -> str:
+    """Splits a metric's name into lower-case words.
+
+    Examples:
+        >>> words_in("metrics/accuracy_top1"), words_in("valAcc@5")
+        ('metrics accuracy top 1', 'val acc 5')
+    """
+    return " ".join(_WORDS.findall(name)).lower()
+
+
+def is_accuracy(name: str) -> bool:
+    return bool(_ACCURACY.search(words_in(name))) and "loss" not in words_in(name).split()
+
+
+def is_in_percent(name: str, values: Iterable[float], is_timms: bool = False) -> bool:
+    """An accuracy that passes 1 is. So is timm's, which needn't have got that far yet."""
+    largest = max(filter(math.isfinite, values), default=0)
+    return is_accuracy(name) and largest <= 100 and (largest > LARGEST_SHARE or is_timms)
+
+
+def remark_on(name: str) -> str:
+    return f"{name!r} holds percentages, so 72 is read as 0.72."

@@ -1,0 +1,89 @@
+"""Putting a container back as it was, and seeing attributes as a container."""
+
+import array
+import functools
+import operator
+import threading
+from collections import deque
+from collections.abc import Collection, Iterator, MutableMapping
+from types import MemberDescriptorType
+from typing import Any
+
+CONTAINERS = (dict, list, deque, set, bytearray, array.array)
+_MISSING: Any = object()
+
+
+def restore(container: Any, saved: dict[Any, Any] | list[Any]) -> None:
+    """In place, so that whatever else refers to it still does."""
+    if isinstance(saved, dict):
+        _restore_mapping(container, saved)
+    elif isinstance(container, array.array):
+        container[:] = array.array(container.typecode, saved)
+    elif not are_same(container, saved):
+        container.clear()
+        container.update(saved) if isinstance(container, set) else container.extend(saved)
+
+
+def are_same(now: Collection[Any], saved: Collection[Any]) -> bool:
+    return len(now) == len(saved) and all(map(operator.is_, now, saved))
+
+
+def _restore_mapping(mapping: Any, saved: dict[Any, Any]) -> None:
+    """Key by key where that is enough, so that another thread never finds it empty."""
+    if are_same(mapping.keys(), saved) and are_same(mapping.values(), saved.values()):
+        return
+    for key in [key for key in mapping if key not in saved]:
+        del mapping[key]
+    if list(mapping) != list(saved):
+        for key in list(mapping):
+            del mapping[key]
+    for key, value in saved.items():
+        if mapping.get(key, _MISSING) is not value:
+            mapping[key] = value
+
+
+class StandIns(dict[str, Any]):
+    """A module's slots. Another thread that lists them, as for a checkpoint, gets the real ones."""
+
+    def __init__(self, stand_ins: dict[str, Any], real: dict[str, Any]) -> None:
+        super().__init__(stand_ins)
+        self._real, self._thread = real, threading.get_ident()
+
+    def items(self) -> Any:
+        return super().items() if threading.get_ident() == self._thread else self._real.items()
+
+    def __reduce__(self) -> Any:
+        return dict, (list(self.items()),)
+
+
+class Slots(MutableMapping[str, Any]):
+    """The attributes of an object with ``__slots__``."""
+
+    def __init__(self, owner: object) -> None:
+        kind: Any = type(owner)
+        self._owner, self._slots = owner, _slots_of(kind)
+        self.names = self._slots.keys()
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._slots[name].__get__(self._owner)
+        except AttributeError:
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._slots[name].__set__(self._owner, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._slots[name].__delete__(self._owner)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([name for name in self._slots if name in self])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+@functools.lru_cache(4096)
+def _slots_of(kind: Any) -> dict[str, Any]:
+    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+    return {n: m for found in members for n, m in found if isinstance(m, MemberDescriptorType)}
