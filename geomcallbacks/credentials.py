@@ -10,7 +10,8 @@ MASK = "**********"
 
 # A password; a token in the place of a user's name; a signed query.
 _SECRETS = re.compile(
-    r"(://[^/\s:]*:)[^/\n]+(?=@)|(https?://)[^/\s:]+(?=@)|(://[^\s?'\"]*\?)[^\s'\"]+"
+    r"(://[^/\s:]*:)(?!\d+[/\s])(?:[^/\n]+|\S+?)(?=@)"
+    r"|(https?://)[^/\s:]+(?=@)|(://[^\s?'\"]*\?)[^\s'\"]+"
 )
 _SERVER = re.compile(r"\w+://[^/]*@[^/]*")
 

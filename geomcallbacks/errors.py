@@ -15,8 +15,8 @@ _OUT_OF_MEMORY = ("MemoryError", "out of memory", "allocate memory", "ALLOC_FAIL
 class SetupError(ValueError):
     """Raised for a model, data, file or setting that can't be used. It gives the remedy."""
 
-    def __str__(self) -> str:
-        return redacted(super().__str__())
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redacted(str(message)))
 
 
 class NotApplicableError(SetupError):

@@ -41,6 +41,8 @@ class Plan:
 
     def in_shares(self, history: History) -> "Plan":
         """Reading as shares the accuracies that a live run recorded in percent."""
+        if self.criterion.mode == "min":  # an error rate, whose target of 1 may well mean 1%
+            return self
         keys = {group: wiring.keys.get(BEHAVIOR, "") for group, wiring in self.wirings.items()}
         logged = (key for key in keys.values() if key in history and SCORES[0] not in key)
         values = {key: history.series(key)[1] for key in logged}

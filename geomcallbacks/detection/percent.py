@@ -27,7 +27,11 @@ def is_accuracy(name: str) -> bool:
 def is_in_percent(name: str, values: Iterable[float], is_timms: bool = False) -> bool:
     """An accuracy that passes 1 is. So is timm's, which needn't have got that far yet."""
     largest = max(filter(math.isfinite, values), default=0)
-    return is_accuracy(name) and largest <= 100 and (largest > LARGEST_SHARE or is_timms)
+    return (
+        is_accuracy(name)
+        and largest <= 100 * LARGEST_SHARE
+        and (largest > LARGEST_SHARE or is_timms)
+    )
 
 
 def remark_on(name: str) -> str:

@@ -92,7 +92,7 @@ class Criterion:
         return self
 
     def in_shares(self, groups: Collection[str]) -> "Criterion":
-        """With its levels above 1 taken as percentages, for those groups."""
+        """With its targets above 1 taken as percentages, for those groups."""
 
         def share(level: float) -> float:
             return level / 100 if level > 1 else level
@@ -101,8 +101,7 @@ class Criterion:
             return replace(
                 self, target={g: share(x) if g in groups else x for g, x in self.target.items()}
             )
-        target = self.target and share(self.target)
-        return replace(self, target=target, threshold=share(self.threshold)) if groups else self
+        return replace(self, target=self.target and share(self.target)) if groups else self
 
     def level(self, chance: float) -> float:
         assert not isinstance(self.target, dict), "call for_group first"

@@ -21,8 +21,8 @@ _TYPES: dict[str, type[Entry]] = {
 class HistoryError(ValueError):
     """Raised when a history can't be found or read. The message says why."""
 
-    def __str__(self) -> str:
-        return redacted(super().__str__())
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redacted(str(message)))
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,13 @@
 import difflib
 import itertools
 import math
+import os
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from geomcallbacks.credentials import redacted
+from geomcallbacks.credentials import Secret, redacted
 
 from . import topics
 from .encoding import decode_entries
@@ -79,7 +80,10 @@ class History:
         return f"<History of {len(self._by_key)} keys and {len(self.events)} events at {path}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"path": self.path and redacted(self.path)}
+        return vars(self) | {"path": Secret.around(self.path)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, path=state["path"] and os.fspath(state["path"]))
 
     def keys(self) -> list[str]:
         """Every key that has a value or a gap, in the order of first appearance."""

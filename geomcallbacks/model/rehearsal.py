@@ -113,12 +113,20 @@ class Rehearsal:
         return found
 
     def _require_repeatable(self, forward: Program, found: Pass) -> None:
-        """An object that is written in C may keep state that no snapshot sees."""
-        native = [kind.__name__ for kind in self._runner.kinds if is_native(kind)]
-        if self._index or not native or (first := main_output(found.output)) is None:
+        """A second pass shows what the first has left where no snapshot sees it."""
+        native, flags = [k.__name__ for k in self._runner.kinds if is_native(k)], self._runner.flags
+        if not flags and (self._index or not native):
             return
-        again = main_output(self._traced(forward, self._first).output)
-        if again is not None and first.is_floating_point() and _differ(first, again):
+        try:
+            outputs = found.output, self._traced(forward, self._first).output
+        except SetupError:
+            if not flags:
+                raise
+            for flag in flags:  # it guards something that can be done only once
+                flag.set(True)
+            return
+        first, again = map(main_output, outputs)
+        if native and first is not None and again is not None and _differ(first, again):
             raise UnmeasurableError(
                 "Its output changes from one pass to the next, so it keeps state that can't be put "
                 f"back, probably in its {' or '.join(native[:3])}. The trial passes have reached "
@@ -235,7 +243,7 @@ class Rehearsal:
 
 
 def _differ(first: Tensor, again: Tensor) -> bool:
-    if first.shape != again.shape:
-        return True
+    if first.shape != again.shape or not first.is_floating_point():
+        return not torch.equal(first, again)
     tolerance = _ROUNDINGS * torch.finfo(first.dtype).eps
     return bool((first - again).norm() > tolerance * first.norm())

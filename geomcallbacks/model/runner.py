@@ -26,7 +26,9 @@ from .data.held_out import HeldOut
 from .data.sampling import Drawn, halved
 from .huggingface import count_positions_from_mask, is_causal_lm, without_padded_labels
 from .isolation.modules import isolated
+from .isolation.places import Place
 from .isolation.randomness import reseed
+from .isolation.snapshot import Snapshot
 from .isolation.steps import StepEnded
 from .isolation.writes import WriteWatch
 from .names import device_of, named_modules, uncompiled
@@ -67,7 +69,7 @@ class Needs:
     """What rehearsals have shown that a pass needs of its isolation."""
 
     written: frozenset[int] = frozenset()
-    """The parameters that it writes to, by id."""
+    """The parameters and large tensors that it writes to, by id."""
     older_cudnn_flag: bool = False
     training: bool = False
     runs_steps: bool = False
@@ -82,6 +84,7 @@ class Runner:
         lockstep: Whether a pass talks to the other processes, so that all must make it together.
         generators: The model's own, as of the latest isolation.
         kinds: The classes of all that it holds, likewise.
+        flags: The globals that it set to ``True``, likewise.
         ran_out_of_memory: Whether the user's code ever did, even where that was caught.
     """
 
@@ -99,6 +102,7 @@ class Runner:
         self.needs = Needs(training=spec.training)
         self.generators: list[Any] = []
         self.kinds: Collection[type] = ()
+        self.flags: Collection[Place] = ()
         self.ran_out_of_memory = False
         self._buffers: Mapping[str, Tensor] = {}
         self._masks_labels = spec.targets is None and is_causal_lm(self.module)
@@ -110,7 +114,7 @@ class Runner:
         steps: bool = False,
         in_team: bool = False,
         keeps_tf32: bool = False,
-    ) -> Iterator[None]:
+    ) -> Iterator[Snapshot]:
         """The block in which the model may be run. ``copied`` parameters may be modified in it."""
         needs, private = self.needs, self.needs.written | set(map(id, copied))
         steps |= needs.runs_steps
@@ -129,6 +133,7 @@ class Runner:
             stack.enter_context(resharded(self.sharded))
             snapshot = stack.enter_context(isolation)
             self.generators, self.kinds = snapshot.generators, snapshot.kinds
+            self.flags = snapshot.flags
             if steps:
                 stack.enter_context(self.setting.stepping())
             stack.enter_context(resharded(self.sharded))  # while FSDP still sees the stand-ins
@@ -137,7 +142,7 @@ class Runner:
                 self.root.get_buffer(name).copy_(value)
             if needs.positions_from_mask:
                 count_positions_from_mask(self.module)
-            yield
+            yield snapshot
 
     @contextmanager
     def teamwork(self, is_shared: bool, keeps_tf32: bool = False) -> Iterator[Team]:
@@ -152,7 +157,8 @@ class Runner:
     def rehearsing(self, steps: bool = False) -> Iterator[WriteWatch]:
         """Isolation for code that may write to any weight."""
         watch = WriteWatch(self.root)
-        with self.noting_memory(), self.isolated(steps=steps), ExitStack() as stack:
+        with self.noting_memory(), self.isolated(steps=steps) as snapshot, ExitStack() as stack:
+            watch.watch(snapshot.tensors.large)
             if not self.sharded:
                 stack.enter_context(watch)
             yield watch

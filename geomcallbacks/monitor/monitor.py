@@ -11,9 +11,10 @@ from torch.nn.parameter import is_lazy
 
 from geomcallbacks.console import Console
 from geomcallbacks.credentials import MASK
+from geomcallbacks.detection.forecast.prediction import is_forecast_key
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History, Measurement, topics
-from geomcallbacks.history.metrics import METRICS, is_forecast
+from geomcallbacks.history.metrics import METRICS
 from geomcallbacks.measures.base import BaseMeasure, Observer
 from geomcallbacks.measures.schedules import Tick
 
@@ -212,10 +213,9 @@ class Monitor:
 
     def is_ours(self, key: str) -> bool:
         """Whether it names a value of the measures or the detector, even one that can't be had."""
-        is_left_out = bool(self.measures.left_out) and not METRICS.keys().isdisjoint(
-            key.split("/")[:-1]
-        )
-        return is_left_out or key in self.measures.owners or is_forecast(key)
+        metrics = (part for part in key.split("/")[:-1] if not part.startswith("train_"))
+        is_left_out = bool(self.measures.left_out) and not METRICS.keys().isdisjoint(metrics)
+        return is_left_out or key in self.measures.owners or is_forecast_key(key)
 
     def owners_of(self, keys: Iterable[str]) -> list[BaseMeasure]:
         """The measures to take for these keys to be of the current step."""

@@ -12,11 +12,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from kit import blobs, last
+from kit import Classifier, blobs, last, make_trainer
+from lightning.pytorch import LightningDataModule
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parametrize
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 import geomcallbacks as g
 from geomcallbacks.model.isolation import tensors
@@ -120,6 +121,27 @@ def bounded_cache():
     return None, lambda _: noise(1, scale=1) + noise(next(sizes), scale=2)
 
 
+def cached_generator():
+    (generator := functools.cache(lambda: np.random.default_rng(0)))()
+    return None, lambda _: generator().random()
+
+
+class Mirrored(dict):
+    """Like Hugging Face's outputs, it has its items as attributes too, and refuses to delete."""
+
+    def __init__(self, a):
+        self["a"] = a
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        vars(self)[key] = value
+
+    def set(self, key):
+        self[key] = 1
+
+    __delitem__ = None
+
+
 def filled_queue():
     found = queue.Queue()
     for number in range(99):
@@ -138,6 +160,12 @@ STATES = {
     "outgoing queue": lambda: (queue.Queue(), lambda out: out.put(1) or out.qsize()),
     "partial": lambda: (functools.partial(bump, torch.zeros(9)), lambda use: use()),
     "default": lambda: (None, lambda _, counts=[0] * 9: bump(counts)),
+    "keyword default": lambda: (None, lambda _, *, counts=[0] * 9: bump(counts)),
+    "built-in method": lambda: (itertools.count().__next__, lambda use: use()),
+    "deque's iterator": lambda: (iter(deque(range(99))), next),
+    "thread-local": lambda: (threading.local(), lambda x: bump(vars(x).setdefault("n", [0] * 9))),
+    "mirrored": lambda: (Mirrored(a=torch.zeros(9)), lambda x: x.set("b") or bump(x.a)),
+    "cached generator": cached_generator,
     "global": global_counter,
     "closure": closure_counter,
     "class": class_counter,
@@ -157,6 +185,7 @@ WRITES = {
     "foreach": lambda bank: [torch._foreach_add_([bank], 1), bank[7]][1],
     "operator": lambda bank: torch.ops.aten.add_.Scalar(bank, 1)[7],
     "data": lambda bank: bump(bank.data),
+    "TorchScript": torch.jit.CompilationUnit("def f(x):\n  return x.add_(1)[7]\n").f,
     "numpy": lambda bank: bump(bank.numpy()),
 }
 
@@ -192,6 +221,44 @@ def test_a_large_dataset_that_changes_its_examples_as_they_are_read(no_room):
 
     history = trained(Net(), [g.RankMe], data := Scaling())[1]
     assert (data.x == 1).all() and last(history, "rankme/val") > 1
+
+
+def test_a_datamodules_large_array_that_its_dataset_writes_to(no_room):
+    class Halving(Dataset):
+        def __init__(self, x):
+            self.x = x
+
+        def __len__(self):
+            return len(self.x)
+
+        def __getitem__(self, index):
+            self.x[index] /= 2
+            return self.x[index], 0
+
+    class Data(LightningDataModule):
+        def train_dataloader(self):
+            return DataLoader(blobs(), 16)
+
+        def val_dataloader(self):
+            return DataLoader(Halving(self.x[10:]), 16)
+
+    (data := Data()).x = np.ones((300, 8), np.float32)
+    trainer = make_trainer([rank := g.RankMe(strict=True)], max_steps=1, num_sanity_val_steps=0)
+    trainer.fit(Classifier(), datamodule=data)
+    assert (data.x == 1).all() and "rankme/val" in rank.history
+
+
+def test_a_flag_that_guards_what_can_be_done_only_once_stays_set():
+    is_ready, register = False, mock.Mock(side_effect=[None, *[RuntimeError("twice")] * 9])
+
+    def use(_):
+        nonlocal is_ready
+        if not is_ready:
+            register()
+            is_ready = True
+        return 1
+
+    assert trained(Net(None, use), [g.RankMe])[0] == trained(Net())[0]
 
 
 def test_a_large_model_that_begins_to_write_to_its_weights_late(no_room):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from kit import fit
+from kit import Classifier, fit
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 import geomcallbacks as g
@@ -49,3 +49,13 @@ def test_a_forecast_is_of_the_step_at_which_it_is_read(behavior):
     fit([stopping, *g.geometry_suite(every=[1, 2]), detector], max_epochs=4)
     made = dict(zip(*detector.history.series(key), strict=True))
     assert [reads[step] for step in (12, 18, 24)] == pytest.approx([made[n] for n in (12, 18, 24)])
+
+
+def test_a_users_own_forecast_metric_is_left_alone():
+    class Forecaster(Classifier):
+        def validation_step(self, *_):
+            self.log("forecast_mae", 1 / (1 + self.global_step))
+
+    stopping = EarlyStopping("forecast_mae", patience=1)
+    fit([*g.geometry_suite(), stopping], Forecaster(), max_epochs=3)
+    assert float(stopping.best_score) == pytest.approx(1 / 19)

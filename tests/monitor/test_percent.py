@@ -46,3 +46,8 @@ def test_another_metric_above_1_needs_a_target():
     with pytest.warns(g.MeasurementWarning, match="'bleu' has passed 1.*target="):
         assert not live([12.0] * 9, "bleu", stop_on="acquired")[1].should_stop
     assert live([12.0] * 9, "bleu", stop_on="acquired", target=11)[1].should_stop
+
+
+def test_an_error_rate_keeps_its_unit():
+    settings = {"mode": "min", "target": 1, "stop_on": "acquired"}
+    assert not live([40.0] * 9, "val_top1_error", **settings)[1].should_stop

@@ -46,3 +46,8 @@ class Forecast:
 
 def forecast_key(name: str, group: str) -> str:
     return key_of(FORECAST_PREFIX + name, group)
+
+
+def is_forecast_key(key: str) -> bool:
+    """Whether it is one of these, and not a user's own metric such as ``forecast_mae``."""
+    return any(key.startswith(forecast_key(name, "")) for name in FIELDS)

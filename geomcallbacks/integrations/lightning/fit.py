@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from geomcallbacks.checks import is_a
-from geomcallbacks.history.metrics import is_forecast
+from geomcallbacks.detection.forecast.prediction import is_forecast_key
 from geomcallbacks.monitor import Monitor
 
 from .host import TrainerHost
@@ -36,7 +36,7 @@ class FitMonitor(Monitor):
 
     def forecast_early(self, keys: Collection[str]) -> None:
         """From what a validation has logged, ahead of an EarlyStopping that reads the forecast."""
-        if any(map(is_forecast, keys)):
+        if any(map(is_forecast_key, keys)):
             with self.backlog.paused():
                 self.serve(keys)
 

@@ -91,7 +91,7 @@ class Trace:
         if (
             module is not None
             and not is_input
-            and (is_weighted(module) or not any(module.children()))
+            and (is_weighted(module) or not [*module.children()])
         ):
             self.last_leaf = module
         if name in self.sites:
@@ -121,7 +121,7 @@ def is_weighted(module: nn.Module) -> bool:
         return False
     if isinstance(module, nn.Linear | nn.RNNBase) or hasattr(module, "out_channels"):
         return not any(isinstance(child, nn.modules.conv._ConvNd) for child in module.children())
-    return not any(module.children()) and any(p.ndim > 1 for p in module.parameters())
+    return not [*module.children()] and any(p.ndim > 1 for p in module.parameters())
 
 
 @contextmanager

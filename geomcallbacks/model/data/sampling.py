@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
@@ -108,7 +109,7 @@ def draw_batches(loader: Any, spec: HeldOut) -> list[Drawn]:
 
 def _parts_of(source: Any) -> list[Any]:
     if isinstance(source, DataLoader):
-        usual = vars(DataLoader(IterableDataset()))
+        usual = vars(DataLoader(Dataset[Any](), sampler=()))
         own = [value for name, value in vars(source).items() if name not in usual]
         return [source.dataset, source.collate_fn, *own]
     # An iterator that is handed to HeldOut is ours to use up.

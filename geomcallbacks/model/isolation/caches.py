@@ -55,8 +55,7 @@ def _keep_function_cache(stack: ExitStack, place: Place, function: Any) -> None:
     if not function.cache_info().currsize:
         stack.callback(function.cache_clear)
         return
-    parts = (part for part in gc.get_referents(function) if part is not vars(function))
-    known = {_plain_key(key) for part in parts if type(part) is dict for key in part}
+    known = {_plain_key(key) for part in _parts_of(function) if type(part) is dict for key in part}
     private = functools.lru_cache(function.cache_info().maxsize)(function.__wrapped__)
 
     @functools.wraps(function)
@@ -67,6 +66,16 @@ def _keep_function_cache(stack: ExitStack, place: Place, function: Any) -> None:
     vars(call).update(cache_info=private.cache_info, cache_clear=private.cache_clear)
     stack.callback(place.set, function)
     place.set(call)
+
+
+def cached_values(function: Any) -> list[Any]:
+    """The results in a ``functools`` cache, among other things that it refers to."""
+    parts = (part.values() if type(part) is dict else [part] for part in _parts_of(function))
+    return list(itertools.chain.from_iterable(parts))
+
+
+def _parts_of(function: Any) -> list[Any]:
+    return [part for part in gc.get_referents(function) if part is not vars(function)]
 
 
 def _plain_key(key: Any) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ import array
 import functools
 import operator
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator, MutableMapping
 from types import MemberDescriptorType
 from typing import Any
@@ -20,8 +20,18 @@ def restore(container: Any, saved: dict[Any, Any] | list[Any]) -> None:
     elif isinstance(container, array.array):
         container[:] = array.array(container.typecode, saved)
     elif not are_same(container, saved):
-        container.clear()
-        container.update(saved) if isinstance(container, set) else container.extend(saved)
+        base = _base_of(container)
+        base.clear(container)
+        (set.update if base is set else base.extend)(container, saved)
+
+
+def put(container: Any, key: Any, value: Any) -> None:
+    _base_of(container).__setitem__(container, key, value)
+
+
+def _base_of(container: Any) -> Any:
+    """A subclass's own methods may refuse a change, or copy it to an attribute."""
+    return next((b for b in (OrderedDict, *CONTAINERS) if isinstance(container, b)), Slots)
 
 
 def are_same(now: Collection[Any], saved: Collection[Any]) -> bool:
@@ -32,14 +42,15 @@ def _restore_mapping(mapping: Any, saved: dict[Any, Any]) -> None:
     """Key by key where that is enough, so that another thread never finds it empty."""
     if are_same(mapping.keys(), saved) and are_same(mapping.values(), saved.values()):
         return
+    base = _base_of(mapping)
     for key in [key for key in mapping if key not in saved]:
-        del mapping[key]
+        base.__delitem__(mapping, key)
     if list(mapping) != list(saved):
         for key in list(mapping):
-            del mapping[key]
+            base.__delitem__(mapping, key)
     for key, value in saved.items():
-        if mapping.get(key, _MISSING) is not value:
-            mapping[key] = value
+        if base.get(mapping, key, _MISSING) is not value:
+            base.__setitem__(mapping, key, value)
 
 
 class StandIns(dict[str, Any]):

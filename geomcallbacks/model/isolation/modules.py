@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from geomcallbacks.checks import is_a
@@ -25,7 +25,7 @@ def isolated(
     model: nn.Module,
     *others: Any,
     seed: int = 0,
-    copies: Callable[[nn.Parameter], bool] = lambda _: False,
+    copies: Callable[[Tensor], bool] = lambda _: False,
     older_cudnn_flag: bool = False,
     training: bool = False,
     keeps_tf32: bool = False,

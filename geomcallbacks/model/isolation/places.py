@@ -1,5 +1,6 @@
 """State that code reaches by name: globals, class attributes and the variables of closures."""
 
+import dis
 import functools
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 _LIBRARIES = sys.stdlib_module_names | {"geomcallbacks", "numpy", "torch", "torchmetrics"}
 _LIBRARIES |= {"lightning", "lightning_fabric", "pytorch_lightning", "peft", "transformers"}
 _SETTING_UP = ("__init__", "__post_init__", "setup", "prepare_data", "configure_")
+_GLOBAL = ("_GLOBAL", "LOAD_NAME", "STORE_NAME")
+_NO_STATE = (FunctionType, type, ModuleType, property, staticmethod, classmethod, str)
 Cached = type(functools.cache(id))
 
 
@@ -39,7 +42,7 @@ class Place(NamedTuple):
 
 @functools.lru_cache(8)
 def places_of(kinds: tuple[type, ...]) -> list[Place]:
-    """Those that the classes' methods name, and the functions that they name, and so on."""
+    """Returns the places of state that the classes' methods name, or the functions that they name."""
     places: dict[tuple[int, str], Place] = {}
     waiting: list[Any] = [base for kind in kinds for base in kind.__mro__]
     seen = set()
@@ -51,7 +54,7 @@ def places_of(kinds: tuple[type, ...]) -> list[Place]:
             for place in named_by(found):
                 places[id(place.owner), place.name] = place
                 waiting.append(place.get())
-    return list(places.values())
+    return [place for place in places.values() if not issubclass(type(place.get()), _NO_STATE)]
 
 
 def unwrapped(member: Any) -> Any:
@@ -77,7 +80,7 @@ def named_by(found: Any) -> Iterator[Place]:
 
 def globals_named(code: CodeType, scope: dict[str, Any]) -> Iterator[Place]:
     names = names_in(code)
-    for name in (name for name in names if name in scope):
+    for name in (name for name in globals_in(code) if name in scope):
         yield Place(scope, name)
         if type(module := scope[name]) is ModuleType and not is_library(module.__name__):
             yield from (Place(vars(module), inner) for inner in names if inner in vars(module))
@@ -89,6 +92,13 @@ def names_in(code: CodeType) -> frozenset[str]:
     inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     texts = (each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
     return frozenset(name for name in (*code.co_names, *texts) if name[:2] != "__").union(*inner)
+
+
+@functools.lru_cache(4096)
+def globals_in(code: CodeType) -> frozenset[str]:
+    inner = (globals_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    steps = (step for step in dis.get_instructions(code) if step.opname.endswith(_GLOBAL))
+    return frozenset(step.argval for step in steps if step.argval[:2] != "__").union(*inner)
 
 
 def sets_up(method: str) -> bool:

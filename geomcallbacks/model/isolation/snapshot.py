@@ -2,20 +2,20 @@
 
 import copy
 import functools
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import Enum
-from types import FunctionType, MethodType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .caches import caches_kept
-from .containers import CONTAINERS, Slots, StandIns, are_same, restore
-from .kinds import MACHINERY, can_enter, is_dataset, is_native, names_in_methods
+from .caches import cached_values, caches_kept
+from .containers import CONTAINERS, Slots, StandIns, are_same, put, restore
+from .kinds import MACHINERY, attributes_of, can_enter, is_dataset, is_native, names_in_methods
 from .places import (
     Cached,
     Place,
@@ -35,6 +35,7 @@ from .threads import OtherThreads
 
 _LONG = 2_000  # items
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_USUALLY_EMPTY = frozenset({dict, OrderedDict, set})  # a module has a dozen, for its hooks
 _FIXED = (tuple, Tensor, np.ndarray, FunctionType, MethodType, functools.partial)
 _HOOKS = [name for name in vars(nn.Module()) if name.endswith("hooks")]
 
@@ -60,34 +61,37 @@ class Snapshot:
 
     Args:
         refusal: The error for taking from a stream that can't be copied.
-        copies: Whether a parameter's stand-in needs storage of its own.
+        copies: Whether the stand-in of a weight or a large tensor needs storage of its own.
         is_data: Enter all of those.
 
     Attributes:
         generators: The random generators that were met, or that the methods of ``kinds`` name.
         kinds: The classes of the objects that were entered.
+        flags: The globals and the like that went from ``False`` to ``True``, and were put back.
     """
 
     def __init__(
         self,
         refusal: Refusal,
-        copies: Callable[[nn.Parameter], bool] = lambda _: False,
+        copies: Callable[[Tensor], bool] = lambda _: False,
         is_data: bool = False,
     ) -> None:
         self.generators: list[Any] = []
         self.kinds: dict[type, None] = {}
+        self.flags: list[Place] = []
         self._refusal, self._is_data, self._undo = refusal, is_data, ExitStack()
-        self._tensors = Tensors(copies, self._undo)
+        self.tensors = Tensors(copies, self._undo)
         self._met: dict[Any, tuple[Any, Any]] = {}
         self._places: dict[tuple[int, str], Place] = {}
         self._saved: list[tuple[Any, Any]] = []
+        self._empty: list[Any] = []
         self._names = {"_modules"}
         self._waiting: deque[tuple[Any, _Way]] = deque()
         self._bulky: list[tuple[_Way, Callable[[_Way], None]]] = []
 
     @contextmanager
     def of(self, *roots: Any) -> Iterator[None]:
-        self._threads = OtherThreads(roots)
+        self._threads = OtherThreads()
         bases = (base for root in roots for base in type(root).__mro__)
         self._packages = {package_of(b.__module__) for b in bases if not is_library(b.__module__)}
         with self._undo:
@@ -95,17 +99,29 @@ class Snapshot:
                 for root in roots:
                     self._meet_root(root, _Way(None if self._is_data else ""))
                 self._walk()
-                with caches_kept(self._named_places()), self._tensors.kept():
+                with caches_kept(self._named_places()), self.tensors.kept():
                     yield
             finally:
-                for container, saved in self._saved:
-                    restore(container, saved)
+                self._restore()
+
+    def _restore(self) -> None:
+        self.flags[:] = [place for place in self.flags if place.get() is True]
+        for container in filter(None, self._empty):
+            container.clear()
+        remaining = iter(self._saved)
+        try:
+            for container, saved in remaining:
+                restore(container, saved)
+        except Exception:  # the others are still to be restored
+            self._saved = list(remaining)
+            self._restore()
+            raise
 
     def _meet_root(self, root: Any, way: _Way) -> None:
         is_shared = id(root) in self._threads.held
         if issubclass(type(root), _FIXED) or type(root) in _ATOMS:
             self._keep_in_place([root], way)
-        elif (hasattr(root, "__dict__") or not is_shared) and self._met_first(root, root):
+        elif (_can_show_real(root) or not is_shared) and self._met_first(root, root):
             self._waiting.append((root, _Way(way.name, is_shared)))
             if is_shared:
                 self._undo.enter_context(self._threads.shown_real(root))
@@ -113,9 +129,12 @@ class Snapshot:
     def _keep_in_place(self, values: Iterable[Any], way: _Way) -> None:
         """For values that nothing can stand in for, such as the arguments of a partial."""
         for value in values:
-            self._stand_in(value, way)
             if type(value) is Tensor:
-                self._tensors.guard.watch(value)
+                self.tensors.guard.watch(value)
+            elif issubclass(type(value), np.ndarray):
+                self.tensors.array(value, way.is_shared, is_fixed=True)
+            else:
+                self._stand_in(value, way)
 
     def _named_places(self) -> list[Place]:
         """Those of installed libraries too, with their generators noted and streams guarded."""
@@ -160,12 +179,15 @@ class Snapshot:
 
     def _meet(self, value: Any, way: _Way, is_buffer: bool) -> Any:
         kind: Any = type(value)
+        if kind in _USUALLY_EMPTY and not value and not way.is_shared:
+            self._empty.append(value)
+            return value
         if issubclass(kind, Tensor):
             return self._tensor(value, way, is_buffer)
         if issubclass(kind, np.ndarray):
             if value.dtype == object:
                 self._bulky.append((way, functools.partial(self._keep_in_place, value.flat)))
-            return self._tensors.array(value, way.is_shared)
+            return self.tensors.array(value, way.is_shared, is_fixed=False)
         if issubclass(kind, tuple):
             parts = [self._stand_in(part, way) for part in value]
             is_rebuilt = (kind is tuple or hasattr(kind, "_make")) and not are_same(parts, value)
@@ -173,32 +195,38 @@ class Snapshot:
         if issubclass(kind, GENERATORS):
             self.generators.append(own := copy.deepcopy(value) if way.is_shared else value)
             return own
-        if kind is MethodType:
-            self._stand_in(value.__func__, way)
+        if kind in (BuiltinMethodType, MethodWrapperType):
             owner = self._stand_in(value.__self__, way)
-            return value if owner is value.__self__ else MethodType(value.__func__, owner)
-        if kind is functools.partial:
+            return value if owner is value.__self__ else getattr(owner, value.__name__)
+        if kind is MethodType:
+            self._keep_in_place([value.__func__, value.__self__], way)
+        elif kind is functools.partial:
             self._keep_in_place([value.func, *value.args, value.keywords], way)
         elif issubclass(kind, type | FunctionType | Cached):
             self._waiting.append((value, way))
         elif not can_enter(kind):
             return guarded(value, self._undo, self._refusal, way.is_shared)
-        elif way.is_shared and issubclass(kind, nn.Module):
+        else:
+            return self._object(value, way)
+        return value
+
+    def _object(self, value: Any, way: _Way) -> Any:
+        kind: Any = type(value)
+        if way.is_shared and _can_show_real(value):
             self._undo.enter_context(self._threads.shown_real(value))
+        elif way.is_shared and (kind is SimpleNamespace or not is_native(kind)):
+            value = copy.copy(value)
+        if is_dataset(kind):
+            self._bulky.append((way, lambda way: self._waiting.append((value, way))))
+        else:
             self._waiting.append((value, way))
-        elif (own := _private_copy(value) if way.is_shared else value) is not None:
-            if is_dataset(kind):
-                self._bulky.append((way, lambda way: self._waiting.append((own, way))))
-            else:
-                self._waiting.append((own, way))
-            return own
         return value
 
     def _tensor(self, tensor: Tensor, way: _Way, is_buffer: bool) -> Tensor:
         is_plain = type(tensor) in (Tensor, nn.Parameter) or is_lazy(tensor)
         if not is_plain and package_of(type(tensor).__module__) == "torch":
             return tensor  # a shard, which FSDP looks after
-        stand_in = self._tensors.stand_in(tensor, is_buffer, way.is_shared)
+        stand_in = self.tensors.stand_in(tensor, is_buffer, way.is_shared)
         if stand_in is tensor or vars(tensor):  # a quantised weight keeps its scales there
             vars(stand_in).update(vars(tensor))
             self._waiting.append((stand_in, way))
@@ -221,7 +249,7 @@ class Snapshot:
                 if type(value) not in _ATOMS:
                     stand_in = self._stand_in(value, way.to(key) if are_attributes else way)
                     if stand_in is not value and not isinstance(container, set):
-                        container[key] = stand_in
+                        put(container, key, stand_in)
 
         if len(saved) > _LONG and not are_attributes:
             self._bulky.append((way, replace_items))
@@ -241,7 +269,7 @@ class Snapshot:
             self._stand_in(kind, _Way(""))
         if (slots := Slots(value)).names:
             self._enter_container(slots, way, are_attributes=True)
-        attributes = getattr(value, "__dict__", None)
+        attributes = attributes_of(value)
         if not isinstance(attributes, dict) or not self._met_first(attributes, attributes):
             return
         if isinstance(value, nn.Module):
@@ -264,7 +292,7 @@ class Snapshot:
         """A class or a function. Of an installed library, only a function's closure is entered."""
         way = _Way(way.name)
         if type(code) is Cached:
-            self._stand_in(code.__wrapped__, way)
+            self._keep_in_place([code.__wrapped__, *cached_values(code)], way)
             return
         is_class = isinstance(code, type)
         package = package_of(code.__module__ if is_class else code.__globals__.get("__name__"))
@@ -279,7 +307,7 @@ class Snapshot:
             return
         else:
             self._names |= names_in(code.__code__)
-            self._keep_in_place([*(code.__defaults__ or ()), vars(code)], way)
+            self._keep_in_place([*(code.__defaults__ or ()), code.__kwdefaults__, vars(code)], way)
         for place in named_by(code):
             is_in_pass = not (is_class and sets_up(place.name))
             if is_in_pass and (is_own or type(place.owner) is not dict):
@@ -292,6 +320,7 @@ class Snapshot:
         if self._is_theirs(place):
             return
         self._undo.callback(place.put_back, value)
+        self.flags += [place] * (value is False)
         self._stand_in(unwrapped(value), way.to(place.name))
         self._put(place, self._stand_in(value, way.to(place.name)))
 
@@ -304,17 +333,11 @@ class Snapshot:
         return is_held or place.name in self._threads.names
 
 
-def _private_copy(value: Any) -> Any:
-    """A shallow copy that runs none of an object's own code, or ``None`` if there can be none."""
+def _can_show_real(value: Any) -> bool:
+    """Whether all its state is in attributes, and its class can be told to divert them."""
     kind: Any = type(value)
-    if issubclass(kind, (*CONTAINERS, SimpleNamespace)):
-        return copy.copy(value)
-    if is_native(kind) or hasattr(kind, "__del__"):
-        return None
-    own = object.__new__(kind)
-    Slots(own).update(Slots(value))
-    getattr(own, "__dict__", {}).update(getattr(value, "__dict__", {}))
-    return own
+    is_plain = not (issubclass(kind, CONTAINERS) or is_native(kind) or Slots(value).names)
+    return issubclass(kind, nn.Module) or (is_plain and attributes_of(value) is not None)
 
 
 def _restore_class(module: nn.Module, kind: type) -> None:

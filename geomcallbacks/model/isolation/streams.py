@@ -52,7 +52,7 @@ def _fork(iterator: Any, undo: ExitStack, refusal: Refusal) -> Any:
             return guarded(part, undo, refusal)
         return copy.copy(part) if type(part) is list else part
 
-    if type(iterator).__module__ not in ("builtins", "itertools"):
+    if type(iterator).__module__ not in ("builtins", "collections", "_collections", "itertools"):
         return None
     try:
         with warnings.catch_warnings():
@@ -61,7 +61,7 @@ def _fork(iterator: Any, undo: ExitStack, refusal: Refusal) -> Any:
         fork = make(*own(arguments))
         for state in states:
             fork.__setstate__(own(state))
-    except TypeError:  # a generator; from Python 3.14 on, those of itertools too
+    except (TypeError, RuntimeError):  # a generator; or its container has changed
         return None
     return fork
 

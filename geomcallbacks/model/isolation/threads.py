@@ -17,10 +17,12 @@ from torch import nn
 
 from geomcallbacks.checks import is_a
 
-from .places import globals_named, is_library, named_by, names_in
+from .kinds import is_machinery
+from .places import globals_named, named_by, names_in
 
 _HOPS = 3  # from a thread's variables, as in self.trainer.strategy.model
 _LONGEST = 100  # a longer container holds data, and no way to a model
+_JOINING = ("join", "_wait_for_tstate_lock")  # as for the thread that trains
 
 _lock = threading.RLock()
 _real: dict[int, tuple[dict[str, Any], Collection[int]]] = {}
@@ -37,14 +39,16 @@ class OtherThreads:
         names: The globals and attributes that their code names, if it is no library's.
     """
 
-    def __init__(self, roots: Collection[Any]) -> None:
+    def __init__(self) -> None:
         self.held: dict[int, Any] = {}
         self.names: set[str] = set()
         self._threads: set[int] = set()
         for thread, frame in sys._current_frames().items():
-            found = {} if thread == threading.get_ident() else self._held_by(frame)
-            has_module = any(issubclass(type(each), nn.Module) for each in found.values())
-            if has_module or any(id(root) in found for root in roots):
+            is_idle = frame.f_globals is vars(threading) and frame.f_code.co_name in _JOINING
+            found = {} if is_idle or thread == threading.get_ident() else self._held_by(frame)
+            kinds = set(map(type, found.values()))
+            # An idle worker of a pool holds neither, and may be about to run a part of our pass.
+            if any(issubclass(k, nn.Module) or not is_machinery(k.__module__) for k in kinds):
                 self._threads.add(thread)
             self.held |= found
 
@@ -71,12 +75,10 @@ class OtherThreads:
         found: dict[int, Any] = {}
         values: list[Any] = []
         for frame, _ in traceback.walk_stack(top):
-            if not is_library(frame.f_globals.get("__name__")):
+            values += list(frame.f_locals.values())
+            if not is_machinery(frame.f_globals.get("__name__")):
                 self.names |= names_in(frame.f_code)
                 values += [each.get() for each in globals_named(frame.f_code, frame.f_globals)]
-                values += list(frame.f_locals.values())
-            elif frame.f_globals is vars(threading):  # a Timer runs none of its code yet
-                values.append(frame.f_locals.get("self"))
         for hop in range(_HOPS + 1):
             new = {id(value): value for value in values if id(value) not in found}
             found |= new
@@ -85,16 +87,16 @@ class OtherThreads:
 
     def _parts(self, value: Any) -> list[Any]:
         kind = type(value)
-        if kind is FunctionType and not is_library(value.__module__):
+        if kind is FunctionType and not is_machinery(value.__module__):
             self.names |= names_in(value.__code__)
             return [place.get() for place in named_by(value)]
         if kind is MethodType:
             return [value.__self__, value.__func__]
         if kind is functools.partial:
             return [value.func, *value.args, *value.keywords.values()]
-        if kind in (tuple, list, dict):
+        if kind in (list, dict) or issubclass(kind, tuple):
             return list(value.values() if kind is dict else value) if len(value) < _LONGEST else []
-        leads_on = not is_library(kind.__module__) or is_a(value, "Thread", "Trainer", "Strategy")
+        leads_on = not is_machinery(kind.__module__) or is_a(value, "Thread", "Trainer", "Strategy")
         has_attributes = leads_on and kind.__dictoffset__ and not issubclass(kind, type)
         return list(object.__getattribute__(value, "__dict__").values()) if has_attributes else []
 

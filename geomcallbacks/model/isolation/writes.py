@@ -29,9 +29,12 @@ class WriteWatch(TorchDispatchMode):
         super().__init__()
         self.written: set[int] = set()
         self.collectives = 0
-        self._owners = defaultdict(list)
-        for parameter in model.parameters():
-            self._owners[_address(parameter.data)].append(parameter)
+        self._owners: defaultdict[int | None, list[Tensor]] = defaultdict(list)
+        self.watch(model.parameters())
+
+    def watch(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._owners[_address(tensor.data)].append(tensor)
         self._owners.pop(None, None)
 
     @property
@@ -88,8 +91,6 @@ class WriteGuard(TorchFunctionMode):
 
     def watch_array(self, array: Any) -> None:
         """``torch.from_numpy`` writes even to an array that is read-only."""
-        while hasattr(array.base, "ctypes"):
-            array = array.base
         self._arrays.append(range(array.ctypes.data, array.ctypes.data + array.nbytes))
 
     @contextmanager
@@ -118,6 +119,7 @@ class WriteGuard(TorchFunctionMode):
                 self._keep(value)
             elif isinstance(value, Tensor) and self._is_watched(data := plain_data(value)):
                 assert data is not None
+                data = data[tuple(slice(None if stride else 1) for stride in data.stride())]
                 place = data.data_ptr(), data.dtype, data.shape, data.stride()
                 if place not in self._before:
                     self._before[place] = data, data.to("cpu", copy=True)
