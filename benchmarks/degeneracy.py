@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from readings import Readings, readings_in
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
 from torch import Tensor, nn
@@ -172,7 +173,8 @@ def train(name: str, model: nn.Module, optimizer: str, has_labels: bool, every: 
     with torch.no_grad():
         dead = {0: model.eval().is_dead()}
     held_out = HeldOut((X[TRAIN:], Y[TRAIN:])[: 1 + has_labels], batch_size=512)
-    with Monitor(model, geometry_suite(held_out, every=every), total_steps=STEPS) as monitor:
+    measures = [*geometry_suite(held_out, every=every), Readings(held_out, every=every)]
+    with Monitor(model, measures, total_steps=STEPS) as monitor:
         for step in range(1, STEPS + 1):
             if optimizer == "spike" and step == STEPS // 2:
                 stepper.param_groups[0]["lr"] *= 1000
@@ -228,6 +230,20 @@ def tally(run: Run, counts: Counter[str]) -> None:
     print(f"{run.name}: {fate}, {verdict}; {' '.join(kinds)}", flush=True)
 
 
+def tally_readings(run: Run, counts: Counter[tuple[str, str]]) -> None:
+    """What the detector would have said of the run's signal, had it followed each reading."""
+    for name in readings_in(run.history, "val"):
+        kinds = [event.kind for event in replay(run.history, f"reading/{{group}}/{name}").events]
+        turns = [
+            kind for kind in kinds if kind in ("collapse", "relapse", "recovery", "compression")
+        ]
+        if run.died_at:
+            counts[name, "dies, with a collapse"] += "collapse" in kinds
+        elif run.ends_well:
+            counts[name, "ends well, with a collapse"] += "collapse" in kinds
+            counts[name, "ends well, but collapsed"] += turns[-1:] in (["collapse"], ["relapse"])
+
+
 def replay_corpus(path: Path) -> None:
     acquired = degenerate = 0
     for run in map(json.loads, gzip.decompress(path.read_bytes()).splitlines()):
@@ -249,9 +265,12 @@ if __name__ == "__main__":
     parser.add_argument("--corpus", type=Path)
     options = parser.parse_args()
     counts: Counter[str] = Counter()
+    by_reading: Counter[tuple[str, str]] = Counter()
     for seed in options.seeds:
         for run in sweep(seed, list(BODIES)):
             tally(run, counts)
+            tally_readings(run, by_reading)
     print(*(f"{count:4} {what}" for what, count in sorted(counts.items())), sep="\n")
+    print(*(f"{count:4} {what}" for what, count in sorted(by_reading.items())), sep="\n")
     if options.corpus:
         replay_corpus(options.corpus)

@@ -4,7 +4,6 @@ model:
   class_path: geomrecipes.algorithmic.Algorithmic
   init_args:
     style: terse
-    weights: {MOD: 2.5, ADD: 1.5}
     optimization: {lr: 2.0e-3, warmup: 100}
     every: 100
     probe_every: [100, 300, 600, 1000, 1500, 2000]

@@ -7,7 +7,7 @@ from geomcallbacks.history import Event
 
 from .forecast import Forecast, Forecaster
 from .forecast.outlook import Outlook
-from .phases import has_gap
+from .phases import real_gap
 from .settings import BEHAVIOR, CHANCE, LLC, SIGNAL, Criterion, Wiring, finite
 from .stages import StageTracker
 from .trackers.acquisition import AcquisitionTracker
@@ -38,7 +38,7 @@ def _is_rankme(name: str) -> bool:
         [True, True, False]
     """
     words = set(re.split(r"[\W_]", name.rpartition("/")[2].lower()))
-    return name == SIGNAL or words - _SPLITS == {"rankme"}
+    return name == SIGNAL or words - _SPLITS - {"covariance"} == {"rankme"}
 
 
 class GroupDetector:
@@ -60,7 +60,7 @@ class GroupDetector:
         self._has_behavior = False
         self._recorded: dict[int, float] = {}
         self._fell_at = 0
-        self._recovered_at: int | None = None
+        self._turns: list[Event] = []
         self._forecast_at: int | None = None
 
     def update(
@@ -109,7 +109,7 @@ class GroupDetector:
             began = acquisition.streak[0]
             if forecasts and self.outlook.alarms.is_stalled:
                 yield "stall_withdrawn", step, "it was acquired after all"
-            yield "acquired", began, self._describe_acquisition(began, horizon)
+            yield "acquired", began, self._describe_acquisition(began)
 
     def _geometry(
         self, step: int, known: Mapping[str, float], horizon: int | None
@@ -127,8 +127,7 @@ class GroupDetector:
         if turn and (vitals.symptom is None or turn.kind in ("collapse", "relapse")):
             if turn.kind in ("collapse", "relapse"):
                 self._fell_at = turn.reached.step
-            if turn.kind != "compression":
-                self._recovered_at = turn.reached.step if turn.kind == "recovery" else None
+            self._turns.append(Event(turn.kind, self.group, turn.reached.step, step, ""))
             yield turn.kind, turn.reached.step, self._describe(turn)
         if has_changed and (symptom := vitals.symptom):
             yield "degenerate", symptom.step, f"{symptom.text}. {_IS_DEAD} {_CAUSES[symptom.kind]}"
@@ -138,9 +137,10 @@ class GroupDetector:
     def _why_harmless(self, peak: Point, now: Point) -> str | None:
         """An acquisition ends a collapse by itself."""
         since = self._acquisition.step or next(iter(self._acquisition.streak), None)
-        if self._dips.shape == "collapsed" and since is not None and since >= self._fell_at:
+        is_collapsed = self._dips.shape == "collapsed"
+        if is_collapsed and since is not None and since >= self._fell_at:
             return None
-        return self._progress.why_harmless(peak, now, self._vitals.narrowing)
+        return self._progress.why_harmless(peak, now, self._vitals.narrowing, is_collapsed)
 
     def _alarms(self, forecast: Forecast, horizon: int | None, is_met: bool) -> list[Finding]:
         spent = forecast.step / horizon if horizon else 0
@@ -169,11 +169,12 @@ class GroupDetector:
         aside = "" if value == recorded else f" (smoothed; {recorded} was recorded)"
         return f"{value} at step {point.step}{aside}"
 
-    def _describe_acquisition(self, step: int, horizon: int | None) -> str:
+    def _describe_acquisition(self, step: int) -> str:
         side = "below" if self._criterion.mode == "min" else "above"
         text = f"at or {side} {self._criterion.level(self._chance):.3g}"
         if self._dips.peak is None:
             return text
-        if self._recovered_at is not None and has_gap(self._recovered_at, step, horizon):
-            return f"{text}; hard: {step - self._recovered_at} steps after the recovery"
-        return f"{text}; easy: no gap after a collapse"
+        if gap := real_gap(self._turns, step):
+            return f"{text}; hard: {gap} steps after the first recovery"
+        has_collapsed = any(event.kind == "collapse" for event in self._turns)
+        return f"{text}; easy: {'no gap after the' if has_collapsed else 'there was no'} collapse"

@@ -7,8 +7,6 @@ from geomcallbacks.history import Event
 
 FIRST_PHASE = "initial"
 
-# Every task dips and recovers in its first steps, while the model learns which answers are common.
-_BRIEF_DIP = 0.015  # of the horizon
 _PHASE_AFTER = {
     "collapse": "collapsed",
     "relapse": "collapsed",
@@ -19,10 +17,16 @@ _PHASE_AFTER = {
 }
 
 
-def has_gap(recovery: int | None, acquired: int, horizon: int | None) -> bool:
-    """Whether geometry turned well before behaviour did, as it does for hard tasks."""
-    brief = min(_BRIEF_DIP * horizon, 0.4 * acquired) if horizon else 0.1 * acquired
-    return recovery is not None and brief < recovery < 0.8 * acquired
+def real_gap(events: Iterable[Event], acquired: int) -> int | None:
+    """The steps from one group's first recovery to its acquisition, if they make it a hard task.
+
+    They do if they are more than twice those before the collapse, or a third of all so far.
+    """
+    steps = {event.kind: event.step for event in reversed(list(events))}
+    if "collapse" not in steps or "recovery" not in steps:
+        return None
+    gap = acquired - steps["recovery"]
+    return gap if gap > min(2 * steps["collapse"], acquired / 3) else None
 
 
 def is_stalled(events: Iterable[Event]) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from geomcallbacks.history import Event, History, topics
 
 from .forecast import Forecast, forecast_key
-from .phases import has_gap, is_stalled, phase_changes
+from .phases import is_stalled, phase_changes, real_gap
 from .replaying import plan_of, replay
 from .settings import SIGNAL, Wiring
 
@@ -51,7 +51,7 @@ class GroupSummary:
         """``hard`` if geometry turned well before the acquisition, ``easy`` if there was no gap."""
         if self.acquired is None:
             return None
-        return "hard" if has_gap(self.recovery, self.acquired, self.horizon) else "easy"
+        return "hard" if real_gap(self.events, self.acquired) else "easy"
 
 
 def summarize(history: History) -> list[GroupSummary]:

@@ -211,6 +211,8 @@ class BaseMeasure(Observer):
         self.settings, self.model, self.history, self.memory = settings, model, history, memory
         self.scores_by: str | None = None
         """The metric that the detector should follow in place of this one's accuracy."""
+        self.collapses_in: str | None = None
+        """The metric that the detector should follow in place of RankMe."""
         reasons = {name: self.why_not(group) for name, group in model.groups.items()}
         self.groups = {name: model.groups[name] for name in reasons if reasons[name] is None}
         if not self.groups:

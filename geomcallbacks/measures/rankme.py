@@ -7,6 +7,7 @@ import numpy as np
 from geomcallbacks.functional import Spectrum, fit_power_law, top_direction_share
 from geomcallbacks.functional.rank import SpectrumForm, is_centered
 from geomcallbacks.model import Group, Layer, Site
+from geomcallbacks.model.criteria import Kind
 
 from .base import BaseMeasure, Readings
 from .collectors import LayerSpectrum
@@ -38,6 +39,8 @@ class RankMe(BaseMeasure):
 
     def prepare(self) -> str:
         self._site = self.model.layers.headline(self.layer)
+        if self.spectrum == "singular" and all(map(self._reads_tokens, self.groups.values())):
+            self.collapses_in = "rankme_covariance"
         return self.describe_sites([self._site])
 
     def metric_names(self, group: Group) -> list[str]:
@@ -64,6 +67,12 @@ class RankMe(BaseMeasure):
         yield "top_share", top_direction_share(centered)
         if len(centered.resolved):
             yield "eigenspectrum", _thinned(centered) | {"fit_ranks": list(fit.ranks)}
+
+    def _reads_tokens(self, group: Group) -> bool:
+        """Such states share a large mean, so their uncentred rank has little to fall from."""
+        has_several = group.targets is not None and group.targets.shape[1] > 1
+        is_at_tokens = self.model.pool(self._site) in ("answer", "prompt", "last")
+        return group.kind is Kind.CLASSES and has_several and is_at_tokens
 
     def _spreads(self, group: Group) -> dict[str, tuple[Site, Role]]:
         """A task's output with a row for each token is left out. It is as wide as a vocabulary."""

@@ -214,8 +214,11 @@ class Monitor:
     def is_ours(self, key: str) -> bool:
         """Whether it names a value of the measures or the detector, even one that can't be had."""
         metrics = (part for part in key.split("/")[:-1] if not part.startswith("train_"))
-        is_left_out = bool(self.measures.left_out) and not METRICS.keys().isdisjoint(metrics)
-        return is_left_out or key in self.measures.owners or is_forecast_key(key)
+        if self.measures.left_out and (is_forecast_key(key) or METRICS.keys() & set(metrics)):
+            return True
+        return key in self.measures.owners or bool(
+            self._detector and self._detector.read_for([key])
+        )
 
     def owners_of(self, keys: Iterable[str]) -> list[BaseMeasure]:
         """The measures to take for these keys to be of the current step."""

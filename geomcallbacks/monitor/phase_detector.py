@@ -41,7 +41,8 @@ class PhaseDetector(Observer):
     """Follows every group, reports its events, forecasts its acquisition, and can alert or stop.
 
     Args:
-        signal: The metric whose collapse and recovery are followed.
+        signal: The metric whose collapse and recovery are followed. ``"auto"`` is
+            ``"rankme_covariance"`` for a model that predicts tokens, and else ``"rankme"``.
         behavior: The metric that tells whether a task is acquired, or a mapping by group. Either
             may be one that you log yourself, such as ``"val_acc"`` or ``"acc_{group}"``.
         target: The level at which it is acquired, in the metric's own unit, or levels by group.
@@ -62,7 +63,7 @@ class PhaseDetector(Observer):
         strict: Let an error in ``on_event`` or in saving end the run.
     """
 
-    signal: str | None = "rankme"
+    signal: str | None = "auto"
     behavior: str | Mapping[str, str] | None = "heldout_accuracy"
     target: Target | None = None
     threshold: float | None = None
@@ -140,7 +141,9 @@ class PhaseDetector(Observer):
         behavior = dict(self.behavior) if isinstance(self.behavior, Mapping) else self.behavior
         if behavior == SCORES[0]:
             behavior = self._usual_behavior(measures)
-        signal = self.signal
+        signal = (
+            self._usual_signal(measures, archive.history) if self.signal == "auto" else self.signal
+        )
         if measures.left_out and signal in METRICS and not groups_of(signal, produced):
             signal = None
         names = [signal, *(behavior.values() if isinstance(behavior, dict) else [behavior])]
@@ -175,6 +178,13 @@ class PhaseDetector(Observer):
                 f"Set detector.webhook again, or the environment variable {_WEBHOOK_VARIABLE}.",
             )
         return None
+
+    def _usual_signal(self, measures: BoundMeasures, history: History) -> str:
+        """A resumed run keeps the one that it began with."""
+        stored = [info.data["names"].get(SIGNAL) for info in history.info(topics.DETECTOR)]
+        kept = [name for name in stored[-1:] if groups_of(name, measures.owners)]
+        suggested = [each.collapses_in for each in measures.active if not each.name]
+        return next(filter(None, [*kept, *suggested]), "rankme")
 
     def _usual_behavior(self, measures: BoundMeasures) -> str | None:
         """A target or a chance level that the user gave is an accuracy's."""

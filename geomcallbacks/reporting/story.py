@@ -52,7 +52,7 @@ def _degenerate(view: RunView) -> Iterator[str]:
 def _geometry(view: RunView) -> Iterator[str]:
     if (signal := view.title(SIGNAL)) is None:
         return
-    if view.metrics(SIGNAL) == {"rankme"}:
+    if view.metrics(SIGNAL) in ({"rankme"}, {"rankme_covariance"}):
         signal += ", the number of directions that a layer uses,"
     summaries = list(view.summaries.values())
     fallen = [each for each in summaries if each.collapse is not None]

@@ -1,23 +1,22 @@
-"""The paper's claims against runs of several sizes, smallest first.
+"""The paper's claims against runs of several seeds or sizes, with the largest last.
 
 python -m geomrecipes.algorithmic.claims DIR DIR...
 """
 
 import argparse
 import statistics
+from collections.abc import Sequence
 
 from geomcallbacks import History
 from geomcallbacks.detection import GroupSummary, compare_runs, summarize
 
-_HARD = ("ADD", "MOD", "MUL")
+_HARD, _EASY = ("ADD", "MOD", "MUL"), ("COPY", "REV", "SORT", "CMP")
 _CLEAR = 0.1  # of accuracy
 
 
 def _lowest(history: History, task: GroupSummary) -> tuple[float, int]:
-    """The floor with its step or, where there was no collapse, the lowest before acquisition."""
-    if task.floor is not None and task.floor_step is not None:
-        return task.floor, task.floor_step
-    steps, ranks = history.series(f"rankme/{task.group}")
+    """The paper's floor, with its step: the signal's lowest value before acquisition."""
+    steps, ranks = history.series(task.keys["signal"])
     end = steps[-1] if task.acquired is None else task.acquired
     return min((rank, step) for step, rank in zip(steps, ranks, strict=True) if step <= end)
 
@@ -40,9 +39,15 @@ def _probe_leads(history: History, task: GroupSummary) -> bool:
     )
 
 
+def _recovers_first(task: GroupSummary) -> bool:
+    kinds = [event.kind for event in task.events]
+    return "recovery" in kinds[: kinds.index("acquired")]
+
+
 def describe(history: History) -> str:
     tasks = summarize(history)
     hard = [task for task in tasks if task.group.startswith(_HARD)]
+    easy = [task for task in tasks if task.group.startswith(_EASY) and task.acquired]
     acquired = [task for task in hard if task.acquired]
     floors = {
         family: statistics.mean(_lowest(history, t)[0] for t in hard if t.group.startswith(family))
@@ -52,11 +57,24 @@ def describe(history: History) -> str:
         "acquired": (sum(task.acquired is not None for task in tasks), tasks),
         "hard tasks that collapse": (sum(task.collapse is not None for task in hard), hard),
         "last layer lowest": (sum(_is_top_down(history, task) for task in hard), hard),
-        "recovery well before": (sum(task.difficulty == "hard" for task in acquired), acquired),
+        "recovery announced first": (sum(map(_recovers_first, acquired)), acquired),
+        "called hard": (sum(task.difficulty == "hard" for task in acquired), acquired),
+        "easy tasks with no gap": (sum(task.difficulty == "easy" for task in easy), easy),
         "probe first": (sum(_probe_leads(history, task) for task in acquired), acquired),
     }
     found = [f"{family} floor {floor:.1f}" for family, floor in floors.items()]
     return "; ".join(found + [f"{name} {n} of {len(of)}" for name, (n, of) in counts.items()])
+
+
+def table(histories: Sequence[History]) -> str:
+    """A row for each task: its floors, first recoveries and acquisitions, run by run."""
+    rows = ["| Task | Floor | First recovery | Acquired |"]
+    for tasks in zip(*map(summarize, histories), strict=True):
+        floors = (f"{_lowest(*pair)[0]:.1f}" for pair in zip(histories, tasks, strict=True))
+        risen = (next((e.step for e in t.events if e.kind == "recovery"), None) for t in tasks)
+        steps = ([f"{s:,}" if s else "–" for s in x] for x in (risen, (t.acquired for t in tasks)))
+        rows.append(f"| {tasks[0].group} | {' | '.join(map(' / '.join, (floors, *steps)))} |")
+    return "\n".join(rows)
 
 
 def main() -> None:
@@ -64,6 +82,7 @@ def main() -> None:
     parser.add_argument("runs", nargs="+", metavar="DIR")
     histories = {run: History.load(run) for run in parser.parse_args().runs}
     *smaller, largest = histories
+    print(table(list(histories.values())))
     for run, history in histories.items():
         print(f"{run}: {describe(history)}")
     for run in smaller:

@@ -1,5 +1,7 @@
 """The model, its data and what is measured."""
 
+from typing import Literal
+
 import numpy as np
 import torch
 from lightning.pytorch import Callback
@@ -40,6 +42,7 @@ class Algorithmic(Recipe):
         every: When to measure. Defaults to the paper's steps.
         probe_every: When to fit probes, if not as often.
         seed: Fixes the data. ``--seed_everything`` fixes the initial weights.
+        pool: Where the blocks are read: at each token of the answer, or at the end of the prompt.
     """
 
     works_ahead = True
@@ -57,6 +60,7 @@ class Algorithmic(Recipe):
         every: Every | None = None,
         probe_every: Every | None = None,
         seed: int = 0,
+        pool: Literal["answer", "prompt"] = "answer",
     ) -> None:
         super().__init__(optimization, seed)
         self.spelling = Spelling(style)
@@ -74,9 +78,8 @@ class Algorithmic(Recipe):
         self.every = PAPER_STEPS if every is None else every
         self.probe_every = self.every if probe_every is None else probe_every
         groups = {part.task.name: part.held_out for part in self.data.parts}
-        # At the end of the prompt the model has seen the problem, and none of the answer.
         self.held_out = HeldOut(
-            groups=groups, size=held_out, batch_size=256, model="net", pool="prompt"
+            groups=groups, size=held_out, batch_size=256, model="net", pool=pool
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -104,7 +107,7 @@ class Algorithmic(Recipe):
     def measures(self) -> list[Callback]:
         return [
             RankMe(self.held_out, every=self.every),
-            LayerwiseCollapse(self.held_out, every=self.every),
+            LayerwiseCollapse(self.held_out, every=self.every, spectrum="covariance"),
             TaskAccuracy(self.held_out, every=self.every, unit="sequence"),
             LinearProbe(self.held_out, every=self.probe_every),
             PhaseDetector(),

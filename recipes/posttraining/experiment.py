@@ -83,6 +83,7 @@ class PostTraining(Algorithmic):
             held_out=held_out,
             every=every,
             seed=seed,
+            pool="prompt",
         )
         if not trained or not set(select(list(trained))) <= {p.task for p in self.data.parts}:
             raise SetupError(f"trained must name some of the tasks {tasks}, not {trained}.")

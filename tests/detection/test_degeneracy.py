@@ -88,17 +88,23 @@ def test_an_embeddings_spread(spread, expected):
     assert kinds(replay(STEPS, [9] * len(STEPS), extra=extra, horizon=4000)) == expected
 
 
-@pytest.mark.parametrize("horizon", [None, 4000])
-def test_hard_and_easy_do_not_depend_on_the_unit_of_steps(horizon):
-    easy = hard_task() | {"signal": through({0: 14, 50: 5, 100: 5, 150: 14})}
-    easy["steps"] = [step / 5 if step <= 200 else step for step in STEPS]
-    for task, word in ((hard_task(), "hard"), (easy, "easy")):
+@pytest.mark.parametrize("horizon", [None, 4000, 10**6])
+def test_hard_and_easy_go_by_the_gap_and_not_by_the_horizon_or_the_unit_of_steps(horizon):
+    easy = hard_task() | {"behavior": through({0: 0, 700: 0.02, 900: 1})}
+    late = hard_task() | {"behavior": through({0: 0, 3000: 0.02, 3500: 1})}
+    for task, word in ((hard_task(), "hard"), (easy, "easy"), (late, "hard")):
         for unit in (0.1, 1, 1000):
             steps = [round(step * unit) for step in task["steps"]]
             found = replay(**task | {"steps": steps}, horizon=horizon and horizon * unit)
             [acquired] = [event for event in found.events if event.kind == "acquired"]
             assert f"; {word}:" in acquired.message
         assert "recovery" in kinds(found)
+        assert summarize(as_history({"a": task}))[0].difficulty == word
+
+
+def test_a_task_that_gains_a_little_on_its_floor_is_still_collapsed():
+    behavior = through({0: 0.1, 1000: 0.1, 4000: 0.33})
+    assert kinds(replay(STEPS, FALLING, behavior, chance=0.1)) == ["collapse"]
 
 
 def test_a_task_that_never_collapsed_has_no_floor():

@@ -8,6 +8,7 @@ from kit import Classifier, blobs, fit, loaders, small_mlp
 
 import geomcallbacks as g
 from geomcallbacks.history.files import find_runs
+from geomcallbacks.integrations.lightning.handover import Handover
 
 
 def monitor(folder, state=None, every=2):
@@ -77,3 +78,12 @@ def test_validate_keeps_the_history_of_a_fit_that_wrote_no_file():
     trainer = fit([rank := g.RankMe(every=1)], model := Classifier(), fast_dev_run=3)
     trainer.validate(model, loaders()[1], verbose=False)
     assert rank.history.path is None and rank.history.series("rankme/val")[0] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("folder", [None, "run"])
+def test_a_spawned_workers_history_comes_back_with_or_without_a_file(folder):
+    run(made := monitor(folder), 3)
+    made.close()
+    (handover := Handover()).leave(made.history)
+    back = handover.collect("")
+    assert (back.entries, back.path) == (made.history.entries, made.history.path)

@@ -12,8 +12,8 @@ Excuse = Callable[[Point, Point], str | None]
 """Why the fall from one point to another does no harm, if it doesn't."""
 
 _FALL = 0.3  # of the peak
-_REGAINED = 0.25  # of the fall; doubling the floor is enough too
-_LEAST_RISE = 0.2  # of the floor
+_REGAINED = 0.25  # of the fall
+_LEAST_RISE, _AMPLE_RISE = 0.2, 0.5  # of the floor
 _COMPRESSION = 0.1  # of the peak
 _SIGMAS = 4.0  # about the range of smoothed noise
 _ABRUPT = 3  # measurements
@@ -81,7 +81,7 @@ class DipTracker:
         floor = self.floor.value
         needed = _REGAINED * (self.peak.value - floor)
         if floor > 0:
-            needed = max(min(needed, floor), _LEAST_RISE * floor)
+            needed = max(min(needed, _AMPLE_RISE * floor), _LEAST_RISE * floor)
         if point.value - floor >= max(needed, self._margin(self.floor, point)):
             return Turn("recovery", self.floor, point)
         return None

@@ -8,6 +8,7 @@ from .smoothing import Point
 
 _PROBES = ("probe_accuracy", "knn_accuracy")
 _CLEAR = 0.1  # of the way to a perfect score
+_ENDS_A_COLLAPSE = 0.3  # of that way; a hard task gains a little while it is on its floor
 _STILL_RISING = 0.025  # of that way, in the latest half of the steps
 _CLEAR_FOR_A_LOSS = 0.5  # of the way to the target: at first it falls by learning the prior alone
 _KEPT_SPREAD = 0.5
@@ -38,10 +39,12 @@ class ProgressTracker:
             return False
         return not _gained(self._chance, latest, 1) >= _CLEAR if self._is_bounded else None
 
-    def why_harmless(self, peak: Point, now: Point, narrowing: float | None) -> str | None:
+    def why_harmless(
+        self, peak: Point, now: Point, narrowing: float | None, is_collapsed: bool
+    ) -> str | None:
         """What speaks for a fall from ``peak``. A task that is at chance always speaks against."""
         if BEHAVIOR in self._scores:
-            return self._of_task(peak.step)
+            return self._of_task(peak.step, is_collapsed)
         if narrowing is not None and narrowing < _KEPT_SPREAD:
             return None
         if probe := next((role for role in _PROBES if role in self._scores), None):
@@ -65,13 +68,14 @@ class ProgressTracker:
     def _is_bounded(self) -> bool:
         return self._criterion.mode == "max" and self._criterion.level(self._chance) <= 1
 
-    def _of_task(self, since: int) -> str | None:
+    def _of_task(self, since: int, is_collapsed: bool) -> str | None:
         before, latest = self._around(BEHAVIOR, since)
         level = self._criterion.level(self._chance)
         if self._is_bounded:
             # A small gain that has stopped is a shortcut, such as a hard task waits on.
             halfway = self._around(BEHAVIOR, self._scores[BEHAVIOR][-1].step // 2)[0]
             needed = _CLEAR if _gained(halfway, latest, 1) >= _STILL_RISING else 2 * _CLEAR
+            needed = _ENDS_A_COLLAPSE if is_collapsed else needed
             improves = _gained(max(before, self._chance), latest, 1) >= needed
         else:
             was_short = not self._criterion.is_met(before, self._chance)

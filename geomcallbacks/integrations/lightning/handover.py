@@ -20,7 +20,10 @@ class Handover:
         self._name = f"geomcallbacks-{uuid.uuid4().hex}"
 
     def leave(self, history: History) -> None:
-        lines = [history.run, redacted(history.path or ""), *map(encode, history.entries)]
+        """Its path is enough, unless it has none, or one with a password."""
+        path = redacted(history.path or "")
+        entries = () if path == history.path else history.entries
+        lines = [history.run, path, *map(encode, entries)]
         with suppress(OSError):
             self._file.touch(0o600)
             self._file.write_text(json.dumps(lines), encoding="utf-8")
@@ -32,7 +35,9 @@ class Handover:
         except (OSError, ValueError):
             return self._history
         self._file.unlink()
-        self._history = History(map(decode, lines), run)
+        self._history = (
+            History.load(path) if path and not lines else History(map(decode, lines), run)
+        )
         self._history.path = with_password(path, [folder]) or None
         return self._history
 

@@ -42,7 +42,7 @@ class Place(NamedTuple):
 
 @functools.lru_cache(8)
 def places_of(kinds: tuple[type, ...]) -> list[Place]:
-    """Returns the places of state that the classes' methods name, or the functions that they name."""
+    """Returns the places of state that the classes' methods name, directly or through others."""
     places: dict[tuple[int, str], Place] = {}
     waiting: list[Any] = [base for kind in kinds for base in kind.__mro__]
     seen = set()

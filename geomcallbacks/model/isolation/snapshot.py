@@ -62,7 +62,7 @@ class Snapshot:
     Args:
         refusal: The error for taking from a stream that can't be copied.
         copies: Whether the stand-in of a weight or a large tensor needs storage of its own.
-        is_data: Enter all of those.
+        is_data: Enter every dataset and long container.
 
     Attributes:
         generators: The random generators that were met, or that the methods of ``kinds`` name.
@@ -105,6 +105,7 @@ class Snapshot:
                 self._restore()
 
     def _restore(self) -> None:
+        self._bulky.clear()  # a cycle, which would keep the stand-ins' memory
         self.flags[:] = [place for place in self.flags if place.get() is True]
         for container in filter(None, self._empty):
             container.clear()
@@ -282,10 +283,9 @@ class Snapshot:
             if isinstance(real := attributes.get(name), dict):
                 own = {k: self._stand_in(v, way, name == "_buffers") for k, v in real.items()}
                 self._met_first(real, StandIns(own, real))
+        # The pass gets copies of these, but a hook's handle removes it from the real one.
         for name in _HOOKS if way.is_shared else ():
-            if isinstance(
-                hooks := attributes.get(name), dict
-            ):  # a handle removes from the real one
+            if isinstance(hooks := attributes.get(name), dict):
                 self._save(hooks)
 
     def _enter_code(self, code: Any, way: _Way) -> None:
