@@ -38,7 +38,7 @@ def _is_rankme(name: str) -> bool:
         [True, True, False]
     """
     words = set(re.split(r"[\W_]", name.rpartition("/")[2].lower()))
-    return name == SIGNAL or words - _SPLITS - {"covariance"} == {"rankme"}
+    return name == SIGNAL or words - _SPLITS == {"rankme"}
 
 
 class GroupDetector:
