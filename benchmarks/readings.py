@@ -118,9 +118,9 @@ def on_corpus(tally):
 
 
 def on_zoo(tally, text, seed):
-    """The families whose run of this seed has a sequence model, and classes to predict."""
+    """Of every second family, the runs that have a sequence model and classes to predict."""
     os.environ[TEXT_VARIABLE] = text
-    for family in (name for name in FAMILIES if not name.startswith("tuned")):
+    for family in [name for name in FAMILIES if not name.startswith("tuned")][::2]:
         plan = plan_run(family, seed)
         is_sequence = plan.settings.model in ("transformer", "conv", "gru")
         if is_sequence and plan.targets.dtype.kind == "i" and not plan.settings.random_targets:

@@ -5,6 +5,7 @@ model:
   init_args:
     size: {layers: 2, width: 64, heads: 4}
     style: terse
+    pool: prompt
     tasks: [SORT2, CMP2, ADD1, MOD1, MUL2]
     random_answers: [MUL2]
     optimization: {lr: 2.0e-3, warmup: 100}

@@ -3,10 +3,9 @@ seed_everything: 0
 model:
   class_path: geomrecipes.algorithmic.Algorithmic
   init_args:
-    style: terse
-    optimization: {lr: 2.0e-3, warmup: 100}
+    optimization: {lr: 1.0e-3, warmup: 100}
     every: 100
-    probe_every: [100, 300, 600, 1000, 1500, 2000]
+    probe_every: [300, 600, 1000, 1500]
 trainer:
-  max_steps: 3000
+  max_steps: 2400
   gradient_clip_val: 1.0

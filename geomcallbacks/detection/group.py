@@ -175,6 +175,5 @@ class GroupDetector:
         if self._dips.peak is None:
             return text
         if gap := real_gap(self._turns, step):
-            return f"{text}; hard: {gap} steps after the first recovery"
-        has_collapsed = any(event.kind == "collapse" for event in self._turns)
-        return f"{text}; easy: {'no gap after the' if has_collapsed else 'there was no'} collapse"
+            return f"{text}; hard: {gap} steps after the recovery"
+        return f"{text}; easy: no gap after a collapse"

@@ -20,7 +20,7 @@ from geomcallbacks import (
 from .experiment import Algorithmic
 
 MEASURES = {
-    "RankMe": "rankme_covariance",
+    "RankMe": "rankme",
     "gradient rank": "gradient_rank",
     "covariance rank": "gradient_covariance_rank",
     "top eigenvalue": "hessian_top",

@@ -6,6 +6,7 @@ import shutil
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as L
 import pytest
@@ -238,15 +239,15 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(monkeypatch, capsys):
 
 
 def test_a_module_sees_its_checkpoints_step_and_its_own_transfer_hook(checkpoints):
-    seen = set()
+    seen = mock.Mock()  # a set would be put back
 
     class Watching(TinyLM):
         def on_after_batch_transfer(self, batch, _):
-            seen.add(self.global_step)
+            seen(self.global_step)
             return batch
 
     analyze(checkpoints, cheap(), module=Watching)
-    assert seen == set(STEPS)
+    assert {call.args[0] for call in seen.mock_calls} == set(STEPS)
 
 
 class Touch:

@@ -107,7 +107,9 @@ def test_differences_that_rounding_would_swallow_are_read_in_float32():
 def test_an_overflow_in_a_later_micro_batch_is_not_taken_for_divergence():
     class Overflowing(nn.Module):
         def forward(self, x):
-            is_late = len(x) == BATCH and Counted.passes[-3:] == [torch.bfloat16] * 3
+            is_late = (
+                len(x) == BATCH and Counted.passes.mock_calls[-3:] == [mock.call(DTYPES[0])] * 3
+            )
             return x * torch.inf if is_late else x
 
     def run(precision):

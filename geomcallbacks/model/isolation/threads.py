@@ -86,7 +86,7 @@ class OtherThreads:
         return found
 
     def _parts(self, value: Any) -> list[Any]:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is FunctionType and not is_machinery(value.__module__):
             self.names |= names_in(value.__code__)
             return [place.get() for place in named_by(value)]
