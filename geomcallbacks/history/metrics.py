@@ -35,7 +35,7 @@ METRICS = {
     "output_spread": Metric("spread of the output", "RankMe"),
     "lidar": Metric("LiDAR", "LiDAR", True),
     "knn_accuracy": Metric("k-NN accuracy", "KNNProbe", True),
-    "rankme_covariance": Metric("covariance RankMe", "RankMe"),
+    "rankme_covariance": Metric("RankMe (covariance)", "RankMe"),
     "alpha_req": Metric("α-ReQ", "RankMe"),
     "top_share": Metric("top direction's share", "RankMe"),
     "top_down": Metric("top-down score"),
