@@ -10,13 +10,17 @@ STEP = "global_step"
 
 
 def read_events(path: Path) -> Log:
-    """Of one file, or of all those in a folder. Their names begin with their times."""
+    """Reads one file, or all those in a folder in the order in which they were begun."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
     from tensorboard.util.tensor_util import make_ndarray
 
+    def begun(file: Path) -> float:
+        # A name has the time to a second, and then a host and counts that don't sort.
+        return next((event.wall_time for event in LegacyEventFileLoader(str(file)).Load()), 0)
+
     rows: list[Row] = []
     scalars = set()  # only a tag's first value need say what it is
-    for file in [path] if path.is_file() else sorted(path.glob("*tfevents*")):
+    for file in [path] if path.is_file() else sorted(sorted(path.glob("*tfevents*")), key=begun):
         for event in LegacyEventFileLoader(str(file)).Load():
             found = {}
             for value in event.summary.value:

@@ -188,6 +188,9 @@ def test_tensorflows_scalars_and_a_resume_in_a_second_file(run):
             values = [Summary.Value(tag="epoch_accuracy", tensor=tensor, metadata=metadata)]
             writer.add_event(Event(step=step, summary=Summary(value=values)))
         writer.close()
+        # The tenth file of a process, in the same second as its ninth, sorts before it by name.
+        [file] = Path("board").glob(f"events.*.{number}")
+        file.rename(f"board/events.out.tfevents.1700000000.host.1.{9 + number}")
     history = read_run("board", Choices()).history
     assert history.series("epoch_accuracy") == ([0, 1000], pytest.approx([0.9, 0.1]))
 
