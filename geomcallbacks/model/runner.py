@@ -133,7 +133,7 @@ class Runner:
             stack.enter_context(resharded(self.sharded))
             snapshot = stack.enter_context(isolation)
             self.generators, self.kinds = snapshot.generators, snapshot.kinds
-            self.flags = snapshot.flags
+            self.flags = snapshot.code.flags
             if steps:
                 stack.enter_context(self.setting.stepping())
             stack.enter_context(resharded(self.sharded))  # while FSDP still sees the stand-ins

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from .containers import CONTAINERS
 from .places import is_library, names_in, package_of, sets_up, unwrapped
 
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 # Their objects belong to the run or the process, and other threads may be working on them.
 MACHINERY = frozenset(
     """_abc _io _pytest _queue _thread accelerate asyncio concurrent enum geomcallbacks lightning

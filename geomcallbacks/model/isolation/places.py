@@ -110,6 +110,12 @@ def package_of(module: object) -> str:
     return str(module).partition(".")[0]
 
 
+def package_of_code(code: Any) -> str:
+    """A function's goes by its globals, since a wrapper takes on the module of what it wraps."""
+    is_class = isinstance(code, type)
+    return package_of(code.__module__ if is_class else code.__globals__.get("__name__"))
+
+
 def is_library(module: object) -> bool:
     """Whether it is one whose globals are known to hold nothing of a model."""
     return package_of(module) in _LIBRARIES

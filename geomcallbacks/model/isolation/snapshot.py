@@ -5,7 +5,6 @@ import functools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from enum import Enum
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,27 +13,24 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .caches import cached_values, caches_kept
+from .code_state import CodeState
 from .containers import CONTAINERS, Slots, StandIns, are_same, put, restore
-from .kinds import MACHINERY, attributes_of, can_enter, is_dataset, is_native, names_in_methods
-from .places import (
-    Cached,
-    Place,
-    is_installed,
-    is_library,
-    named_by,
-    names_in,
-    package_of,
-    places_of,
-    sets_up,
-    unwrapped,
+from .kinds import (
+    ATOMS,
+    MACHINERY,
+    attributes_of,
+    can_enter,
+    is_dataset,
+    is_native,
+    names_in_methods,
 )
+from .places import Cached, names_in, package_of, package_of_code, unwrapped
 from .randomness import GENERATORS
 from .streams import Refusal, guarded
 from .tensors import Tensors
-from .threads import OtherThreads
+from .threads import OtherThreads, can_show_real
 
 _LONG = 2_000  # items
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _USUALLY_EMPTY = frozenset({dict, OrderedDict, set})  # a module has a dozen, for its hooks
 _FIXED = (tuple, Tensor, np.ndarray, FunctionType, MethodType, functools.partial)
 _HOOKS = [name for name in vars(nn.Module()) if name.endswith("hooks")]
@@ -67,7 +63,7 @@ class Snapshot:
     Attributes:
         generators: The random generators that were met, or that the methods of ``kinds`` name.
         kinds: The classes of the objects that were entered.
-        flags: The globals and the like that went from ``False`` to ``True``, and were put back.
+        code: The globals and the like, once it has been entered.
     """
 
     def __init__(
@@ -78,11 +74,9 @@ class Snapshot:
     ) -> None:
         self.generators: list[Any] = []
         self.kinds: dict[type, None] = {}
-        self.flags: list[Place] = []
         self._refusal, self._is_data, self._undo = refusal, is_data, ExitStack()
         self.tensors = Tensors(copies, self._undo)
         self._met: dict[Any, tuple[Any, Any]] = {}
-        self._places: dict[tuple[int, str], Place] = {}
         self._saved: list[tuple[Any, Any]] = []
         self._empty: list[Any] = []
         self._names = {"_modules"}
@@ -92,21 +86,20 @@ class Snapshot:
     @contextmanager
     def of(self, *roots: Any) -> Iterator[None]:
         self._threads = OtherThreads()
-        bases = (base for root in roots for base in type(root).__mro__)
-        self._packages = {package_of(b.__module__) for b in bases if not is_library(b.__module__)}
+        self.code = CodeState(roots, self._threads, self._undo)
         with self._undo:
             try:
                 for root in roots:
                     self._meet_root(root, _Way(None if self._is_data else ""))
                 self._walk()
-                with caches_kept(self._named_places()), self.tensors.kept():
+                self._guard_libraries()
+                with caches_kept(self.code.places.values()), self.tensors.kept():
                     yield
             finally:
                 self._restore()
 
     def _restore(self) -> None:
         self._bulky.clear()  # a cycle, which would keep the stand-ins' memory
-        self.flags[:] = [place for place in self.flags if place.get() is True]
         for container in filter(None, self._empty):
             container.clear()
         remaining = iter(self._saved)
@@ -120,9 +113,9 @@ class Snapshot:
 
     def _meet_root(self, root: Any, way: _Way) -> None:
         is_shared = id(root) in self._threads.held
-        if issubclass(type(root), _FIXED) or type(root) in _ATOMS:
+        if issubclass(type(root), _FIXED) or type(root) in ATOMS:
             self._keep_in_place([root], way)
-        elif (_can_show_real(root) or not is_shared) and self._met_first(root, root):
+        elif (can_show_real(root) or not is_shared) and self._met_first(root, root):
             self._waiting.append((root, _Way(way.name, is_shared)))
             if is_shared:
                 self._undo.enter_context(self._threads.shown_real(root))
@@ -137,22 +130,14 @@ class Snapshot:
             else:
                 self._stand_in(value, way)
 
-    def _named_places(self) -> list[Place]:
-        """Those of installed libraries too, with their generators noted and streams guarded."""
-        places = {(id(p.owner), p.name): p for p in places_of(tuple(self.kinds))} | self._places
-        ours = {key: place for key, place in places.items() if not self._is_theirs(place)}
-        for key in ours.keys() - self._places.keys():
-            kind: Any = type(value := ours[key].get())
+    def _guard_libraries(self) -> None:
+        """Their globals aren't entered, but generators there are noted, and streams guarded."""
+        for place in self.code.add_rest(self.kinds):
+            kind: Any = type(value := place.get())
             if issubclass(kind, GENERATORS):
                 self._stand_in(value, _Way(None))
             elif not can_enter(kind):
-                self._put(ours[key], guarded(value, self._undo, self._refusal))
-        return list(ours.values())
-
-    def _put(self, place: Place, stand_in: Any) -> None:
-        if stand_in is not (value := place.get()):
-            self._undo.callback(place.set, value)
-            place.set(stand_in)
+                self.code.put(place, guarded(value, self._undo, self._refusal))
 
     def _walk(self) -> None:
         while self._waiting:
@@ -171,7 +156,7 @@ class Snapshot:
         return is_new
 
     def _stand_in(self, value: Any, way: _Way, is_buffer: bool = False) -> Any:
-        if type(value) in _ATOMS:
+        if type(value) in ATOMS:
             return value
         if id(value) not in self._met:
             way = _Way(way.name, True) if id(value) in self._threads.held else way
@@ -213,7 +198,7 @@ class Snapshot:
 
     def _object(self, value: Any, way: _Way) -> Any:
         kind: Any = type(value)
-        if way.is_shared and _can_show_real(value):
+        if way.is_shared and can_show_real(value):
             self._undo.enter_context(self._threads.shown_real(value))
         elif way.is_shared and (kind is SimpleNamespace or not is_native(kind)):
             value = copy.copy(value)
@@ -247,7 +232,7 @@ class Snapshot:
 
         def replace_items(way: _Way) -> None:
             for key, value in saved.items() if isinstance(saved, dict) else enumerate(saved):
-                if type(value) not in _ATOMS:
+                if type(value) not in ATOMS:
                     stand_in = self._stand_in(value, way.to(key) if are_attributes else way)
                     if stand_in is not value and not isinstance(container, set):
                         put(container, key, stand_in)
@@ -289,63 +274,24 @@ class Snapshot:
                 self._save(hooks)
 
     def _enter_code(self, code: Any, way: _Way) -> None:
-        """A class or a function. Of an installed library, only a function's closure is entered."""
+        """A class or a function."""
         way = _Way(way.name)
         if type(code) is Cached:
             self._keep_in_place([code.__wrapped__, *cached_values(code)], way)
             return
-        is_class = isinstance(code, type)
-        package = package_of(code.__module__ if is_class else code.__globals__.get("__name__"))
-        is_own = package in self._packages or not is_installed(package)
-        if is_class:
+        if isinstance(code, type):
             self._stand_in(code.__bases__, way)
-            if not is_own or issubclass(code, Enum):
-                return
-            self._undo.callback(_drop_new_attributes, code, set(vars(code)))
-        elif package in MACHINERY:
+        elif package_of_code(code) in MACHINERY:
             self._stand_in(getattr(code, "__wrapped__", None), way)
             return
         else:
             self._names |= names_in(code.__code__)
             self._keep_in_place([*(code.__defaults__ or ()), code.__kwdefaults__, vars(code)], way)
-        for place in named_by(code):
-            is_in_pass = not (is_class and sets_up(place.name))
-            if is_in_pass and (is_own or type(place.owner) is not dict):
-                self._enter_place(place, way)
-
-    def _enter_place(self, place: Place, way: _Way) -> None:
-        if (id(place.owner), place.name) in self._places:
-            return
-        self._places[id(place.owner), place.name], value = place, place.get()
-        if self._is_theirs(place):
-            return
-        self._undo.callback(place.put_back, value)
-        self.flags += [place] * (value is False)
-        self._stand_in(unwrapped(value), way.to(place.name))
-        self._put(place, self._stand_in(value, way.to(place.name)))
-
-    def _is_theirs(self, place: Place) -> bool:
-        """A global can't have one value for us, and another for a thread that uses it too."""
-        value = unwrapped(place.get())
-        if issubclass(type(value), type | FunctionType | nn.Module):
-            return False
-        is_held = type(value) not in _ATOMS and id(value) in self._threads.held
-        return is_held or place.name in self._threads.names
-
-
-def _can_show_real(value: Any) -> bool:
-    """Whether all its state is in attributes, and its class can be told to divert them."""
-    kind: Any = type(value)
-    is_plain = not (issubclass(kind, CONTAINERS) or is_native(kind) or Slots(value).names)
-    return issubclass(kind, nn.Module) or (is_plain and attributes_of(value) is not None)
+        for place in self.code.keep(code):
+            self._stand_in(unwrapped(value := place.get()), way.to(place.name))
+            self.code.put(place, self._stand_in(value, way.to(place.name)))
 
 
 def _restore_class(module: nn.Module, kind: type) -> None:
     if type(module) is not kind:
         module.__class__ = kind
-
-
-def _drop_new_attributes(kind: type, before: set[str]) -> None:
-    for name in vars(kind).keys() - before:
-        if name[:2] != "__":
-            delattr(kind, name)

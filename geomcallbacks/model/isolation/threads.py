@@ -17,7 +17,8 @@ from torch import nn
 
 from geomcallbacks.checks import is_a
 
-from .kinds import is_machinery
+from .containers import CONTAINERS, Slots
+from .kinds import attributes_of, is_machinery, is_native
 from .places import globals_named, named_by, names_in
 
 _HOPS = 3  # from a thread's variables, as in self.trainer.strategy.model
@@ -99,6 +100,13 @@ class OtherThreads:
         leads_on = not is_machinery(kind.__module__) or is_a(value, "Thread", "Trainer", "Strategy")
         has_attributes = leads_on and kind.__dictoffset__ and not issubclass(kind, type)
         return list(object.__getattribute__(value, "__dict__").values()) if has_attributes else []
+
+
+def can_show_real(value: Any) -> bool:
+    """Whether all its state is in attributes, and its class can be told to divert them."""
+    kind: Any = type(value)
+    is_plain = not (issubclass(kind, CONTAINERS) or is_native(kind) or Slots(value).names)
+    return issubclass(kind, nn.Module) or (is_plain and attributes_of(value) is not None)
 
 
 @contextmanager
