@@ -1,6 +1,7 @@
 """Servers on loopback."""
 
 import http.server
+import json
 import threading
 from contextlib import contextmanager
 
@@ -32,22 +33,31 @@ def ftp_server(root, password):
 
 
 @contextmanager
-def webhook_server():
-    """Yields its URL, and the paths and bodies of what was posted."""
-    posts = []
+def webhook_server(token):
+    """It keeps what was posted, and where. It may be told to refuse, or to answer late."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            posts.append((self.path, self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.may_answer.wait(30)
+            server.paths.add(self.path)
+            server.received.append(body)
+            self.send_response(server.refusals.pop() if server.refusals else server.status)
+            self.send_header("Location", "/moved")
+            self.send_header("Retry-After", "0")
             self.end_headers()
 
         def log_message(self, *_):
             pass
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.paths, server.received, server.refusals, server.status = set(), [], [], 200
+        server.url = f"http://127.0.0.1:{server.server_port}/{token}"
+        server.may_answer = threading.Event()
+        server.may_answer.set()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", posts
+            yield server
         finally:
+            server.may_answer.set()
             server.shutdown()

@@ -43,11 +43,11 @@ def test_every_setting_every_file_every_message_and_every_request(ftp, capfd, mo
     monkeypatch.setattr(tempfile, "tempdir", os.getcwd())  # noqa: PTH109
     monkeypatch.setattr(sys, "argv", ["train"])
     said = []
-    with webhook_server() as (server, posts), warnings.catch_warnings(record=True) as warned:
+    with webhook_server(SECRET) as server, warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         fit(g.geometry_suite(every=1, dirpath=f"{ftp}/small"))
         rank = g.RankMe(every=1, dirpath=f"{ftp}/")
-        hook = f"{server}/{SECRET}"
+        hook = server.url
         detector = g.PhaseDetector(webhook=hook, reference=f"{ftp}/small", dirpath=f"{ftp}/")
         loggers = [TensorBoardLogger("board"), CSVLogger("table"), WandbLogger(save_dir=".")]
         model = Configured(rank, detector)
@@ -81,11 +81,11 @@ def test_every_setting_every_file_every_message_and_every_request(ftp, capfd, mo
         said += [several.value, history, rank, detector, yaml.dump(detector), *warned]
         said += [pickle.dumps(g.PhaseDetector(reference=history))]
 
-    assert posts and {path for path, _ in posts} == {f"/{SECRET}"}
+    assert server.received and server.paths == {f"/{SECRET}"}
     files = {str(path): path.read_bytes() for path in Path().rglob("*") if path.is_file()}
     for name in ("hparams.yaml", ".wandb", "config.yaml", "report.html", "cli/geometry.jsonl"):
         assert any(path.endswith(name) for path in files), name
-    texts = [*capfd.readouterr(), *said, *(body for _, body in posts)]
+    texts = [*capfd.readouterr(), *said, *server.received]
     assert [path for path in files if SECRET.encode() in files[path]] == []
     assert [text for text in map(str, texts) if SECRET in text] == []
 
@@ -102,16 +102,16 @@ def test_a_copy_and_a_spawned_worker_keep_the_secrets():
 
 
 def test_an_unpickled_detector_is_small_and_says_how_to_get_its_webhook_back(monkeypatch):
-    with webhook_server() as (server, posts):
-        stored = pickle.dumps(g.PhaseDetector(webhook=server))
+    with webhook_server(SECRET) as server:
+        stored = pickle.dumps(g.PhaseDetector(webhook=server.url))
         assert len(stored) < 3000
         with pytest.warns(g.MeasurementWarning, match="GEOMCALLBACKS_WEBHOOK"):
             fit([*g.geometry_suite(every=1), pickle.loads(stored)])
-        assert not posts
-        monkeypatch.setenv("GEOMCALLBACKS_WEBHOOK", server)
+        assert not server.received
+        monkeypatch.setenv("GEOMCALLBACKS_WEBHOOK", server.url)
         fit([*g.geometry_suite(every=1), pickle.loads(stored)])
-        count, detector = len(posts), pickle.loads(stored)
+        count, detector = len(server.received), pickle.loads(stored)
         monkeypatch.delenv("GEOMCALLBACKS_WEBHOOK")
-        detector.webhook = server
+        detector.webhook = server.url
         fit([*g.geometry_suite(every=1), detector])
-        assert len(posts) == 2 * count > 0
+        assert len(server.received) == 2 * count > 0

@@ -124,7 +124,8 @@ class Measurer:
             self._take([(failure.measure, failure.group) for failure in failed])
             useful = model.drawn if len(self._out_of_memory(model)) < len(failed) else useful
         model.drawn = whole if self._outcome.gave_way else useful
-        self.halved += [model] * (model.drawn is not whole)
+        if model.drawn is not whole:
+            self.halved.append(model)
 
     def _out_of_memory(self, model: BoundModel) -> list[Failure]:
         own = (f for f in self._outcome.failures if self._measures[f.measure].model is model)

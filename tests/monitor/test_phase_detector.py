@@ -1,8 +1,5 @@
 """PhaseDetector in a real Trainer, on metrics that follow a script."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -10,6 +7,7 @@ import torch
 from detection.curves import hard_task, hopeless_task
 from kit import Classifier, fit
 from lightning.pytorch.callbacks import ModelCheckpoint
+from servers import webhook_server
 
 from geomcallbacks import (
     History,
@@ -40,29 +38,8 @@ def scripted(**options):
 
 @pytest.fixture
 def webhook():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.may_answer.wait(30)
-            server.received.append(body)
-            self.send_response(server.refusals.pop() if server.refusals else server.status)
-            self.send_header("Location", "/moved")
-            self.send_header("Retry-After", "0")
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.received, server.status, server.may_answer = [], 200, threading.Event()
-    server.refusals = []
-    server.url = f"http://127.0.0.1:{server.server_port}/secret-token"
-    server.may_answer.set()
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield server
-    server.may_answer.set()
-    server.shutdown()
-    server.server_close()
+    with webhook_server("secret-token") as server:
+        yield server
 
 
 def test_live_events_and_forecasts_equal_replayed_ones():

@@ -27,6 +27,7 @@ from geomcallbacks.errors import SetupError
 from geomcallbacks.interrupts import give_way
 
 from ..isolation.datasets import undisturbed
+from ..isolation.places import package_of
 from ..isolation.tensors import again_if_locked
 from .batches import Leaf, count_examples, fields_of, first_tensor, from_numpy, leaves_of, take
 from .held_out import HeldOut
@@ -180,7 +181,7 @@ def _from_batches(batches: Iterable[Any], spec: HeldOut) -> Iterator[Drawn]:
 
 def _from_loader(loader: DataLoader[Any], spec: HeldOut) -> Iterator[Drawn]:
     # Iterating the loader itself would advance its generator and rewind persistent workers.
-    if type(loader).__iter__.__module__.partition(".")[0] not in _PLAIN_ITERATION:
+    if package_of(type(loader).__iter__.__module__) not in _PLAIN_ITERATION:
         return _from_batches(_private(loader, spec.seed), spec)
     dataset, plan = loader.dataset, None
     if _is_indexed(dataset) and loader.batch_sampler is None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .writes import WriteGuard, plain_data
+from .writes import WriteGuard, form_of, plain_data
 
 COPIED_BYTES = 2**27  # of weights, and as many of plain tensors and arrays
 _TINY = 4096  # bytes; a copy costs no more than an alias
@@ -128,7 +128,7 @@ def again_if_locked(action: Callable[P, T]) -> Callable[P, T]:
 
 def _restore_subclass(tensor: Tensor, data: Tensor | None, requires_grad: bool) -> None:
     now = plain_data(tensor)
-    if data is not None and now is not None and _form(now) != _form(data):
+    if data is not None and now is not None and form_of(now) != form_of(data):
         tensor.requires_grad_(False).data = data
     if tensor.requires_grad != requires_grad:
         tensor.requires_grad_(requires_grad)
@@ -137,10 +137,6 @@ def _restore_subclass(tensor: Tensor, data: Tensor | None, requires_grad: bool) 
 def _comparable(data: Tensor) -> Tensor:
     """Few kernels take the types of four bits."""
     return data.view(torch.uint8) if data.itemsize == 1 and not data.is_quantized else data
-
-
-def _form(data: Tensor) -> tuple[Any, ...]:
-    return data.data_ptr(), data.dtype, data.shape, data.stride()
 
 
 def _restore_weights(saved: list[tuple[Tensor, Tensor]]) -> None:

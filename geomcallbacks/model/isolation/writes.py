@@ -120,9 +120,8 @@ class WriteGuard(TorchFunctionMode):
             elif isinstance(value, Tensor) and self._is_watched(data := plain_data(value)):
                 assert data is not None
                 data = data[tuple(slice(None if stride else 1) for stride in data.stride())]
-                place = data.data_ptr(), data.dtype, data.shape, data.stride()
-                if place not in self._before:
-                    self._before[place] = data, data.to("cpu", copy=True)
+                if (form := form_of(data)) not in self._before:
+                    self._before[form] = data, data.to("cpu", copy=True)
             elif isinstance(value, Tensor):  # a quantised weight holds plain tensors
                 self._keep(part for part in vars(value).values() if type(part) is Tensor)
 
@@ -138,6 +137,11 @@ def plain_data(tensor: Tensor) -> Tensor | None:
         return None
     plain = tensor if type(tensor) in (Tensor, nn.Parameter) else tensor.as_subclass(Tensor)
     return plain.data if _address(plain) else None
+
+
+def form_of(data: Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that show the same memory in the same way."""
+    return data.data_ptr(), data.dtype, data.shape, data.stride()
 
 
 def _address(tensor: Any) -> int | None:
