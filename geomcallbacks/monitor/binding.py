@@ -52,15 +52,15 @@ class BoundMeasures:
                 self._examples[identity] = _own_examples(spec)
             if identity not in models:
                 try:
-                    models[identity] = host.bind(spec, self._examples[identity])
+                    models[identity] = bound = host.bind(spec, self._examples[identity])
+                    facts[identity] = bound.describe()
                 except UnmeasurableError as error:
                     models[identity] = UnmeasurableError(str(error))  # without its tensors
             if isinstance(model := models[identity], UnmeasurableError):
                 self._leave_out(measure, model)
                 continue
             schedule = (lender if measure.every is None else measure).schedule
-            described = self._enrol(measure, model, host, history, schedule)
-            facts.setdefault(identity, model.describe())[measure.label] = described
+            facts[identity][measure.label] = self._enrol(measure, model, host, history, schedule)
         self.inferred = list(facts.values())
 
     def release(self) -> None:

@@ -216,15 +216,12 @@ class Monitor:
         metrics = (part for part in key.split("/")[:-1] if not part.startswith("train_"))
         if self.measures.left_out and (is_forecast_key(key) or METRICS.keys() & set(metrics)):
             return True
-        return key in self.measures.owners or bool(
-            self._detector and self._detector.read_for([key])
-        )
+        return key in self.measures.owners or bool(self._sources_of(key))
 
     def owners_of(self, keys: Iterable[str]) -> list[BaseMeasure]:
         """The measures to take for these keys to be of the current step."""
-        keys, owners = list(keys), self.measures.owners
-        keys += self._detector.read_for(keys) if self._detector else []
-        return [owners[key] for key in keys if key in owners]
+        read = (each for key in keys for each in (key, *self._sources_of(key)))
+        return [self.measures.owners[key] for key in read if key in self.measures.owners]
 
     def current_values(self, keys: Iterable[str]) -> dict[str, float | None]:
         """Of those that are ours. A value of an earlier step counts as a gap."""
@@ -270,6 +267,9 @@ class Monitor:
             self._publisher.close()
         if self._detector:
             self._detector.responder.close()
+
+    def _sources_of(self, key: str) -> Sequence[str]:
+        return self._detector.sources.get(key, ()) if self._detector else ()
 
     def _bind_detector(self, settings: PhaseDetector) -> None:
         detector = settings.bind(self.measures, self.host, self.archive, self.console)

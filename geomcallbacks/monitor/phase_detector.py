@@ -239,18 +239,9 @@ class BoundDetector:
         roles = (pair for wiring in self.plan.wirings.values() for pair in wiring.keys.items())
         self.main_keys = {key for role, key in roles if role in (SIGNAL, BEHAVIOR)}
         """Those that it needs at every point."""
-        self.history, self.recorder = self.archive.history, self.new_recorder(self.plan)
+        self.history = self.archive.history
         self._is_introduced, self._has_passed_one = False, set[str]()
-
-    def read_for(self, keys: Collection[str]) -> list[str]:
-        """The keys that the forecasts among ``keys`` are made from."""
-        return [
-            key
-            for group, wiring in self.plan.wirings.items()
-            if any(forecast_key(name, group) in keys for name in FIELDS)
-            for role, key in wiring.keys.items()
-            if role == BEHAVIOR or role in self.recorder.detector.sources
-        ]
+        self._start_recorder()
 
     def update(self, measure_all: Callable[[], None]) -> None:
         if not self._is_introduced and self.names:  # only now is a measured chance level known
@@ -281,6 +272,16 @@ class BoundDetector:
         if summaries := summarize(self.history):
             self.console.say(closing_table(summaries))
 
+    def _start_recorder(self) -> None:
+        self.recorder = self.new_recorder(self.plan)
+        roles = {BEHAVIOR, *self.recorder.detector.sources}
+        self.sources = {
+            forecast_key(name, group): [key for role, key in wiring.keys.items() if role in roles]
+            for group, wiring in self.plan.wirings.items()
+            for name in FIELDS
+        }
+        """By the key of a forecast, those that it is made from."""
+
     def _follow_units(self, step: int) -> None:
         """A behaviour that passes 1 is in percent, or else needs a target."""
         plan = self.plan.in_shares(self.history)
@@ -294,7 +295,7 @@ class BoundDetector:
             )
         if (plan := plan.without(unjudged)) != self.plan:
             self._change(plan, step)
-            self.recorder = self.new_recorder(plan)
+            self._start_recorder()
 
     def _change(self, plan: Plan, step: int) -> None:
         self.plan = plan
