@@ -1,6 +1,7 @@
 """The errors and the warning that a user may meet."""
 
 import difflib
+import signal
 import sys
 import traceback
 from collections.abc import Iterable
@@ -24,7 +25,7 @@ class NotApplicableError(SetupError):
 
 
 class UnmeasurableError(SetupError):
-    """The model can't be run without harm to training. Unless ``strict``, it is then left alone."""
+    """The model can't be measured, through no argument's fault. Only ``strict`` ends a fit."""
 
 
 class MeasurementError(RuntimeError):
@@ -36,9 +37,12 @@ class MeasurementWarning(UserWarning):
 
 
 def is_meant_to_end_the_run(error: BaseException) -> bool:
-    """True for our warning under ``-W error``, and for Optuna's ``TrialPruned``."""
+    """True for our warning under ``-W error``, Optuna's pruning, and a signal's handler."""
     pruned = getattr(sys.modules.get("optuna"), "TrialPruned", MeasurementWarning)
-    return isinstance(error, (MeasurementWarning, pruned))
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    is_handlers = any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    return is_handlers or isinstance(error, (MeasurementWarning, pruned))
 
 
 def is_out_of_memory(error: BaseException | str) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from geomcallbacks.history import Entry, Event, History, Info, Measurement, topics
-from geomcallbacks.history.metrics import SCORES
+from geomcallbacks.history.metrics import SCORES, UNCONFIRMED
 
 from .forecast import Forecast, Forecaster
 from .forecast.alarms import ALARM_KINDS
@@ -107,7 +107,10 @@ class Detector:
         return self._measured(entry) if isinstance(entry, Measurement) else []
 
     def _measured(self, entry: Measurement) -> list[Event]:
-        readings = self._router.readings(entry.values)
+        doubted = {key for key, note in entry.notes.items() if note.startswith(UNCONFIRMED)}
+        readings = self._router.readings(
+            {k: x for k, x in entry.values.items() if k not in doubted}
+        )
         found: list[Event] = []
         for group, detector in self.groups.items():
             forecast = None if self._forecasts_anew else Forecast.stored_in(entry, group)

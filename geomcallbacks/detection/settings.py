@@ -196,6 +196,8 @@ def wire(
             for role, name in ((SIGNAL, signal), (BEHAVIOR, watched), (LOSS, loss))
             if name is not None and (key := _key(name, group, available))
         }
+        if watched and isinstance(behavior, Mapping):  # other groups may have it from their step
+            keys.setdefault(BEHAVIOR, watched)
         given = chance.get(group, "auto") if isinstance(chance, Mapping) else chance
         keys = _companions(keys, group, available, measured_chance=given == "auto") | keys
         wirings[group] = Wiring(keys, 0.0 if isinstance(given, str) else float(given))

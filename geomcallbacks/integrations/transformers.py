@@ -3,12 +3,15 @@
 import copy
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial, wraps
+from itertools import groupby
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
@@ -16,15 +19,16 @@ from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.model import HeldOut, Ranks
-from geomcallbacks.model.data.sampling import draw_batches
+from geomcallbacks.model.data.sampling import Drawn, draw_batches
 from geomcallbacks.model.isolation.randomness import private_randomness
-from geomcallbacks.model.isolation.steps import attributes_set, ignore, run_step, steps_contained
+from geomcallbacks.model.isolation.steps import attributes_set, ignore, quietly, steps_contained
+from geomcallbacks.model.logged import log
 from geomcallbacks.model.parallel.sharding import unsupported
-from geomcallbacks.model.runner import Step
+from geomcallbacks.model.runner import StepFunction
 from geomcallbacks.monitor import STATE_KEY, Monitor
 from geomcallbacks.monitor.host import Examples, no_data
 from geomcallbacks.monitor.loop_host import LoopHost
-from geomcallbacks.monitor.monitor import as_observers
+from geomcallbacks.monitor.monitor import as_observers, contained
 from geomcallbacks.reporting.dashboards.board import Logger
 
 __all__ = ["GeometryCallback"]
@@ -106,12 +110,40 @@ class TransformersHost(LoopHost):
 
     def __init__(self, trainer: Any, checkpoint: str | None) -> None:
         args = trainer.args
-        if trainer.is_deepspeed_enabled:
-            raise unsupported("DeepSpeed")
         ranks = Ranks(args.process_index, args.world_size)
         super().__init__(trainer.model, ranks, trainer.state.max_steps, args.output_dir)
         self.trainer, self.checkpoint = trainer, checkpoint and f"{checkpoint}/"
         self.evaluated_at: set[int] = set()
+        self._watching = ExitStack()
+
+    def require_supported(self) -> None:
+        if self.trainer.is_deepspeed_enabled:
+            raise unsupported("DeepSpeed")
+
+    def has_validation_data(self) -> bool:
+        return self.trainer.eval_dataset is not None
+
+    def trains_on_a_stream(self) -> bool:
+        data = self.trainer.train_dataset
+        return isinstance(data, IterableDataset) or not hasattr(data, "__getitem__")
+
+    def awaits_batches(self, size: int) -> bool:
+        """No callback is shown a batch, so until then the Trainer's step is watched."""
+        self._watching.close()
+        if is_waiting := super().awaits_batches(size):
+            step = self.trainer.training_step
+
+            @wraps(step)
+            def watched(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+                with suppress(Exception):  # then there is no data, which is reported
+                    self.keep(inputs)
+                return step(model, inputs, *args, **kwargs)
+
+            self._watching.enter_context(attributes_set(self.trainer, training_step=watched))
+        return is_waiting
+
+    def training_batches(self, spec: HeldOut) -> list[Drawn]:
+        return self.default_data(True, spec)["train"]
 
     def default_data(self, training: bool, spec: HeldOut) -> Examples:
         """Through the Trainer's own methods, which drop unused columns and may be overridden."""
@@ -130,7 +162,8 @@ class TransformersHost(LoopHost):
         if not makers:
             raise no_data(training, "Or give the Trainer an eval_dataset.")
         with private_randomness(spec.seed):
-            return {name: draw_batches(make(), spec) for name, make in makers.items()}
+            groups = {name: draw_batches(make(), spec) for name, make in makers.items()}
+        return {name: [*map(self._tokenised, drawn)] for name, drawn in groups.items()}
 
     @contextmanager
     def evaluating(self, spec: HeldOut) -> Iterator[None]:
@@ -142,25 +175,28 @@ class TransformersHost(LoopHost):
         halves = {"bf16": torch.bfloat16, "fp16": torch.float16}
         return halves.get(self.trainer.accelerator.mixed_precision) or super().half_precision()
 
-    def steps(self) -> Mapping[str, Step]:
+    def steps(self) -> Mapping[str, StepFunction]:
         """A Trainer without a loss of its own takes the model's."""
         trainer = self.trainer
         overridden = inspect.unwrap(trainer.compute_loss.__func__) is not Trainer.compute_loss
-        if overridden or trainer.compute_loss_func or trainer.label_smoother:
-            return {
-                "compute_loss": lambda _, batch: run_step(trainer.compute_loss, self.module, batch)
-            }
-        return {}
+        has_own = overridden or trainer.compute_loss_func or trainer.label_smoother
+        # Sampling costs far more than a pass, and may call on servers and reward functions.
+        return {"compute_loss": self._compute_loss} if has_own and not self._samples else {}
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
         trainer = self.trainer
         steppers = filter(None, (trainer.optimizer, trainer.lr_scheduler))
-        with steps_contained(self.module, steppers), attributes_set(trainer, log=ignore):
+        with (
+            steps_contained(self.module, steppers),
+            attributes_set(trainer, log=ignore),
+            # Each rank has batches of its own, and we add up what they log.
+            attributes_set(trainer.accelerator, gather_for_metrics=_alone, gather=_alone),
+        ):
             yield
 
-    def helpers(self, steps: bool) -> list[Any]:
-        return [self.trainer] if steps else []
+    def helpers(self) -> list[Any]:
+        return [self.trainer] if self.steps() else []
 
     def current_step(self) -> int:
         return self.trainer.state.global_step
@@ -185,6 +221,43 @@ class TransformersHost(LoopHost):
             if logger.kind == "tensorboard":
                 logger.experiment().close()
 
+    @property
+    def _samples(self) -> bool:
+        """Whether it trains on the model's own answers to prompts, as TRL's GRPO does."""
+        return hasattr(self.trainer, "reward_funcs")
+
+    def _compute_loss(self, group_index: int, batch: Any) -> Any:
+        """TRL's trainers keep the scores of each batch in lists, until they next log."""
+        pending = getattr(self.trainer, "_metrics", {})
+        if has_lists := isinstance(pending, dict) and "eval" in pending:
+            pending["eval"] = defaultdict(list)  # isolation puts theirs back
+        loss = quietly(self.trainer.compute_loss, self.module, batch)
+        for name, values in pending["eval"].items() if has_lists else ():
+            if name != "num_tokens":  # that is training's running count
+                log(f"eval_{name}", values[-1])
+        return loss
+
+    def _tokenised(self, drawn: Drawn) -> Drawn:
+        """Turns a batch of prompts into one of tokens. Such loaders repeat each prompt."""
+        if not (self._samples and isinstance(drawn.data, list)):
+            return drawn
+        prompts = [prompt for prompt, _ in groupby(row["prompt"] for row in drawn.data)]
+        tokenizer = self.trainer.processing_class
+        tokenizer = copy.deepcopy(getattr(tokenizer, "tokenizer", tokenizer))  # padding sets it up
+        if is_chat := not isinstance(prompts[0], str):
+            options = getattr(self.trainer, "chat_template_kwargs", None) or {}
+            prompts = tokenizer.apply_chat_template(
+                prompts, tokenize=False, add_generation_prompt=True, **options
+            )
+        batch = tokenizer(
+            prompts,
+            padding=True,
+            padding_side="right",
+            add_special_tokens=not is_chat,
+            return_tensors="pt",
+        )
+        return Drawn({key: batch[key] for key in ("input_ids", "attention_mask")}, len(prompts))
+
     @cached_property
     def _found_loggers(self) -> list[Logger]:
         """Not through ``trainer.log``, which would cancel the Trainer's own log of that step."""
@@ -205,6 +278,7 @@ class TrainMonitor(Monitor):
     host: TransformersHost
     _saved, _has_ended = (-1, 0), False
 
+    @contained
     def read_logs(self, logs: dict[str, Any]) -> None:
         """An evaluation gains our metric, if that is the one that picks the best model."""
         host, args = self.host, self.host.trainer.args
@@ -220,6 +294,7 @@ class TrainMonitor(Monitor):
         for value in self.current_values([key]).values():
             logs[f"eval_{key}"] = math.nan if value is None else value
 
+    @contained
     def steer(self, control: Any) -> None:
         """Pass decisions on to the Trainer, and keep our state in the one that it saves."""
         if control.should_training_stop and not self._has_ended:
@@ -230,6 +305,10 @@ class TrainMonitor(Monitor):
         if self._saved != (now := (len(self.history.entries), len(self.backlog.labels))):
             self._saved = now
             self.host.trainer.state.stateful_callbacks[STATE_KEY] = self.state_dict()
+
+
+def _alone(value: Any, *_: Any, **__: Any) -> Any:
+    return value[None] if isinstance(value, torch.Tensor) and not value.ndim else value
 
 
 def _calling_trainer() -> tuple[Any, str | None]:

@@ -23,6 +23,7 @@ Readings = Iterator[tuple[str, Any]]
 """Metric names, each with a number, an ``Estimate``, or a curve: a mapping of columns."""
 
 _DEFINING = ("model", "forward", "loss", "targets", "labels", "training", "shift")  # of a HeldOut
+_CHOSEN = (*_DEFINING, "data", "groups", "collate_fn", "pool")
 _URLS = ("dirpath", "reference")
 
 
@@ -57,6 +58,11 @@ class Observer:
         """Raise a ``SetupError`` for arguments that can't work with any model."""
 
     @property
+    def has_arguments(self) -> bool:
+        """Whether the user chose anything about it that could be wrong. If not, it never raises."""
+        return not self.is_default
+
+    @property
     def history(self) -> History:
         """The records of the whole run, shared by all its measures. Empty until it starts."""
         return self._history or self.history_from_elsewhere()
@@ -64,6 +70,10 @@ class Observer:
     @history.setter
     def history(self, history: History) -> None:
         self._history = history
+        self.share_history(history)
+
+    def share_history(self, history: History) -> None:
+        """Called as a run begins, for the original of this copy to find."""
 
     def leave_history(self, history: History) -> None:
         """Called in a spawned worker, for the original of this copy to find."""
@@ -134,6 +144,13 @@ class BaseMeasure(Observer):
         except ValueError as error:
             raise SetupError(f"{type(self).__name__}: {error}") from None
 
+    @property
+    def has_arguments(self) -> bool:
+        spec, usual = self.held_out or HeldOut(), HeldOut()
+        chosen = (name for name in _CHOSEN if getattr(spec, name) is not getattr(usual, name))
+        layers = (getattr(self, name, None) for name in ("layer", "layers"))
+        return super().has_arguments or any(chosen) or any(x is not None for x in layers)
+
     def why_not(self, group: Group) -> str | None:
         """What a group lacks for this measure, and how to supply it."""
         return None
@@ -197,7 +214,7 @@ class BaseMeasure(Observer):
                 f"other processes as it runs. {WAY_OUT}"
             )
         bound = copy.copy(self)
-        with model.own_randomness():
+        with model.apart():
             bound._attach(self, model, history, memory)
         return bound
 

@@ -16,7 +16,7 @@ from geomcallbacks.functional.precision import require_finite
 from geomcallbacks.functional.rank import SpectrumForm, is_centered, noise_in_rank
 from geomcallbacks.functional.spectrum import Spectrum, SpectrumAccumulator
 from geomcallbacks.model import Activation, MicroBatch
-from geomcallbacks.model.data.targets import class_logits, has_target
+from geomcallbacks.model.data.targets import has_target
 from geomcallbacks.model.rounding import Rounding
 
 from .shared_pass import Collector, LayerCollector, SharedPass
@@ -106,11 +106,10 @@ class Predictions(Collector):
 
     def score(self, batch: MicroBatch, output: Any) -> None:
         assert batch.targets is not None
-        logits = batch.logits(output)
         if batch.targets.is_floating_point():
-            self.parts[batch.index] = logits.to(torch.float32, copy=True)
+            self.parts[batch.index] = batch.logits(output).to(torch.float32, copy=True)
             return
-        top, classes = class_logits(logits).max(-1)
+        top, classes = batch.best(output)
         # As floats, to carry a NaN along: it would otherwise pass for a prediction of class 0.
         self.parts[batch.index] = classes.float().where(top.isfinite(), torch.nan)
 

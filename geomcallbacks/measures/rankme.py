@@ -7,7 +7,7 @@ import numpy as np
 from geomcallbacks.functional import Spectrum, fit_power_law, top_direction_share
 from geomcallbacks.functional.rank import SpectrumForm, is_centered
 from geomcallbacks.model import Group, Layer, Site
-from geomcallbacks.model.criteria import Kind
+from geomcallbacks.model.task import Kind
 
 from .base import BaseMeasure, Readings
 from .collectors import LayerSpectrum
@@ -15,7 +15,6 @@ from .shared_pass import SharedPass
 from .spread import Role, Spread
 
 _CURVE_POINTS = 24
-_EMBEDDING = 4  # columns; fewer are predictions, whose size matters
 
 
 @dataclass(eq=False, kw_only=True)
@@ -75,13 +74,12 @@ class RankMe(BaseMeasure):
         return group.kind is Kind.CLASSES and has_several and is_at_tokens
 
     def _spreads(self, group: Group) -> dict[str, tuple[Site, Role]]:
-        """A task's output with a row for each token is left out. It is as wide as a vocabulary."""
+        """An output with a row for each token is left out. It is as wide as a vocabulary."""
         found: dict[str, tuple[Site, Role]] = {"spread": (self._site, "layer")}
-        if (output := self.model.layers.output()) is None:
-            return found
-        if group.targets is None and (group.objective.head or output.width >= _EMBEDDING):
-            return found | {"embedding_spread": (output, "embedding")}
-        return found | ({"output_spread": (output, "scores")} if output.positions is None else {})
+        if group.kind is None and (embedding := self.model.layers.embedding()):
+            return found | {"embedding_spread": (embedding, "embedding")}
+        output = self.model.layers.output()
+        return found | ({"output_spread": (output, "scores")} if output and output.is_flat else {})
 
 
 def _thinned(spectrum: Spectrum) -> dict[str, list[float]]:

@@ -15,7 +15,7 @@ from geomcallbacks.model import Activation
 from .shared_pass import LayerCollector
 
 Role = Literal["layer", "embedding", "scores"]
-"""An embedding goes through the step's projector, if any. Scores keep their sizes."""
+"""Scores keep their sizes, and the others are normalised."""
 
 
 @dataclass(eq=False)
@@ -25,11 +25,7 @@ class Spread(LayerCollector):
     may_round = True
 
     def read(self, activation: Activation) -> None:
-        head = self.group.objective.head
-        if head and self.role == "embedding":
-            rows = head.run(activation.tensor.clone()).detach().flatten(1)
-        else:
-            rows = activation.rows(self.model.pool(self.site))
+        rows = activation.rows(self.model.pool(self.site))
         sums = row_sums(rows, each=self.role != "scores" and rows.shape[1] > 1)
         lost, zeros = (~rows.isfinite()).any(1).sum(), (rows == 0).all(1).sum()
         self.parts[activation.batch.index, len(self.parts)] = *sums, lost, zeros

@@ -1,5 +1,6 @@
 """How well the model does each task."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -7,16 +8,18 @@ import torch
 from torchmetrics import Metric
 
 from geomcallbacks.checks import require
-from geomcallbacks.errors import SetupError
+from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.functional import Estimate, accuracy, chance_level
 from geomcallbacks.functional.accuracy import Unit, average_precision, check_unit, prevalence
 from geomcallbacks.functional.host import on_host
 from geomcallbacks.functional.precision import require_finite
 from geomcallbacks.functional.probes.linear import r_squared
+from geomcallbacks.history.metrics import METRICS, UNCONFIRMED
 from geomcallbacks.model import Group, HeldOut, MicroBatch
-from geomcallbacks.model.criteria import Kind
+from geomcallbacks.model.data.batches import plain
 from geomcallbacks.model.data.targets import class_logits, has_target
-from geomcallbacks.model.losses import LossSource
+from geomcallbacks.model.logged import combined, is_accuracy
+from geomcallbacks.model.task import Kind
 
 from .base import BaseMeasure, Readings
 from .collectors import NO_TARGETS, Predictions
@@ -25,6 +28,7 @@ from .shared_pass import Collector, SharedPass
 
 _FEW_EXAMPLES = 30  # with fewer, an accuracy's standard error can pass 0.09
 _RARE = 0.8  # the accuracy of guessing, above which accuracy says little
+_AGREES = 0.05  # a mean over batches or classes differs a little from one over targets
 _COUPLED = "the loss couples examples, so it is defined per fixed micro-batch"
 
 
@@ -34,6 +38,7 @@ class TaskAccuracy(BaseMeasure):
 
     Yes-or-no labels, and two classes, also get an average precision with its own chance level.
     Labels that are floats, and may be soft, also get the R² of the model's probabilities.
+    The numbers that your evaluation step logs are recorded too, as ``<name>/<group>``.
 
     Args:
         unit: Count each ``"token"``, or each ``"sequence"`` that is right throughout.
@@ -55,22 +60,24 @@ class TaskAccuracy(BaseMeasure):
             raise SetupError("A metric sees each target on its own. Pass either metric or unit.")
 
     def why_not(self, group: Group) -> str | None:
-        return NO_TARGETS if group.targets is None and group.loss is None else None
+        return None if group.has_loss or self._scores(group) else NO_TARGETS
 
     def prepare(self) -> str:
         self._chance = {}
         for group in self.groups.values():
-            if group.misfit and group.loss is LossSource.CRITERION:
-                raise SetupError(group.misfit)
+            if group.loss_misfit:
+                raise NotApplicableError(group.loss_misfit)
             if self._kind(group) == "classes":
                 assert group.targets is not None
-                self._chance[group.name] = chance_level(group.targets, self.unit, group.columns)
+                self._chance[group.name] = chance_level(
+                    group.targets, self._unit(group), group.columns
+                )
         ranked = all(map(self._is_ranked, self.groups.values()))
         if ranked and self.unit == "token" and max(self._chance.values()) > _RARE:
             self.scores_by = f"{self.split}_average_precision"
         first = next(iter(self.groups.values()))
         has_several = first.targets is not None and first.targets[0].numel() > first.columns
-        per = f" per {self.unit}" if has_several or self.unit != "token" else ""
+        per = f" per {self._unit(first)}" if has_several or self.unit != "token" else ""
         return {
             "metric": f"{type(self.metric).__name__} and loss",
             "classes": f"accuracy{per}{', average precision' * ranked} and loss",
@@ -82,9 +89,16 @@ class TaskAccuracy(BaseMeasure):
         names = {"values": ["r2"], "loss": []}.get(self._kind(group), ["accuracy", "chance"])
         names += ["average_precision", "average_precision_chance"] * self._is_ranked(group)
         names += ["r2"] * group.gives_probabilities
-        return [f"{self.split}_{name}" for name in (*names, "loss")]
+        names += ["loss"] * group.has_loss
+        return [*(f"{self.split}_{name}" for name in names), *self._scores(group)]
+
+    def key(self, metric: str, group: str) -> str:
+        is_logged = metric in self._scores(self.groups[group])
+        return self.prefixed(f"{metric}/{group}") if is_logged else super().key(metric, group)
 
     def doubt_about(self, metric: str, group: Group) -> str | None:
+        if metric in self._scores(group):
+            return group.forward_doubt
         own = group.loss_doubt if metric == f"{self.split}_loss" else group.task_doubt
         return own or group.forward_doubt
 
@@ -92,7 +106,10 @@ class TaskAccuracy(BaseMeasure):
         return group.coupled and metric == f"{self.split}_loss"
 
     def collect(self, shared: SharedPass) -> None:
-        shared.request(MeanLoss)
+        if shared.group.has_loss:
+            shared.request(MeanLoss)
+        if self._scores(shared.group):
+            shared.request(Scores)
         if (kind := self._kind(shared.group)) == "metric":
             shared.request(CustomMetric, self.metric)
         elif kind != "loss":
@@ -108,6 +125,8 @@ class TaskAccuracy(BaseMeasure):
         for name, value in self._readings(shared):
             is_score = not name.endswith(("_chance", "_loss"))
             yield name, Estimate(value, getattr(value, "note", None), few if is_score else None)
+        for name in self._scores(shared.group):
+            yield name, shared.result(Scores).value(name)
 
     def _readings(self, shared: SharedPass) -> Readings:
         group, targets, kind = shared.group, shared.group.targets, self._kind(shared.group)
@@ -117,7 +136,9 @@ class TaskAccuracy(BaseMeasure):
             yield f"{self.split}_chance", metric.chance()
         elif kind == "classes" and targets is not None:
             predictions = shared.result(Predictions).all()
-            yield f"{self.split}_accuracy", accuracy(predictions, targets, self.unit)
+            ours = accuracy(predictions, targets, self._unit(group))
+            doubt = self._disagreement(shared, [ours, accuracy(predictions, targets, "token")])
+            yield f"{self.split}_accuracy", Estimate(ours, doubt, getattr(ours, "note", None))
             yield f"{self.split}_chance", self._chance[group.name]
             if self._is_ranked(group):
                 odds, labels = shared.result(Odds).all(), targets.reshape(-1, group.columns)
@@ -132,8 +153,37 @@ class TaskAccuracy(BaseMeasure):
             yield f"{self.split}_r2", score
         if group.gives_probabilities:
             yield f"{self.split}_r2", shared.result(Probabilities).r_squared()
-        loss, note = shared.result(MeanLoss).mean(), _COUPLED if group.coupled else None
-        yield f"{self.split}_loss", Estimate(loss, note)
+        if group.has_loss:
+            loss, note = shared.result(MeanLoss).mean(), _COUPLED if group.coupled else None
+            yield f"{self.split}_loss", Estimate(loss, note)
+
+    def _scores(self, group: Group) -> list[str]:
+        """Returns the names that the user's step logs, except those that mean something to us."""
+        names = group.objective.scores if self.split == "heldout" else []
+        is_taken = {f"{name}/{group.name}" for name in names}.intersection(names)
+        return [
+            n
+            for n in names
+            if not (METRICS.keys() & n.split("/") or f"{n}/{group.name}" in is_taken)
+        ]
+
+    def _disagreement(self, shared: SharedPass, ours: list[float]) -> str | None:
+        """Returns a doubt if the step logs accuracies, and none of them is near ours."""
+        theirs = {}
+        for name in filter(is_accuracy, self._scores(shared.group)):
+            with suppress(Exception):  # its own key will say why
+                theirs[name] = shared.result(Scores).value(name)
+        shares = [x / unit for x in theirs.values() for unit in (1, 100)[: 1 + (x > 1)]]
+        if not theirs or any(abs(a - b) <= _AGREES for a in ours for b in shares):
+            return None
+        name, value = next(iter(theirs.items()))
+        return (
+            f"{UNCONFIRMED}it is {ours[0]:.3g}, and your step's {name} is {value:.3g}. Follow that "
+            f"with PhaseDetector(behavior={name!r})"
+        )
+
+    def _unit(self, group: Group) -> Unit:
+        return "sequence" if group.objective.task and group.objective.task.is_joint else self.unit
 
     def _kind(self, group: Group) -> str:
         if group.kind is None:
@@ -186,13 +236,32 @@ class Probabilities(Collector):
         return r_squared(*(torch.cat(on_host(each)) for each in columns))
 
 
+class Scores(Collector):
+    """Collects what the user's step logs."""
+
+    may_round = True
+
+    def score(self, batch: MicroBatch, output: Any) -> None:
+        assert batch.objective.scoring
+        logged = self.model.report(batch, batch.objective.scoring).logged
+        self.parts[batch.index] = {
+            name: (state or plain(value).detach().float().reshape(()), weight or batch.examples)
+            for name, (value, weight, state) in logged.items()
+        }
+
+    def value(self, name: str) -> float:
+        assert self.group.objective.scoring
+        if not (found := [part[name] for part in self.in_order() if name in part]):
+            return Estimate.gap("the step didn't log it")
+        states, weights = zip(*found, strict=True)
+        return combined(states, weights, self.group.objective.scoring.metrics.get(name))
+
+
 class MeanLoss(Collector):
     may_round = True
 
     def score(self, batch: MicroBatch, output: Any) -> None:
-        if batch.objective.own_loss:
-            batch = self.model.fresh_copy(batch)  # the forward pass may have modified it
-        total, weight = batch.loss(output)
+        total, weight = self.model.loss(batch)
         self.parts[batch.index] = torch.stack([total, weight.to(total)]).detach()
 
     def mean(self) -> float:

@@ -1,24 +1,26 @@
 """A model bound to its held-out examples: the one object that measures look at."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from geomcallbacks.errors import SetupError, describe_error
 
 from .activations.layers import LayerIndex
 from .activations.padding import PaddingWatch, own_masks
-from .activations.pooling import Activation, Pool, choose_pool, lines_up
+from .activations.pooling import Activation, Pool
 from .activations.tracing import Site, hooked, packed_in
-from .data.batches import first_tensor
+from .data.batches import first_tensor, plain
 from .data.fingerprints import fingerprint
 from .data.held_out import HeldOut
-from .data.sampling import Drawn, largest_batch
-from .data.targets import IGNORE, main_output
+from .data.sampling import Drawn, halved, largest_batch
+from .data.targets import IGNORE
 from .group import Group
 from .isolation.randomness import private_randomness
 from .isolation.writes import WriteWatch
@@ -55,23 +57,21 @@ class BoundModel(Runner):
         self._lined_up: set[str] = set()
         self._fingerprints: dict[str, float] = {}
         sites: dict[str, Site] = {}
-        last_leaf = finding = None
+        rehearsals: list[Rehearsal] = []
         for name in drawn:
             try:
-                found = Rehearsal(self, self._padding, name, finding)
+                found = Rehearsal(self, self._padding, name, rehearsals[-1] if rehearsals else None)
             finally:
                 # A trial that failed for that reason would pass for a fact about the model.
-                if self.ran_out_of_memory and largest_batch(drawn) > 1:
+                if self.ran_out_of_memory and halved(drawn) is not drawn:
                     raise MemoryError
-            self.groups[name], batch, finding = found.group, found.batch, found.finding
-            sites, last_leaf = sites | found.trace.sites | sites, last_leaf or found.trace.last_leaf
-            by_position = batch.targets if found.group.columns == 1 else None
+            self.groups[name], rehearsals = found.group, [*rehearsals[:1], found]
             for site in found.trace.sites.values():
-                self._pools.setdefault(site.name, choose_pool(site, by_position, found.is_causal))
-                if batch.labels is not None and lines_up(site, batch.labels):
+                sites.setdefault(site.name, site)
+                self._pools.setdefault(site.name, found.pool(site))
+                if found.lines_up(site):
                     self._lined_up.add(site.name)
-        has_task = any(group.kind for group in self.groups.values())
-        self.layers = LayerIndex(self.module, sites, last_leaf, path=spec.model, has_task=has_task)
+        self.layers = LayerIndex(self.module, sites, rehearsals[0].ending, spec.model)
         self.why_in_step = _TALKS if self.lockstep else None
         if self.sharded:
             self.why_in_step = self._try_gathering()
@@ -84,8 +84,7 @@ class BoundModel(Runner):
                     for group in self.groups.values():
                         batch = next(self.micro_batches(group.name))
                         batch.forward()
-                        if batch.objective.own_loss:
-                            self.fresh_copy(batch).loss()
+                        self.report(batch, batch.objective.differentiated)
                 return _TALKS if watch.collectives > team.collectives - before else None
         except SetupError as error:
             return str(error)
@@ -105,9 +104,17 @@ class BoundModel(Runner):
         ):
             yield
 
-    def own_randomness(self) -> AbstractContextManager[None]:
-        """For a measure's code that runs outside a pass, and may draw numbers all the same."""
-        return private_randomness(self.spec.seed, devices=[device_of(self.root)])
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Keeps a measure's own code from the loop's random numbers, and out of its autocast."""
+        with (
+            private_randomness(self.spec.seed, devices=[device := device_of(self.root)]),
+            ExitStack() as stack,
+        ):
+            for kind in {"cpu", device.type}:
+                if torch.amp.is_autocast_available(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
 
     def micro_batches(self, group: str, start: int = 0, stride: int = 1) -> Iterator[MicroBatch]:
         """Fresh copies, since a forward pass may modify its batch. Call when isolated."""
@@ -122,13 +129,16 @@ class BoundModel(Runner):
         self, batch: MicroBatch, sites: Iterable[Site], read: Callable[[Activation], None]
     ) -> Any:
         """Run the model, and pass each site's activation to ``read`` as it appears."""
-        sites = list(sites)
+        sites, calls = list(sites), Counter[Site]()
         with self._padding.masks(batch.data) as masks, ExitStack() as stack:
 
             def report(site: Site, value: Any) -> None:
-                if (tensor := first_tensor(value)) is not None:
+                calls[site] += 1
+                if (tensor := first_tensor(value)) is not None and calls[site] <= (
+                    site.limit or calls[site]
+                ):
                     own = own_masks(site, masks)
-                    read(Activation(site, tensor.detach(), batch, own, packed_in(value)))
+                    read(Activation(site, plain(tensor).detach(), batch, own, packed_in(value)))
 
             for site in sites:
                 if site.module is not None:
@@ -136,7 +146,7 @@ class BoundModel(Runner):
             output = batch.forward()
             for site in sites:
                 if site.module is None:
-                    report(site, main_output(output))
+                    report(site, batch.objective.forward.main(output))
         return output
 
     def pool(self, site: Site) -> Pool:

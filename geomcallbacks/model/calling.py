@@ -11,6 +11,7 @@ from torch import nn
 from geomcallbacks.errors import SetupError
 
 from .data.batches import fields_of, is_mask_of
+from .data.targets import LABEL_KEYS
 from .names import named_modules
 
 _UNIMPLEMENTED = ("LightningModule.forward", "_forward_unimplemented")
@@ -30,14 +31,14 @@ class DefaultForward:
         if keywords := self._keywords(batch):
             return self.module(**keywords)
         if isinstance(batch, tuple | list):
-            return self.module(*batch[: self.count_inputs(batch)])
+            return self.module(*batch[: self._count_arguments(batch)])
         return self.module(batch)
 
     def describe(self, batch: Any) -> str:
         if keywords := self._keywords(batch):
             arguments = ", ".join(f"{name}=..." for name in keywords)
         elif isinstance(batch, tuple | list):
-            arguments = ", ".join(f"batch[{i}]" for i in range(self.count_inputs(batch)))
+            arguments = ", ".join(f"batch[{i}]" for i in range(self._count_arguments(batch)))
         else:
             arguments = "batch"
         return f"{self._path}({arguments})"
@@ -49,6 +50,12 @@ class DefaultForward:
         if count < min(len(positional), len(batch) - 1) and is_mask_of(batch[count], batch[0]):
             count += 1
         return min(count, len(batch))
+
+    def _count_arguments(self, batch: tuple[Any, ...] | list[Any]) -> int:
+        """A model that takes the targets too, as nanoGPT's does, is given them."""
+        count = self.count_inputs(batch)
+        following = [name for name, p in self._parameters.items() if p.kind in _POSITIONAL][count:]
+        return count + (count < len(batch) and bool(set(following[:1]) & set(LABEL_KEYS)))
 
     def _keywords(self, batch: Any) -> dict[str, Any]:
         fields = fields_of(batch) or {}

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .criteria import Kind
-from .losses import LossSource
 from .objective import Objective
+from .task import Kind
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,10 @@ class Group:
     """Why the output can't be scored against the targets, if it can't."""
     coupled: bool
     """Whether an example's loss depends on the others in its micro-batch, as in InfoNCE."""
+    is_separable: bool
+    """Whether some examples can be taken out of a micro-batch, with a loss of their own."""
     checked_by: str | None
-    """The user's code that the objective was checked against."""
+    """The user's code that bears the task out."""
     forward_doubt: str | None
     task_doubt: str | None
     loss_doubt: str | None
@@ -37,9 +38,13 @@ class Group:
     """Whether the batch has its labels or classes as floats, which may be soft."""
 
     @property
-    def loss(self) -> LossSource | None:
-        source = self.objective.loss_source
-        return None if source is LossSource.CRITERION and self.targets is None else source
+    def has_loss(self) -> bool:
+        return self.objective.loss is not None or self.targets is not None
+
+    @property
+    def loss_misfit(self) -> str | None:
+        """Why the loss can't be computed from the targets, if it has to be."""
+        return None if self.objective.loss else self.misfit
 
     @property
     def kind(self) -> Kind | None:
@@ -54,7 +59,7 @@ class Group:
 
     @property
     def has_assumed_loss(self) -> bool:
-        return self.loss is LossSource.CRITERION and self.checked_by is None
+        return self.has_loss and self.objective.loss is None and self.checked_by is None
 
     def describe(self) -> dict[str, str]:
         facts = self.objective.describe()

@@ -54,6 +54,13 @@ def keep_checkpointing(model: nn.Module) -> None:
         found.config.use_cache = False  # a layer that runs again would add its keys twice
 
 
+def body_and_head(model: nn.Module) -> tuple[nn.Module | None, nn.Module | None]:
+    """Returns the two parts of a causal language model."""
+    if not is_causal_lm(model):
+        return None, None
+    return _body(model), pretrained_models(model)[0].get_output_embeddings()
+
+
 def takes_positions(model: nn.Module) -> bool:
     if not reads_left_to_right(model):
         return False

@@ -1,24 +1,16 @@
-"""What is run on a group's micro-batches: a forward pass, a task and a loss."""
+"""What is run on a group's micro-batches, and how their targets and loss are read."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from geomcallbacks.errors import NotApplicableError
 
-from .criteria import Kind
-from .losses import Loss, LossSource, from_mean, from_user, reported_loss
-from .task import Targets, Task
-
-
-class Program(NamedTuple):
-    """The user's code as a function of a batch, with what they are told of it."""
-
-    name: str
-    run: Callable[[Any], Any]
+from .steps import Report, Step
+from .task import CRITERIA, Kind, Loss, Targets, Task
 
 
 @dataclass(frozen=True)
@@ -26,42 +18,44 @@ class Objective:
     """One group's.
 
     Attributes:
-        own_loss: Runs the model by itself.
+        forward: The step whose layers and output are read.
         labels: What probes are fitted to, if that isn't the task's targets.
-        head: What the step does to the main output before its loss, as a projector does.
+        loss: The step that reports the held-out loss. Without one, it is the task's usual loss.
+        training: The step to differentiate, if that is another. It may likewise have no loss.
+        scoring: The step whose logged ``scores`` are recorded.
     """
 
-    forward: Program
+    forward: Step
     task: Task | None = None
-    own_loss: Program | None = None
-    reports_loss: bool = False
     labels: Task | None = None
-    head: Program | None = None
+    loss: Step | None = None
+    training: Step | None = None
+    scoring: Step | None = None
+    scores: Sequence[str] = ()
 
     @property
-    def loss_source(self) -> LossSource | None:
-        """``None`` if there is no loss to compute."""
-        if self.own_loss or self.reports_loss:
-            return LossSource.PROGRAM if self.own_loss else LossSource.OUTPUT
-        return LossSource.CRITERION if self.task else None
+    def differentiated(self) -> Step:
+        return self.training or self.loss or self.forward
 
     def describe(self) -> dict[str, str]:
-        loss = self.task.criterion if self.task else "none"
-        loss = "the output's loss" if self.reports_loss else loss
         facts = {"forward": self.forward.name, "targets": str(self.task or "none")}
         facts |= {"labels": f"{self.labels}, for probes alone"} if self.labels else {}
-        facts |= {"projector": self.head.name} if self.head else {}
-        return facts | {"loss": self.own_loss.name if self.own_loss else str(loss)}
+        facts |= {"your scores": ", ".join(self.scores)} if self.scores else {}
+        usual = CRITERIA[self.task.kind] if self.task else "none"
+        return facts | {"loss": f"that of {self.loss.name}" if self.loss else usual}
 
-    def read_targets(self, batch: "MicroBatch") -> "MicroBatch":
+    def read_targets(self, batch: "MicroBatch", derived: dict[Task, Any]) -> "MicroBatch":
+        """Returns the batch with its targets. ``derived`` keeps those that cost a step to read."""
         scored = exact = labels = None
-        if self.task:
-            labels = scored = (found := self.task.targets(batch.data, batch.examples)).scored
-            exact = found.exact
-            if self.task.kind is Kind.LABELS and exact is not None and exact.shape[-1] > 1:
-                labels = exact  # a row has several, so probes regress them
-        if self.labels:
-            labels = self.labels.targets(batch.data, batch.examples).scored
+        if task := self.task:
+            if task.is_derived and task not in derived:
+                derived[task] = task.read(batch.data)
+            raw = derived[task] if task.is_derived else task.read(batch.data)
+            scored, exact = task.targets(raw, batch.data, batch.examples)
+            has_several = task.kind is Kind.LABELS and exact is not None and exact.shape[-1] > 1
+            labels = exact if has_several else scored  # probes regress several labels of a row
+        if task := self.labels:
+            labels = task.targets(task.read(batch.data), batch.data, batch.examples).scored
         return replace(batch, objective=self, targets=scored, exact=exact, labels=labels)
 
 
@@ -83,6 +77,8 @@ class MicroBatch:
     exact: Tensor | None = None
     labels: Tensor | None = None
     """What probes are fitted to."""
+    reports: dict[Step, Report] = field(default_factory=dict, init=False)
+    """Of the steps that have been run on it."""
 
     @property
     def weight(self) -> Tensor:
@@ -93,22 +89,32 @@ class MicroBatch:
         return task.weight(targets)
 
     def forward(self) -> Any:
-        return self.objective.forward.run(self.data)
+        """Runs the model, and returns its output."""
+        step = self.objective.forward
+        self.reports[step] = step.run(self.data)
+        return self.reports[step].output
 
     def logits(self, output: Any) -> Tensor:
         """``(examples, positions, classes)``, or predictions shaped like real targets."""
         task, targets = self._task()
         return task.logits(task.scores(output, self.data, targets))
 
-    def loss(self, output: Any = None) -> Loss:
-        """It reuses the ``output``, unless the loss is a program of the user's."""
-        if self.objective.own_loss:
-            return from_user(self.objective.own_loss.run(self.data), self.weight)
-        output = self.forward() if output is None else output
-        if self.objective.reports_loss and (mean := reported_loss(output)) is not None:
-            return from_mean(mean, self.weight)
+    def best(self, output: Any) -> tuple[Tensor, Tensor]:
+        """Returns the largest logit and its class, for each target."""
         task, targets = self._task()
-        return task.loss(task.scores(output, self.data, targets), targets)
+        return task.best(task.scores(output, self.data, targets))
+
+    def loss(self) -> Loss:
+        """Runs the model for a loss that can be differentiated."""
+        step = self.objective.differentiated
+        return self.loss_in(step, step.run(self.data))
+
+    def loss_in(self, step: Step, report: Report) -> Loss:
+        """Returns the step's own loss, or else the usual loss of its output."""
+        if step.loss:
+            return step.loss_in(report, self.weight)
+        task, targets = self._task()
+        return task.loss(task.scores(report.output, self.data, targets), targets)
 
     def _task(self) -> tuple[Task, Targets]:
         if self.objective.task is None or self.targets is None:

@@ -1,249 +1,229 @@
 """Trying the model on each group before training, to learn its task, its sites and their axes."""
 
-from dataclasses import dataclass, replace
+import math
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from geomcallbacks.errors import SetupError, UnmeasurableError
+from geomcallbacks.errors import SetupError
 
 from .activations.axes import examples_interact, settle_axes
 from .activations.batch_padding import padding_in
-from .activations.padding import Masks, PaddingWatch
-from .activations.tracing import OUTPUT, Trace, traced
-from .data.batches import segments_of
-from .data.layout import Layout
-from .data.sampling import Drawn
-from .data.targets import main_output, stacked
-from .evidence.finding import GIVE_FORWARD, GIVE_LOSS, GIVE_TARGETS, Finding
-from .evidence.inference import Inference, usual_forward
-from .evidence.reuse import holds_for
+from .activations.padding import PaddingWatch
+from .activations.pooling import choose_pool, lines_up
+from .activations.tracing import OUTPUT, Site
+from .data.batches import leaves_of, plain, segments_of
+from .data.targets import stacked
+from .evidence.endings import ending_of, output_of, reading
+from .evidence.observing import Observer
+from .evidence.study import Finding, Study
 from .evidence.task_checks import (
     as_probe_labels,
+    count_classes,
     predicts_next_token,
     why_ambiguous,
     why_answer_shows,
     why_misfit,
 )
 from .group import Group
-from .huggingface import count_positions_from_mask, hide_padding, takes_positions
-from .isolation.kinds import is_native
-from .isolation.tensors import again_if_locked
-from .objective import MicroBatch, Program
+from .huggingface import count_positions_from_mask, hide_padding, pretrained_models, takes_positions
+from .objective import MicroBatch, Objective
 from .runner import Runner, explained
+from .steps import GIVE_TARGETS, Step
 
 _COUPLING = 0.01  # relative; above the rounding of bf16
-_ROUNDINGS = 64  # by which a kernel that adds in any order may differ from itself
 _INTERACT = (
     "the examples of a batch affect each other, as if its first axis were time. Give HeldOut a "
     "Dataset with the collate_fn that makes such batches"
 )
 
 
-@dataclass
-class Pass:
-    """One traced run of a forward pass."""
-
-    trace: Trace
-    masks: Masks
-    output: Any
-
-
 class Rehearsal:
-    """Of one group. ``earlier`` is what was found for the one before it.
-
-    Attributes:
-        is_causal: Whether each position's target is the next position's input.
-    """
+    """Studies one group, unless what was found for the ``earlier`` one holds for it too."""
 
     def __init__(
-        self, runner: Runner, padding: PaddingWatch, name: str, earlier: Finding | None
+        self, runner: Runner, padding: PaddingWatch, name: str, earlier: "Rehearsal | None"
     ) -> None:
         if not sum(drawn.examples for drawn in runner.drawn[name]):
             raise SetupError(f"Group {name!r} has no examples. Give it some, or leave it out.")
         self._runner, self._padding, self._name = runner, padding, name
-        self._index, self._first = list(runner.drawn).index(name), runner.drawn[name][0]
-        self._interact = False
-        usual = found = failure = None
-        try:
-            with (
-                runner.rehearsing(),
-                explained(f"Preparing a batch of group {name!r}", "collate_fn=..."),
-            ):
-                data = runner.on_device(self._first, 0, self._index)
-            usual = usual_forward(runner, data)
-            found = self._settled(usual)
-        except UnmeasurableError:
-            raise
-        except SetupError as error:
-            failure = error
-        site = found and found.trace.sites.get(OUTPUT)
-        hint = site.layout if site else Layout()
-        if found and site and found.trace.widths[OUTPUT] == 1 and site.width > 1:
-            hint = replace(hint, features=None)  # a single logit was squeezed away
-        is_alike = earlier and usual and earlier.objective.forward.name == usual.name
-        if earlier and found and is_alike and holds_for(name, earlier, runner, found.output):
-            finding = earlier
-        else:
-            finding = Inference(runner, name, hint, failure).conclude()
-        runner.needs.runs_steps |= finding.runs_steps
-        forward = finding.objective.forward
-        if found is None or usual is None or forward.name != usual.name:
-            found = self._settled(forward)
-        self.trace, self.finding = found.trace, finding
-        self.group = self._described(finding, found)
-
-    def _settled(self, forward: Program) -> Pass:
-        """With every site's axes and masks known."""
-        found, count = self._traced(forward, self._first), self._first.examples
-        self._require_repeatable(forward, found)
-        self._choose_positions(forward)
-        with self._runner.rehearsing():
-            data = self._runner.on_device(self._first, 0, self._index)
-        try:
-            larger = self._traced(forward, self._first.with_first_again())
-        except Exception:  # it is written for one batch size
-            larger = None
-        settle_axes(found.trace, larger.trace if larger else None, count, segments_of(data))
-        self._larger_masks = larger.masks if larger else {}
-        if larger and self._first.larger is None and examples_interact(larger.trace, count):
-            again = self._traced(forward, self._first, seed=1).trace.sums
-            self._interact = all(torch.equal(again[n], s) for n, s in found.trace.sums.items())
-        return found
-
-    def _require_repeatable(self, forward: Program, found: Pass) -> None:
-        """A second pass shows what the first has left where no snapshot sees it."""
-        native, flags = [k.__name__ for k in self._runner.kinds if is_native(k)], self._runner.flags
-        if not flags and (self._index or not native):
+        self._observer, self._first = Observer(runner, padding, name), runner.drawn[name][0]
+        if earlier and (found := self._as_before(earlier)):
+            self._finding, output = found
+            self.trace, self.ending, self._doubt = earlier.trace, earlier.ending, earlier._doubt
+            self.group = self._described(output, earlier.group.coupled)
+            padding.in_batch |= dict(padding_in(self._batch, self._first.axes, self.trace))
             return
-        try:
-            outputs = found.output, self._traced(forward, self._first).output
-        except SetupError:
-            if not flags:
-                raise
-            for flag in flags:  # it guards something that can be done only once
-                flag.set(True)
-            return
-        first, again = map(main_output, outputs)
-        if native and first is not None and again is not None and _differ(first, again):
-            raise UnmeasurableError(
-                "Its output changes from one pass to the next, so it keeps state that can't be put "
-                f"back, probably in its {' or '.join(native[:3])}. The trial passes have reached "
-                "that state. Change it only in training mode (`if self.training:`)."
-            )
+        self._finding = finding = self._with_output(Study(self._observer).conclude())
+        self.trace, seen = finding.seen.trace, finding.seen
+        runner.lockstep |= seen.talks
+        larger = self._settle_axes()
+        self._choose_positions(finding.objective.forward)
+        call = finding.objective.forward.call
+        made = {
+            each.call: each.output for each in (*seen.trace.calls, seen.trace.last_layer) if each
+        }
+        self.group = self._described(made[call] if call else seen.report.returned, None)
+        output = finding.output or output_of(seen, finding.is_embedding)
+        is_embedding = finding.is_embedding or self._finding.is_embedding
+        self.ending = ending_of(seen, output, self.group.kind is not None, is_embedding)
+        readers = dict(padding_in(self._batch, self._first.axes, self.trace))
+        padding.in_batch |= readers
+        masks: dict[Any, Tensor] = {leaf: read(self._batch.data) for leaf, read in readers.items()}
+        padding.settle(self.trace, masks | seen.masks, larger, self._first.examples)
 
-    @again_if_locked
-    def _traced(self, forward: Program, drawn: Drawn, seed: int = 0) -> Pass:
-        runner = self._runner
-        try:
-            with runner.rehearsing() as writes:
-                data = runner.on_device(drawn, seed, self._index)
-                with (
-                    explained(f"Running {forward.name}", GIVE_FORWARD),
-                    traced(runner.module, data) as trace,
-                    self._padding.masks(data) as masks,
-                ):
-                    output = forward.run(data)
-        except SetupError as error:
-            if runner.needs.older_cudnn_flag or "allow_tf32" not in str(error.__cause__):
-                raise
-            runner.needs.older_cudnn_flag = True
-            return self._traced(forward, drawn, seed)
-        runner.lockstep |= writes.saw_collective
-        if not writes.written <= runner.needs.written:  # the writes were diverted
-            runner.needs.written |= writes.written
-            return self._traced(forward, drawn, seed)
-        trace.sites.pop(OUTPUT, None)
-        trace.record(OUTPUT, None, False, main_output(output))
-        return Pass(trace, masks, output)
+    def pool(self, site: Site) -> str:
+        """Returns what ``pool="auto"`` means for a site."""
+        ending, output = self.ending, self.trace.sites.get(OUTPUT)
+        has_pixels = output and output.layout.features == 1 and (output.positions or 0) > 1
+        is_dense = bool(has_pixels and ending.is_fitted and not ending.reconstructs)
+        targets = self._batch.targets if self.group.columns == 1 else None
+        return choose_pool(site, targets, self._is_causal, ending.origin, is_dense)
 
-    def _choose_positions(self, forward: Program) -> None:
+    def lines_up(self, site: Site) -> bool:
+        return self._batch.labels is not None and lines_up(site, self._batch.labels)
+
+    def _with_output(self, finding: Finding) -> Finding:
+        objective, seen = finding.objective, finding.seen
+        output = finding.output or output_of(seen, finding.is_embedding)
+        forward = reading(objective.forward, seen, output)
+        return replace(finding, objective=_with_step(objective, objective.forward, forward))
+
+    def _as_before(self, earlier: "Rehearsal") -> tuple[Finding, Any] | None:
+        """Returns its finding and this group's output, if the same steps do the same with it."""
+        runner, finding = self._runner, earlier._finding
+        objective = finding.objective
+        if earlier.group.misfit or _form(earlier._first.data) != _form(self._first.data):
+            return None
+        with suppress(Exception), runner.rehearsing() as writes:  # a study will say what is wrong
+            batch = next(runner.batches(self._name, objective))
+            output = batch.forward()
+            if why_misfit(batch, output, stacked([batch.targets])):
+                return None
+            if objective.scoring and [*runner.report(batch, objective.scoring).logged] != [
+                *finding.logged
+            ]:
+                return None
+            witness = objective.loss or finding.witness
+            if finding.is_whole and witness and witness.loss:
+                own = batch.loss_in(
+                    replace(objective.forward, loss=None), batch.reports[objective.forward]
+                )
+                theirs = batch.loss_in(witness, runner.report(batch, witness))
+                if not math.isclose(own.total, theirs.total, rel_tol=_COUPLING):
+                    return None
+            elif objective.loss:
+                runner.loss(batch)
+            return (finding, output) if writes.written <= runner.needs.written else None
+        return None
+
+    def _settle_axes(self) -> Any:
+        """Runs the step on one more example, and returns the masks that it had then."""
+        seen, first, larger, self._doubt = self._finding.seen, self._first, None, None
+        if (more := first.with_first_again()) is not None:
+            with suppress(Exception):  # it is written for one batch size
+                forward = self._finding.objective.forward
+                larger = self._observer.run(forward, more)
+                larger.trace.record(OUTPUT, None, False, forward.main(larger.report.output))
+        larger = None if larger and larger.trace.is_in_pieces else larger
+        is_batch_first = bool(pretrained_models(self._runner.module))
+        trace, segments = larger.trace if larger else None, segments_of(seen.data)
+        settle_axes(seen.trace, trace, first.examples, segments, is_batch_first)
+        if trace and first.larger is None and examples_interact(trace, first.examples):
+            again = self._observer.run(seen.step, seed=1).trace.sums
+            if all(torch.equal(x, seen.trace.sums[name]) for name, x in again.items()):
+                self._doubt = _INTERACT
+        return larger.masks if larger else {}
+
+    def _choose_positions(self, forward: Step) -> None:
         """Ours are used only if, without padding, they are the model's own."""
         runner, outputs = self._runner, []
-        if self._index or runner.spec.forward is not None or not takes_positions(runner.module):
+        if self._observer.index or runner.spec.forward or not takes_positions(runner.module):
             return
-        runner.needs.positions_from_mask = False
         for counts in (False, True):
-            with runner.rehearsing():
+            with suppress(Exception), runner.rehearsing():
                 hide_padding(runner.module)
                 if counts:
                     count_positions_from_mask(runner.module)
-                try:
-                    outputs.append(main_output(forward.run(runner.on_device(self._first, 0, 0))))
-                except Exception:
-                    return
-        own, ours = outputs
-        is_same = own is not None and ours is not None and torch.equal(own, ours)
-        runner.needs.positions_from_mask = is_same
+                report = forward.run(runner.on_device(self._first, 0, 0))
+                outputs.append(plain(forward.main(report.output)))
+        runner.needs.positions_from_mask = len(outputs) == 2 and torch.equal(*outputs)
 
-    def _described(self, finding: Finding, found: Pass) -> Group:
-        runner, name, objective = self._runner, self._name, finding.objective
+    def _described(self, output: Any, coupled: bool | None) -> Group:
+        runner, name, finding = self._runner, self._name, self._finding
+        objective, task = finding.objective, finding.objective.task
         with runner.rehearsing() as writes:
-            with explained(f"Preparing a batch of group {name!r}", GIVE_TARGETS):
-                batch = next(runner.batches(name, objective))
+            with explained(f"Reading the targets of group {name!r}", GIVE_TARGETS):
+                self._batch = batch = next(runner.batches(name, objective))
                 read = [(b.targets, b.labels) for b in runner.batches(name, objective)]
             targets, labels = (stacked(list(each)) for each in zip(*read, strict=True))
-            with explained("Computing the loss", GIVE_LOSS):
-                coupled = objective.own_loss is not None and self._couples_examples(batch)
-                task = objective.task
-                is_real = bool(task and torch.as_tensor(task.read(batch.data)).is_floating_point())
-                leak = why_answer_shows(runner.module, batch)
+            misfit = why_misfit(batch, output, targets)
+            has_classes = targets is not None and not (misfit or targets.is_floating_point())
+            classes = count_classes(batch, output) if has_classes else None
+            if coupled is None:
+                coupled = self._couples_examples(batch)
+            is_real = bool(task and batch.exact is not None and _is_real(task.read(batch.data)))
+            leak = why_answer_shows(runner.module, batch)
         runner.lockstep |= writes.saw_collective
-        misfit = why_misfit(batch, found.output, targets)
-        if not finding.checked_by and (alone := as_probe_labels(batch, found.trace, targets)):
-            return self._described(
-                replace(finding, objective=alone, task_doubt=None, loss_doubt=None), found
+        if not finding.checked_by and (alone := as_probe_labels(batch, self.trace, targets)):
+            self._finding = replace(
+                finding, objective=alone, is_embedding=True, task_doubt=None, loss_doubt=None
             )
-        if not (finding.checked_by or misfit or finding.task_doubt):
-            doubt = why_ambiguous(batch, found.trace, targets)
-            finding = replace(finding, task_doubt=doubt, loss_doubt=finding.loss_doubt or doubt)
-        if leak:
-            finding = replace(finding, task_doubt=leak, loss_doubt=leak)
-        self._settle_padding(batch, found)
-        self.batch, self.finding = batch, finding
-        self.is_causal = predicts_next_token(runner.module, batch)
-        examples = sum(drawn.examples for drawn in runner.drawn[name])
-        forward_doubt = finding.forward_doubt or (_INTERACT if self._interact else None)
-        has_classes = targets is not None and not (misfit or targets.is_floating_point())
-        classes = batch.logits(found.output).shape[-1] if has_classes else None
+            return self._described(output, coupled)
+        task_doubt, loss_doubt = leak or finding.task_doubt, leak or finding.loss_doubt
+        if not (finding.checked_by or misfit or task_doubt):
+            task_doubt = why_ambiguous(batch, self.trace, targets)
+            loss_doubt = loss_doubt or task_doubt
+        self._is_causal = predicts_next_token(runner.module, batch)
         return Group(
             name=name,
-            examples=examples,
+            examples=sum(drawn.examples for drawn in runner.drawn[name]),
             targets=targets,
             labels=labels,
             objective=objective,
             misfit=misfit,
             coupled=coupled,
+            is_separable=not coupled and all(drawn.can_split for drawn in runner.drawn[name]),
             checked_by=finding.checked_by,
-            forward_doubt=forward_doubt,
-            task_doubt=finding.task_doubt,
-            loss_doubt=finding.loss_doubt,
+            forward_doubt=self._doubt,
+            task_doubt=task_doubt,
+            loss_doubt=loss_doubt,
             columns=batch.exact.shape[-1] if batch.exact is not None and classes == 1 else 1,
             is_binary=classes in (1, 2),
-            gives_probabilities=batch.exact is not None and has_classes and is_real,
+            gives_probabilities=has_classes and is_real,
         )
-
-    def _settle_padding(self, batch: MicroBatch, found: Pass) -> None:
-        readers = dict(padding_in(batch, self._first.axes, found.trace))
-        self._padding.in_batch |= readers
-        masks: dict[Any, Tensor] = {leaf: read(batch.data) for leaf, read in readers.items()}
-        self._padding.settle(found.trace, masks | found.masks, self._larger_masks, batch.examples)
 
     def _couples_examples(self, batch: MicroBatch) -> bool:
         """A loss of separate examples is the same if each of them is there twice."""
-        once = self._runner.fresh_copy(batch).loss()
+        runner, finding, step = self._runner, self._finding, batch.objective.loss
+        if step is None or step.returns_output or finding.is_whole:
+            return False
+        if not self._first.can_split:
+            return finding.is_embedding
         try:
-            with self._runner.noting_memory():
-                twice = self._runner.fresh_copy(batch, [*range(batch.examples)] * 2).loss()
+            with runner.noting_memory():
+                rows = [*range(batch.examples)]
+                copies = (runner.fresh_copy(batch, each) for each in (rows, 2 * rows))
+                losses = [each.loss_in(step, step.run(each.data)) for each in copies]
         except Exception:  # it is written for one batch size
             return True
-        a, b = (float((loss.total / loss.weight).detach()) for loss in (once, twice))
+        a, b = (float((loss.total / loss.weight).detach()) for loss in losses)
         return abs(a - b) > _COUPLING * max(abs(a), abs(b))
 
 
-def _differ(first: Tensor, again: Tensor) -> bool:
-    if first.shape != again.shape or not first.is_floating_point():
-        return not torch.equal(first, again)
-    tolerance = _ROUNDINGS * torch.finfo(first.dtype).eps
-    return bool((first - again).norm() > tolerance * first.norm())
+def _with_step(objective: Objective, old: Step, new: Step) -> Objective:
+    roles = {
+        name: new for name in ("forward", "loss", "scoring") if getattr(objective, name) is old
+    }
+    return replace(objective, **roles)  # type: ignore[arg-type]
+
+
+def _form(data: Any) -> list[Any]:
+    return [(leaf, tensor.dtype, tensor.ndim) for leaf, tensor in leaves_of(data)]
+
+
+def _is_real(raw: Any) -> bool:
+    return torch.as_tensor(raw).is_floating_point()

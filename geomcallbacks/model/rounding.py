@@ -12,7 +12,7 @@ from torch import Tensor
 from .activations.pooling import Activation
 from .activations.tracing import Site
 from .bound import BoundModel
-from .data.targets import main_output
+from .data.batches import plain
 from .isolation.float_precision import uses_tf32, without_tf32
 from .names import device_of
 from .objective import MicroBatch
@@ -76,13 +76,13 @@ class RoundingWatch:
             kept[site].append(rows.to(self._device, torch.float32, copy=True))
 
     def score(self, batch: MicroBatch, output: Any) -> None:
-        if (scores := main_output(output)) is not None:  # masked ones may well be -inf
-            self._checksum += scores.detach().amax().to(self._device)
+        scores = batch.objective.forward.main(output)
+        if scores is not None and scores.numel():  # masked ones may well be -inf
+            self._checksum += plain(scores).detach().amax().to(self._device)
         if batch.index == 0:
             self._first = batch
-            if self._has_loss:
-                own = self._model.fresh_copy(batch) if batch.objective.own_loss else batch
-                self._losses.append(own.loss(output).total.detach().to(self._device))
+            if self._has_loss and (batch.objective.loss or batch.targets is not None):
+                self._losses.append(self._model.loss(batch).total.detach().to(self._device))
 
     def repeat_first(self) -> None:
         """Call at the end of the pass, while still isolated."""

@@ -1,7 +1,7 @@
 """Running the user's code on copies of the held-out examples, in isolation from training."""
 
-import copy
 import dataclasses
+import weakref
 from collections.abc import (
     Callable,
     Collection,
@@ -21,25 +21,26 @@ from torch import Tensor, nn
 from geomcallbacks.errors import SetupError, is_out_of_memory, near_matches
 from geomcallbacks.interrupts import give_way, signals_deferred
 
-from .data.batches import tensors_in
+from .data.batches import copied as copy_of
 from .data.held_out import HeldOut
 from .data.sampling import Drawn, halved
 from .huggingface import count_positions_from_mask, is_causal_lm, without_padded_labels
-from .isolation.modules import isolated
+from .isolation.modules import in_training_mode, isolated
 from .isolation.places import Place
 from .isolation.randomness import reseed
 from .isolation.snapshot import Snapshot
-from .isolation.steps import StepEnded
 from .isolation.writes import WriteWatch
 from .names import device_of, named_modules, uncompiled
-from .objective import MicroBatch, Objective, Program
+from .objective import MicroBatch, Objective
 from .parallel.sharding import require_supported, require_whole_unit, resharded, sharded_modules
 from .parallel.shards import shard_group
 from .parallel.team import Team
+from .steps import Report, Step
+from .task import Loss
 
 _OWN_STREAM = 1_000_003
 
-Step = Callable[[int, Any], Any]
+StepFunction = Callable[[int, Any], Any]
 """Takes the index of a group, and a batch of it."""
 
 
@@ -47,16 +48,18 @@ Step = Callable[[int, Any], Any]
 class Setting:
     """What the training loop does around a forward pass."""
 
-    transfer: Callable[[Any, int], Any]
-    """Moves a batch of the group with this index to the model's device."""
+    transfer: Callable[[Any, int | None], Any]
+    """Moves a batch to the model's device, through the hooks for the group with this index."""
     evaluating: Callable[[], AbstractContextManager[Any]]
     """Entered inside the isolation, to tell the user's code that this is not training."""
-    steps: Mapping[str, Step]
+    steps: Mapping[str, StepFunction]
     """The user's code that computes the loss, by name. The training's comes first."""
+    training_batch: Callable[[], Drawn]
+    """Draws a small one, for a step that fails on the held-out examples."""
     stepping: Callable[[], AbstractContextManager[Any]]
     """Entered inside the isolation before one of those runs."""
-    helpers: Callable[[bool], Sequence[Any]]
-    """The objects whose state is restored along with the model's, given whether steps run."""
+    helpers: Callable[[], Sequence[Any]]
+    """The objects whose state is restored along with the model's."""
     sets_default_dtype: bool
     autocast: torch.dtype | None
     """Training's."""
@@ -71,8 +74,6 @@ class Needs:
     written: frozenset[int] = frozenset()
     """The parameters and large tensors that it writes to, by id."""
     older_cudnn_flag: bool = False
-    training: bool = False
-    runs_steps: bool = False
     positions_from_mask: bool = False
 
 
@@ -99,32 +100,31 @@ class Runner:
         self.lockstep = bool(self.sharded)
         # Not the seed itself, with which a user may have made the data: noise would equal it.
         self.noise_seed = spec.seed + _OWN_STREAM
-        self.needs = Needs(training=spec.training)
+        self.needs = Needs()
         self.generators: list[Any] = []
         self.kinds: Collection[type] = ()
         self.flags: Collection[Place] = ()
         self.ran_out_of_memory = False
         self._buffers: Mapping[str, Tensor] = {}
+        self._derived: Any = weakref.WeakKeyDictionary()
         self._masks_labels = spec.targets is None and is_causal_lm(self.module)
 
     @contextmanager
     def isolated(
         self,
         copied: Iterable[nn.Parameter] = (),
-        steps: bool = False,
         in_team: bool = False,
         keeps_tf32: bool = False,
     ) -> Iterator[Snapshot]:
         """The block in which the model may be run. ``copied`` parameters may be modified in it."""
         needs, private = self.needs, self.needs.written | set(map(id, copied))
-        steps |= needs.runs_steps
         isolation = isolated(
             self.root,
-            *self.setting.helpers(steps),
+            *self.setting.helpers(),
             seed=self.spec.seed,
             copies=lambda parameter: id(parameter) in private,
             older_cudnn_flag=needs.older_cudnn_flag,
-            training=needs.training,
+            training=self.spec.training,
             keeps_tf32=keeps_tf32,
         )
         with ExitStack() as stack:
@@ -134,7 +134,7 @@ class Runner:
             snapshot = stack.enter_context(isolation)
             self.generators, self.kinds = snapshot.generators, snapshot.kinds
             self.flags = snapshot.code.flags
-            if steps:
+            if self.setting.steps:
                 stack.enter_context(self.setting.stepping())
             stack.enter_context(resharded(self.sharded))  # while FSDP still sees the stand-ins
             stack.enter_context(self.setting.evaluating())
@@ -154,10 +154,10 @@ class Runner:
             yield team
 
     @contextmanager
-    def rehearsing(self, steps: bool = False) -> Iterator[WriteWatch]:
+    def rehearsing(self) -> Iterator[WriteWatch]:
         """Isolation for code that may write to any weight."""
         watch = WriteWatch(self.root)
-        with self.noting_memory(), self.isolated(steps=steps) as snapshot, ExitStack() as stack:
+        with self.noting_memory(), self.isolated() as snapshot, ExitStack() as stack:
             watch.watch(snapshot.tensors.large)
             if not self.sharded:
                 stack.enter_context(watch)
@@ -194,36 +194,43 @@ class Runner:
         finally:
             self._buffers = {}
 
-    def program(self, name: str, function: Callable[[Any], Any]) -> Program:
-        """The function, called as the training loop would call it."""
+    def step(self, name: str, function: Callable[[Any], Any], training: bool = False) -> Step:
+        """Returns a step that calls the function as the training loop would."""
 
         def run(data: Any) -> Any:
             give_way()
             with self.noting_memory(), ExitStack() as stack:
-                if self.needs.training:
+                if training:
+                    stack.enter_context(in_training_mode(self.root))
+                if training or self.spec.training:
                     stack.enter_context(torch.enable_grad())
                 if self.setting.sets_default_dtype:
                     stack.callback(torch.set_default_dtype, default := torch.get_default_dtype())
                     # That of the weights as they are now: a pass with derivatives widens them.
                     real = (each for each in self.module.parameters() if each.is_floating_point())
                     torch.set_default_dtype(next((each.dtype for each in real), default))
-                try:
-                    return function(data)
-                except StepEnded as ended:
-                    return ended.result
+                return function(data)
 
-        return Program(name, run)
+        return Step(name, run)
+
+    def report(self, batch: MicroBatch, step: Step) -> Report:
+        """Returns what a step gives for a micro-batch. It is run unless it has been."""
+        if step not in batch.reports:
+            batch.reports[step] = step.run(self.fresh_copy(batch).data)
+        return batch.reports[step]
+
+    def loss(self, batch: MicroBatch) -> Loss:
+        """Returns a micro-batch's held-out loss."""
+        step = batch.objective.loss or batch.objective.forward
+        return batch.loss_in(step, self.report(batch, step))
 
     def on_device(self, drawn: Drawn, first: int, group_index: int) -> Any:
         """A fresh copy, since a forward pass may modify its batch. Call when isolated."""
         # Random batch-transfer hooks give the same result, whatever else was measured.
         reseed(self.noise_seed + first, device_of(self.root))
-        # A tensor's own deep copy takes ten times as long.
-        plain = (each for each in tensors_in(drawn.data) if type(each) is Tensor)
-        clones = {
-            id(each): each.clone() for each in plain if not (each.requires_grad or vars(each))
-        }
-        data = self.setting.transfer(copy.deepcopy(drawn.data, clones), group_index)
+        data = self.setting.transfer(
+            copy_of(drawn.data), None if drawn.is_transferred else group_index
+        )
         if self._masks_labels and isinstance(data, MutableMapping) and "labels" in data:
             data["labels"] = without_padded_labels(data)
         return data
@@ -244,7 +251,7 @@ class Runner:
         drawn = drawn if rows is None else drawn.take(rows)
         data = self.on_device(drawn, batch.first, batch.group_index)
         fresh = dataclasses.replace(batch, data=data, examples=drawn.examples, scored=None)
-        return batch.objective.read_targets(fresh)
+        return batch.objective.read_targets(fresh, self._derived.setdefault(drawn, {}))
 
 
 def _submodule(root: nn.Module, path: str | None) -> nn.Module:
@@ -258,7 +265,7 @@ def _submodule(root: nn.Module, path: str | None) -> nn.Module:
 
 @contextmanager
 def explained(action: str, remedy: str) -> Iterator[None]:
-    """Turns a failure of the user's code into an error with the line to write."""
+    """Turns a failure of a function that the user gave into an error with the line to write."""
     try:
         yield
     except SetupError:

@@ -1,22 +1,44 @@
-"""How a batch's targets and the model's output line up, and the loss between them."""
+"""How a batch's targets and the model's output line up, and the usual loss between them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.functional import pad
 
 from geomcallbacks.errors import SetupError
 
-from .criteria import Criterion, Kind
-from .data.batches import Leaf, segments_of
+from .data.batches import Leaf, plain, segments_of
 from .data.layout import Layout
-from .data.targets import IGNORE, main_output
-from .losses import Loss, at_least_float32
+from .data.targets import IGNORE, class_logits, main_output
 
 _SCORES_AT_ONCE = 2**24
+
+
+class Kind(Enum):
+    """The values are what the user is told."""
+
+    CLASSES = "classes"
+    LABELS = "yes-or-no labels"
+    VALUES = "real values"
+
+
+CRITERIA = {
+    Kind.CLASSES: "cross-entropy",
+    Kind.LABELS: "binary cross-entropy",
+    Kind.VALUES: "mean squared error",
+}
+
+
+class Loss(NamedTuple):
+    """A micro-batch's loss as a sum and a count, so that unequal batches add up correctly."""
+
+    total: Tensor
+    weight: Tensor
 
 
 class Targets(NamedTuple):
@@ -35,27 +57,35 @@ class Task:
     Attributes:
         where: What the user is told of ``read``, which takes the targets from a batch.
         source, layout: Of the targets and of the output. Class indices have no feature axis.
-        output: ``None`` is the main one.
+        output: Takes the scores from the model's output. ``None`` takes the main tensor.
         lead: Positions of the output before the first target. If negative, the reverse.
         position: The only one of the output's that is scored, if there is one target an example.
         mask: Is nonzero at the positions that count.
+        takes_probabilities: Whether the output has been through a softmax or a sigmoid.
+        class_weights: Those of the user's loss, by whose sum its mean divides.
+        is_resized: Whether the output has fewer pixels than the targets.
+        head: Makes logits of the output, which is hidden states where the step never forms them.
+        is_joint: Whether its positions are the parts of one answer, such as the ends of a span.
+        is_derived: Whether ``read`` has to run the step, which computes the targets.
     """
 
     where: str
     read: Callable[[Any], Any]
-    criterion: Criterion
+    kind: Kind
     source: Layout
     layout: Layout = field(default_factory=Layout)
-    output: Leaf | None = None
+    output: Callable[[Any], Any] | None = None
     shift: bool = False
     lead: int = 0
     position: int | None = None
     ignored: int = IGNORE
     mask: Leaf | None = None
-
-    @property
-    def kind(self) -> Kind:
-        return self.criterion.kind
+    takes_probabilities: bool = False
+    class_weights: Tensor | None = None
+    is_resized: bool = False
+    head: nn.Module | None = None
+    is_joint: bool = False
+    is_derived: bool = False
 
     @property
     def is_soft(self) -> bool:
@@ -69,16 +99,13 @@ class Task:
             self.position is not None and f"at the {'last' if self.position else 'first'} position",
             self.ignored != IGNORE and f"ignoring {self.ignored}",
             self.mask and f"where batch{self.mask}",
-            self.output and f"against output{self.output}",
+            isinstance(self.output, Leaf) and f"against output{self.output}",
         ]
         return ", ".join(part for part in parts if isinstance(part, str))
 
-    def targets(self, data: Any, count: int) -> Targets:
-        return self.arranged(torch.as_tensor(self.read(data)), data, count)
-
-    def arranged(self, raw: Tensor, data: Any, count: int) -> Targets:
-        """The targets, from what ``read`` gave."""
-        segments = segments_of(data)
+    def targets(self, raw: Any, data: Any, count: int) -> Targets:
+        """Arranges what ``read`` gave for a batch of ``count`` examples."""
+        raw, segments = plain(torch.as_tensor(raw)), segments_of(data)
         are_indices = self.kind is Kind.CLASSES and not self.is_soft
         filler = IGNORE if are_indices else torch.nan
         raw = raw.long() if are_indices else raw if raw.is_floating_point() else raw.float()
@@ -90,14 +117,11 @@ class Task:
             )
         if self.kind is Kind.VALUES and raw.ndim > 3:
             found = found.reshape(count, 1, -1)
-        found = (
-            found.clone()
-            if self.kind is Kind.VALUES
-            else found.where(found != self.ignored, filler)
-        )
+        is_kept = self.kind is Kind.VALUES
+        found = found.clone() if is_kept else found.where(found != self.ignored, filler)
         if self.mask:
             layout = Layout(self.source.examples, None, self.source.fold)
-            found = found.where(layout.states(self.mask(data), count, segments) != 0, filler)
+            found = found.where(layout.states(plain(self.mask(data)), count, segments) != 0, filler)
         found = pad(found, (0, 0, self.lead, 0), value=filler) if self.lead else found
         found = pad(found[:, 1:], (0, 0, 0, 1), value=filler) if self.shift else found
         if self.kind is Kind.VALUES:
@@ -109,11 +133,15 @@ class Task:
         return Targets(found.argmax(-1).where(found.sum(-1) > 0, IGNORE), found)
 
     def scores(self, output: Any, data: Any, targets: Targets) -> Tensor:
-        """The output as ``(examples, positions, columns)``, as the criterion takes it."""
+        """Arranges the output as ``(examples, positions, columns)``."""
         found = self.tensor_in(output)
         like = targets.scored if targets.exact is None else targets.exact
         if found is not None and found.is_floating_point():
-            states = self.layout.states(found, len(like), segments_of(data))
+            states = plain(found)
+            if self.is_resized:
+                size = self.read(data).shape[-2:]
+                states = functional.interpolate(states, size, mode="bilinear")
+            states = self.layout.states(states, len(like), segments_of(data))
             states = states if self.position is None else states[:, self.position, None]
             if like.ndim == 2 and states.shape[:2] == like.shape and states.shape[2] > 1:
                 return states
@@ -128,41 +156,70 @@ class Task:
         )
 
     def tensor_in(self, output: Any) -> Tensor | None:
-        return main_output(output) if self.output is None else self.output(output)
+        return (self.output or main_output)(output)
 
     def logits(self, scores: Tensor) -> Tensor:
-        """Lined up with the scored targets. A yes-or-no label has a single logit."""
-        if self.criterion.takes_probabilities:
-            scores = at_least_float32(scores)
-            info = torch.finfo(scores.dtype)
-            logs = scores.clamp_min(info.tiny).log()
-            is_binary = self.kind is Kind.LABELS
-            scores = logs - (-scores.clamp_max(1 - info.eps / 2)).log1p() if is_binary else logs
+        """Lines the scores up with the scored targets. A yes-or-no label has a single logit."""
+        scores = self._logits(scores)
         return scores.flatten(1)[..., None] if self.kind is Kind.LABELS else scores
 
+    def best(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the largest logit and its class, at each position."""
+        if self.head is None:
+            return class_logits(self.logits(scores)).max(-1)
+        parts = [self.head(rows).max(-1) for rows in scores.flatten(0, 1).split(self._rows(scores))]
+        tops, classes = (
+            torch.cat(each).view(scores.shape[:2]) for each in zip(*parts, strict=True)
+        )
+        return tops, classes
+
+    def classes(self, scores: Tensor) -> int:
+        return self.logits(scores[:1, :1]).shape[-1]
+
     def loss(self, scores: Tensor, targets: Targets) -> Loss:
+        """Computes the usual loss for its kind of targets."""
         scored, exact = targets
         if self.kind is Kind.CLASSES:
             given = scored.flatten() if exact is None else exact.nan_to_num(0).flatten(0, 1)
-            each = self._by_row(scores.flatten(0, 1), given)
+            # In chunks: over a large vocabulary, the softmax would hold two more copies.
+            rows = len(given) if scores.requires_grad else self._rows(scores)
+            chunks = zip(scores.flatten(0, 1).split(rows), given.split(rows), strict=True)
+            total = torch.stack([self._cross_entropy(*chunk) for chunk in chunks]).sum()
         else:
-            scores = at_least_float32(scores)
+            scores = at_least_float32(self._logits(scores))
             given = (scored if exact is None else exact).to(scores.dtype)
-            each = self.criterion.each(scores, given.nan_to_num(0)).where(~given.isnan(), 0)
-        return Loss(each.sum(), self.weight(targets).to(each.device))
-
-    def _by_row(self, scores: Tensor, given: Tensor) -> Tensor:
-        """In chunks: over a large vocabulary, the softmax would hold two more copies of them."""
-        rows = max(1, _SCORES_AT_ONCE // scores.shape[1])
-        if len(scores) <= rows or scores.requires_grad:  # a graph would keep every chunk
-            return self.criterion.each(at_least_float32(scores), given)
-        return torch.cat(list(map(self._by_row, scores.split(rows), given.split(rows))))
+            is_binary = self.kind is Kind.LABELS
+            each = functional.binary_cross_entropy_with_logits if is_binary else functional.mse_loss
+            total = (
+                each(scores, given.nan_to_num(0), reduction="none").where(~given.isnan(), 0).sum()
+            )
+        return Loss(total, self.weight(targets).to(total.device))
 
     def weight(self, targets: Targets) -> Tensor:
-        """What the criterion's mean divides by."""
+        """Returns what a mean over these targets divides by."""
         scored = targets.scored
         counts = ~scored.isnan() if scored.is_floating_point() else scored != IGNORE
-        by_class = self.criterion.options.get("weight")
-        if by_class is None or self.kind is not Kind.CLASSES or self.is_soft:
+        if self.class_weights is None or self.is_soft:
             return counts.sum()
-        return by_class.to(scored.device)[scored.clamp_min(0)].where(counts, 0).sum()
+        return self.class_weights.to(scored.device)[scored.clamp_min(0)].where(counts, 0).sum()
+
+    def _logits(self, scores: Tensor) -> Tensor:
+        if not self.takes_probabilities:
+            return self.head(scores) if self.head else scores
+        scores = at_least_float32(scores)
+        info = torch.finfo(scores.dtype)
+        logs = scores.clamp_min(info.tiny).log()
+        is_binary = self.kind is Kind.LABELS
+        return logs - (-scores.clamp_max(1 - info.eps / 2)).log1p() if is_binary else logs
+
+    def _rows(self, scores: Tensor) -> int:
+        return max(1, _SCORES_AT_ONCE // self.classes(scores))
+
+    def _cross_entropy(self, scores: Tensor, given: Tensor) -> Tensor:
+        logits = at_least_float32(self._logits(scores))
+        weights = None if self.class_weights is None else self.class_weights.to(logits)
+        return functional.cross_entropy(logits, given, weights, reduction="sum")
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

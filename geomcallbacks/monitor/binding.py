@@ -6,7 +6,13 @@ from functools import partial
 from typing import Any
 
 from geomcallbacks.console import Console
-from geomcallbacks.errors import NotApplicableError, SetupError, UnmeasurableError
+from geomcallbacks.errors import (
+    NotApplicableError,
+    SetupError,
+    UnmeasurableError,
+    describe_error,
+    is_meant_to_end_the_run,
+)
 from geomcallbacks.history import History, topics
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.measures.base import BaseMeasure
@@ -29,11 +35,13 @@ class BoundMeasures:
         active: Their bound copies.
         owners: The one behind each key.
         inferred: For each held-out set, what was found out about it and its measures.
+        has_suite: Whether some are the suite's, which measure whatever the model allows.
         left_out: By the reason, the labels of those that can't run without harm to training.
     """
 
     def __init__(self, measures: Sequence[BaseMeasure]) -> None:
         self._measures = standing(measures)
+        self.has_suite = any(measure.is_default for measure in measures)
         self._examples: dict[Hashable, Examples] = {}
         self._memories: defaultdict[int, dict[str, Any]] = defaultdict(dict)
         self.active: list[BaseMeasure] = []
@@ -48,20 +56,26 @@ class BoundMeasures:
         facts: dict[Hashable, dict[str, str]] = {}
         for measure, lender in self._measures:
             spec = lender.held_out or HeldOut()
-            if (identity := spec.identity()) not in self._examples:
-                self._examples[identity] = _own_examples(spec)
-            if identity not in models:
+            if (identity := spec.identity()) not in models:
                 try:
-                    models[identity] = bound = host.bind(spec, self._examples[identity])
+                    models[identity] = bound = self._model(spec, host)
                     facts[identity] = bound.describe()
-                except UnmeasurableError as error:
-                    models[identity] = UnmeasurableError(str(error))  # without its tensors
+                except Exception as error:
+                    models[identity] = _excused(error, lender, host)
             if isinstance(model := models[identity], UnmeasurableError):
                 self._leave_out(measure, model)
                 continue
             schedule = (lender if measure.every is None else measure).schedule
             facts[identity][measure.label] = self._enrol(measure, model, host, history, schedule)
         self.inferred = list(facts.values())
+
+    def examples_wanted(self) -> int:
+        """Returns the most that a measure wants of the loop's validation data."""
+        specs = (lender.held_out or HeldOut() for _, lender in self._measures)
+        return max((x.size for x in specs if x.data is None and x.groups is None), default=0)
+
+    def give_up(self, reason: str) -> None:
+        self.left_out[reason] = [measure.label for measure, _ in self._measures]
 
     def release(self) -> None:
         """Let go of the model. The examples are kept for the next one."""
@@ -87,6 +101,11 @@ class BoundMeasures:
         groups = dict.fromkeys(group for measure in own for group in measure.groups)
         return {"titles": titles, "groups": list(groups)} if own else None
 
+    def _model(self, spec: HeldOut, host: Host) -> BoundModel:
+        if (identity := spec.identity()) not in self._examples:
+            self._examples[identity] = host.drawn(partial(_own_examples, spec))
+        return host.bind(spec, self._examples[identity])
+
     def _enrol(
         self,
         measure: BaseMeasure,
@@ -102,6 +121,9 @@ class BoundMeasures:
             if measure.required:
                 raise
             return f"idle. {error}"
+        except Exception as error:
+            self._leave_out(measure, _excused(error, measure, host))
+            return "left out"
         if bound is None:
             self._leave_out(measure, UnmeasurableError(_NO_ROOM))
             return "left out"
@@ -137,6 +159,16 @@ def announce_doubts(measures: BoundMeasures, archive: Archive, step: int, consol
             f"Unconfirmed: {doubt}. The values of {', '.join(labels)} that rest on this carry a "
             "note, and lead to no event, forecast or stop.",
         )
+
+
+def _excused(error: Exception, measure: BaseMeasure, host: Host) -> UnmeasurableError:
+    """Returns why a measure is left out, without the error's tensors, unless it has to raise."""
+    is_mistake = isinstance(error, SetupError) and not isinstance(error, UnmeasurableError)
+    is_fatal = measure.strict or not host.is_spared or is_meant_to_end_the_run(error)
+    if is_fatal or (is_mistake and measure.has_arguments):
+        raise error
+    unforeseen = f"Setting up failed with {describe_error(error)}. strict=True shows where."
+    return UnmeasurableError(str(error) if isinstance(error, SetupError) else unforeseen)
 
 
 def _own_examples(spec: HeldOut) -> Examples:

@@ -14,6 +14,7 @@ from .responses import StopRule
 _ADD_BEHAVIOR = (
     "Add TaskAccuracy(), or name a metric that you log with PhaseDetector(behavior=...)."
 )
+_NAME_BEHAVIOR = "Name a metric that you log with PhaseDetector(behavior=...)."
 _REMEDIES = {
     BEHAVIOR: f"nothing measures a behaviour. {_ADD_BEHAVIOR}",
     SIGNAL: "there is no signal. Add RankMe(), and leave PhaseDetector's signal as it is.",
@@ -50,13 +51,16 @@ def metric_names(keys: Collection[str]) -> str:
     return ", ".join(dict.fromkeys(names)) or "nothing"
 
 
-def check_goals(plan: Plan, stop: StopRule, history: History) -> Iterator[str]:
+def check_goals(plan: Plan, stop: StopRule, history: History, is_suite: bool) -> Iterator[str]:
     """Raise for what makes no sense, and yield what may not be what the user means."""
     tasks = [group for group, wiring in plan.wirings.items() if BEHAVIOR in wiring.keys]
     target = plan.criterion.target
     if not tasks and (target is not None or "acquired" in stop.kinds):
         asked = "stop_on='acquired'" if target is None else "A target"
-        raise SetupError(f"{asked} needs a behaviour. {_ADD_BEHAVIOR}")
+        if not is_suite:
+            raise SetupError(f"{asked} needs a behaviour. {_ADD_BEHAVIOR}")
+        yield f"{asked} needs a behaviour, and no accuracy was found. {_NAME_BEHAVIOR}"
+        return
     for group in target if isinstance(target, dict) else ():
         if group not in tasks:
             raise SetupError(f"target has no group {group!r}. {near_matches(group, tasks)}")

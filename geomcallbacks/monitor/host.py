@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import math
 from abc import ABC
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,20 +13,24 @@ import torch
 from lightning_utilities import apply_to_collection
 from torch import nn
 
-from geomcallbacks.errors import SetupError, UnmeasurableError, is_out_of_memory
+from geomcallbacks.errors import SetupError, UnmeasurableError, describe_error, is_out_of_memory
 from geomcallbacks.history import History
 from geomcallbacks.model import BoundModel, HeldOut, Ranks
+from geomcallbacks.model.data.batches import copied, count_examples
 from geomcallbacks.model.data.fingerprints import common_examples
 from geomcallbacks.model.data.sampling import Drawn, halved
-from geomcallbacks.model.isolation.steps import run_step, steps_contained
+from geomcallbacks.model.isolation.steps import quietly, steps_contained
+from geomcallbacks.model.logged import catch_logging
 from geomcallbacks.model.names import device_of
-from geomcallbacks.model.runner import Setting, Step
+from geomcallbacks.model.runner import Setting, StepFunction
 from geomcallbacks.reporting.dashboards.board import Logger
 
 Examples = Mapping[str, list[Drawn]]
 """By group."""
 T = TypeVar("T")
 _STEPS = ("training_step", "validation_step")
+_MOST_KEPT, _USUAL_BATCH = 32, 32
+_WAITS = 0.05  # of the run at most, for a stream's batches
 OWN_DATA = "Give the measures data of their own, as in geometry_suite(HeldOut(dataset))."
 
 
@@ -37,19 +42,25 @@ class Host:
 
     Attributes:
         is_training: If not, there is no file, dashboard, alert or stop.
+        is_spared: Whether it has work of its own, which a model that can't be measured mustn't end.
+        lacks_validation: Whether training examples have had to stand in for held-out ones.
         checkpoint: The path that the run resumes from, near which its history may be.
     """
 
     is_training = False
-    should_stop = False
+    is_spared = lacks_validation = should_stop = False
     checkpoint: str | None = None
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.ranks, self.step = module, Ranks(), 0
+        self._kept: list[Drawn] = []
+        self._wanted: int | None = None
 
     def bind(self, spec: HeldOut, own: Examples) -> BoundModel:
         """Rehearse the model, on ever smaller micro-batches if memory is short."""
-        examples = whole = common_examples(self._completed(own, spec), spec.size, self.ranks)
+        self.require_supported()
+        found = self.drawn(partial(self._completed, own, spec))
+        examples = whole = common_examples(found, spec.size, self.ranks)
         while not (model := self.if_memory_allows(partial(self._rehearsed, spec, examples))):
             if (smaller := halved(examples)) is examples:
                 raise UnmeasurableError(
@@ -61,33 +72,74 @@ class Host:
         return model
 
     def if_memory_allows(self, action: Callable[[], T]) -> T | None:
-        """Returns ``None`` on all ranks if one runs out of memory, and frees what that held."""
+        """Returns ``None`` on all ranks if one runs out of memory. If one fails, all raise."""
+        result, failure = None, None
         try:
             result = action()
         except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            result = None
-        if all(self.ranks.everyones(result is not None)):
+            failure = None if is_out_of_memory(error) else error
+        outcomes = self.ranks.everyones((result is not None, failure and describe_error(failure)))
+        if failure:
+            raise failure
+        for reason in (reason for _, reason in outcomes if reason):
+            raise UnmeasurableError(f"It failed on another rank with {reason}")
+        if all(has_result for has_result, _ in outcomes):
             return result
         del result
         gc.collect()
         return None
 
+    def drawn(self, draw: Callable[[], Examples]) -> Examples:
+        """Returns the examples that ``draw`` gives, or raises on all ranks."""
+        if (found := self.if_memory_allows(draw)) is None:
+            raise UnmeasurableError("Its examples don't fit in memory. Lower HeldOut(size=...).")
+        return found
+
+    def require_supported(self) -> None:
+        """Raises for an engine under which the model can't be run."""
+
+    def awaits_batches(self, size: int) -> bool:
+        """Whether ``size`` examples have yet to be kept from training, as there are no others."""
+        if self._wanted is None and not self.has_validation_data() and self.trains_on_a_stream():
+            batch = self.ranks.from_first(self.batch_size()) or _USUAL_BATCH
+            most = max(1, _WAITS * (self.horizon() or math.inf))
+            self._wanted = int(min(math.ceil(size / batch), most, _MOST_KEPT))
+        return len(self._kept) < (self._wanted or 0)
+
+    def keep(self, batch: Any) -> None:
+        """Copies a batch that is about to be trained on. Reading a stream could use it up."""
+        if len(self._kept) < (self._wanted or 0):
+            data = _moved(copied(batch), torch.device("cpu"))
+            self._kept.append(Drawn(data, count_examples(data), is_transferred=True))
+
+    def keep_no_more(self) -> None:
+        self._wanted = len(self._kept)
+
+    def has_validation_data(self) -> bool:
+        return False
+
+    def trains_on_a_stream(self) -> bool:
+        return False
+
     def default_data(self, training: bool, spec: HeldOut) -> Examples:
         """Examples of the loop's validation data, or of its training data."""
         raise no_data(training)
 
-    def transfer(self, batch: Any, group_index: int) -> Any:
-        device = device_of(self.module)
-        return apply_to_collection(batch, _Movable, lambda x: x.to(device), allow_frozen=True)
+    def training_batches(self, spec: HeldOut) -> list[Drawn]:
+        """Examples of the loop's training data, in batches as its step gets them."""
+        return next(iter(self.default_data(True, spec).values()))
+
+    def transfer(self, batch: Any, group_index: int | None) -> Any:
+        """Moves a batch to the model's device. ``None`` is for one that has been through hooks."""
+        return _moved(batch, device_of(self.module))
 
     def evaluating(self, spec: HeldOut) -> AbstractContextManager[Any]:
         """Entered inside the isolation, to tell the user's code that this is not training."""
+        catch_logging(self.module)
         return nullcontext()
 
-    def helpers(self, steps: bool) -> Sequence[Any]:
-        """Objects besides the module that a pass, or one with ``steps``, may change."""
+    def helpers(self) -> Sequence[Any]:
+        """Objects besides the module that a pass may change."""
         return ()
 
     def sets_default_dtype(self) -> bool:
@@ -99,7 +151,7 @@ class Host:
         dtypes = (parameter.dtype for parameter in self.module.parameters())
         return next((each for each in dtypes if each in (torch.float16, torch.bfloat16)), None)
 
-    def steps(self) -> Mapping[str, Step]:
+    def steps(self) -> Mapping[str, StepFunction]:
         """The user's code that computes the loss of a batch, by name. Training's comes first."""
         found = {name: getattr(self.module, name, None) for name in _STEPS}
         return {name: partial(_step, step) for name, step in found.items() if _takes_batch(step)}
@@ -164,7 +216,7 @@ class Host:
     def _completed(self, own: Examples, spec: HeldOut) -> Examples:
         """With the groups that are of the loop's data."""
         if spec.groups is None:
-            return own or self.default_data(spec.data is not None, spec)
+            return own or self._usual_data(spec)
         found = dict(own)
         for name in (name for name in spec.groups if name not in own):
             found[name], *others = self.default_data(spec.groups[name] is not None, spec).values()
@@ -172,11 +224,30 @@ class Host:
                 raise SetupError(f"Group {name!r} stands for several loaders. Give it one of them.")
         return {name: found[name] for name in spec.groups}
 
+    def _usual_data(self, spec: HeldOut) -> Examples:
+        try:
+            if spec.data is not None or not self.is_training or self.has_validation_data():
+                return self.default_data(spec.data is not None, spec)
+            found = self._kept or self._training_batches(spec)
+        except SetupError as error:
+            raise UnmeasurableError(str(error)) from None
+        self.lacks_validation = True
+        return {"train": found}
+
+    def _training_batches(self, spec: HeldOut) -> list[Drawn]:
+        if self.trains_on_a_stream():
+            raise no_data(training=False)
+        return self.training_batches(spec)
+
+    def _training_batch(self) -> Drawn:
+        return self._training_batches(HeldOut(size=8))[0]
+
     def _setting(self, spec: HeldOut, half: torch.dtype | None) -> Setting:
         return Setting(
             self.transfer,
             partial(self._within, spec, half),
             self.steps(),
+            self._training_batch,
             self.stepping,
             self.helpers,
             self.sets_default_dtype(),
@@ -205,7 +276,11 @@ def _step(step: Any, group_index: int, batch: Any) -> Any:
         2 if each.kind is each.VAR_POSITIONAL else each.kind is not each.VAR_KEYWORD
         for each in accepted
     )
-    return run_step(step, *(batch, 1, group_index)[:count])
+    return quietly(step, *(batch, 1, group_index)[:count])
+
+
+def _moved(batch: Any, device: torch.device) -> Any:
+    return apply_to_collection(batch, _Movable, lambda x: x.to(device), allow_frozen=True)
 
 
 class _Movable(ABC):  # noqa: B024

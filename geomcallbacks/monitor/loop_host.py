@@ -7,12 +7,13 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from geomcallbacks.console import Console
-from geomcallbacks.model import Ranks
+from geomcallbacks.model import HeldOut, Ranks
+from geomcallbacks.model.data.sampling import Drawn
 from geomcallbacks.model.names import named_modules
 from geomcallbacks.model.parallel.waiting import until_all_have_come
 from geomcallbacks.reporting.dashboards.board import Logger
 
-from .host import Host
+from .host import Host, no_data
 
 _SECONDS_BEFORE_HINT = 30.0
 
@@ -24,7 +25,7 @@ class LoopHost(Host):
         logged: The user's metrics that the Monitor hasn't taken yet.
     """
 
-    is_training = True
+    is_training = is_spared = True
     should_save = False
 
     def __init__(
@@ -40,6 +41,9 @@ class LoopHost(Host):
         self.logged: dict[str, float] = {}
         self._last_step, self._dirpath, self._loggers = last_step, dirpath, loggers
         self._names: dict[str, None] = {}
+
+    def training_batches(self, spec: HeldOut) -> list[Drawn]:
+        raise no_data(training=False)
 
     def horizon(self) -> int | None:
         return self._last_step

@@ -18,6 +18,7 @@ from geomcallbacks.errors import (
     without_locals,
 )
 from geomcallbacks.history import Curve, Measurement
+from geomcallbacks.history.metrics import UNCONFIRMED
 from geomcallbacks.interrupts import GaveWay, give_way
 from geomcallbacks.measures import SharedPass
 from geomcallbacks.measures.base import BaseMeasure
@@ -87,7 +88,7 @@ class Measurer:
         for index, group, kind, reason, in_setup in self._outcome.failures:
             measure = self._measures[index]
             text = f"{measure.label} failed on group {group!r} at step {self._step}: {reason}"
-            if first and in_setup:
+            if first and in_setup and measure.has_arguments:
                 raise SetupError(text)
             if measure.strict:
                 raise MeasurementError(text) from self._errors.get((index, group))
@@ -105,7 +106,7 @@ class Measurer:
         for (model, _), cohort in passes.items():
             # BatchNorm's statistics differ by rank, and the first rank's are those that get saved.
             buffers = ranks.from_first(model.buffers()) if ranks.size > 1 else {}
-            with model.using_buffers(buffers), model.own_randomness():
+            with model.using_buffers(buffers), model.apart():
                 for name, group in model.groups.items():
                     with closing(SharedPass(model, group, self._step)) as shared:
                         self._measure_group(shared, [n for n, wanted in cohort if wanted == name])
@@ -197,7 +198,7 @@ class Measurer:
                 f"{key!r} must be one number, or a mapping of columns of numbers ({error})."
             ) from error
         measurement, note = self._outcome.measurement, getattr(value, "note", None)
-        note = "; ".join(filter(None, (doubt and f"unconfirmed: {doubt}", note)))
+        note = "; ".join(filter(None, (doubt and UNCONFIRMED + doubt, note)))
         measurement.values[key] = number if math.isfinite(number) else None
         if note or not math.isfinite(number):
             measurement.notes[key] = note or f"the value is {number}"

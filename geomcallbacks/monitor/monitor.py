@@ -5,16 +5,18 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 from torch.nn.parameter import is_lazy
 
 from geomcallbacks.console import Console
 from geomcallbacks.credentials import MASK
 from geomcallbacks.detection.forecast.prediction import is_forecast_key
-from geomcallbacks.errors import SetupError
+from geomcallbacks.errors import SetupError, describe_error, is_meant_to_end_the_run
 from geomcallbacks.history import History, Measurement, topics
-from geomcallbacks.history.metrics import METRICS
+from geomcallbacks.history.metrics import METRICS, UNCONFIRMED
+from geomcallbacks.interrupts import signals_deferred
 from geomcallbacks.measures.base import BaseMeasure, Observer
 from geomcallbacks.measures.schedules import Tick
 
@@ -31,6 +33,29 @@ from .scheduler import Scheduler
 
 STATE_KEY = "geomcallbacks"
 """Under which a host keeps ``state_dict()`` in its checkpoints."""
+F = TypeVar("F", bound=Callable[..., None])
+_ON_TRAINING_DATA = (
+    "There is no validation data, so these are measured on training batches, as the group "
+    "'train'. For held-out values, write geometry_suite(HeldOut(dataset))."
+)
+
+
+def contained(method: F) -> F:
+    """Makes an unforeseen error in a method of a Monitor end the measuring, and not the run."""
+
+    @wraps(method)
+    def run(monitor: "Monitor", *args: Any, **kwargs: Any) -> None:
+        is_outermost, monitor.is_busy = not monitor.is_busy, True
+        try:
+            method(monitor, *args, **kwargs)
+        except Exception as error:
+            if not is_outermost or monitor.must_raise(error):
+                raise
+            monitor.give_up(error)
+        finally:
+            monitor.is_busy = not is_outermost
+
+    return cast(F, run)
 
 
 def as_observers(given: Any) -> list[Observer]:
@@ -62,7 +87,7 @@ class Monitor:
         self.observers = list({id(each): each for each in observers}.values())
         self.measures = BoundMeasures([m for m in self.observers if isinstance(m, BaseMeasure)])
         self.archive = archive or Archive(self.console)
-        self.is_running = self.is_waiting = False
+        self.is_running = self.is_waiting = self.is_busy = self._has_waited = False
         self.on_activity: Callable[[str], Any] = lambda _: None
         self.backlog = Backlog()
         self._detector: BoundDetector | None = None
@@ -92,12 +117,15 @@ class Monitor:
         host, began, step = self.host, time.perf_counter(), self.host.current_step()
         settings = self._chosen_detector()
         self.archive.open(self._chosen_folder(), host)
-        self.measures.bind(host, self.history)
+        with signals_deferred():  # or a handler's error would pass for that of a trial
+            self.measures.bind(host, self.history)
         for observer in self.observers:
             observer.history = self.history
         self._publisher = Publisher(host, self.history, self.console)
         if self.measures.inferred:
             self.console.say(self.measures.describe(), once=True)
+            if host.lacks_validation:
+                self.console.say(_ON_TRAINING_DATA, once=True)
             self.archive.note(step, topics.INFERRED, {"held_out": self.measures.inferred})
         for reason, labels in self.measures.left_out.items():
             text = f"{', '.join(labels)} can't run this model, and will measure nothing. {reason}"
@@ -119,12 +147,15 @@ class Monitor:
         self._scheduler.charge({}, time.perf_counter() - began, 0)
         self.is_running = True
 
+    @contained
     def start(self) -> None:
         """Open, and take the first measurement. Nothing is written or sent until ``update``."""
         module = self.host.module
         # Running a lazy module would initialise it, which is for training's first batch to do.
         has_lazy = any(map(is_lazy, [*module.parameters(), *module.buffers()]))
-        self.is_waiting = has_lazy and not self.is_waiting
+        size = self.measures.examples_wanted()
+        is_short = size > 0 and self.host.awaits_batches(size)
+        self.is_waiting, self._has_waited = is_short or (has_lazy and not self._has_waited), True
         if self.is_waiting:
             return
         self.open()
@@ -135,21 +166,26 @@ class Monitor:
         new = [measure for measure in self.measures.active if measure.measured_at is None]
         self.measure([*new, *self._owed(), *self._scheduler.due(tick)], first=True)
 
+    @contained
     def catch_up(self) -> None:
         """Before a step: take what gave way to a signal, while the weights are still the same."""
         if self.is_running:
             self._insist()
             self.settle()
 
+    @contained
     def settle(self) -> None:
         """Before the step's count moves: send the loggers the rows that had to wait."""
         if self.is_running:
             self._publisher.settle()
 
+    @contained
     def advance(self, finished_epochs: int | None = None, also: Sequence[BaseMeasure] = ()) -> None:
         """After a batch or an epoch: measure what is due, and update."""
         if self.is_waiting:
             self.start()
+        if not self.is_running:
+            return
         tick = Tick(self._step or 0, self.host.current_step(), finished_epochs)
         self.backlog.note_progress()
         due = [*self._scheduler.due(tick), *self._owed(), *also]
@@ -182,6 +218,7 @@ class Monitor:
                 measurer.report(self.console, first)
                 for model in measurer.halved:
                     announce_halving(model, active, self.history, step, self.console)
+                self._warn_of_doubts(outcome.measurement)
                 explain_first_values(outcome.measurement, self.history)
                 for curve in outcome.curves:
                     self.history.add(curve)
@@ -191,6 +228,7 @@ class Monitor:
             self._seconds[index] += seconds
         self._unpaid += time.perf_counter() - began
 
+    @contained
     def update(self, due: Sequence[BaseMeasure] = ()) -> None:
         """Measure these, let the detector respond, and write and publish whatever is new."""
         if not self.is_running:
@@ -231,7 +269,7 @@ class Monitor:
 
     def record_logged(self) -> None:
         """Copy the user's own metrics into the history. Those that are followed are rank 0's."""
-        followed = self._detector.followed if self._detector else ()
+        followed = self._detector.copied if self._detector else ()
         logged = self.host.take_logged(followed)
         logged = self.host.ranks.from_first(logged) if followed else logged
         if logged := {k: v for k, v in logged.items() if k not in self.measures.owners}:
@@ -240,8 +278,13 @@ class Monitor:
             self.history.add(Measurement(self.host.current_step(), values, notes))
             self._publisher.foreign.update(values)
 
+    @contained
     def finish(self, measure: bool = True) -> None:
         """Take the last measurement, sum up, and draw the last figures."""
+        if self.is_waiting:
+            self.host.keep_no_more()
+            self._has_waited = False
+            self.start()
         if not self.is_running:
             return
         try:
@@ -268,13 +311,42 @@ class Monitor:
         if self._detector:
             self._detector.responder.close()
 
+    def must_raise(self, error: Exception) -> bool:
+        """With several ranks, one that gave up alone would leave the others waiting for good."""
+        host = self.host
+        if not host.is_spared or host.ranks.size > 1 or is_meant_to_end_the_run(error):
+            return True
+        is_mistake = isinstance(error, SetupError)
+        return any(x.strict or (is_mistake and x.has_arguments) for x in self.observers)
+
+    def give_up(self, error: Exception) -> None:
+        self.measures.give_up(reason := describe_error(error))
+        self.is_waiting = False
+        with self.console.guarded("Closing"):
+            self.shut_down()
+        self.console.warn_once(
+            "given up",
+            f"Measuring failed with {reason}, and has stopped. Training goes on. To see where, "
+            "pass strict=True.",
+        )
+
+    def _warn_of_doubts(self, measurement: Measurement) -> None:
+        """Warns of those that only a measurement could show."""
+        notes = {
+            key: note for key, note in measurement.notes.items() if note.startswith(UNCONFIRMED)
+        }
+        for key in notes.keys() - self.measures.unconfirmed().keys() if notes else ():
+            self.console.warn_once(
+                key, f"{key} is {notes[key].partition('; ')[0]}. Such values raise no event."
+            )
+
     def _sources_of(self, key: str) -> Sequence[str]:
         return self._detector.sources.get(key, ()) if self._detector else ()
 
     def _bind_detector(self, settings: PhaseDetector) -> None:
         detector = settings.bind(self.measures, self.host, self.archive, self.console)
         self._detector = settings.bound = detector
-        self._publisher.foreign.update(detector.followed)
+        self._publisher.foreign.update(detector.copied)
         for key in detector.main_keys & self.measures.owners.keys():
             self.measures.owners[key].is_detail = False
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from jsonargparse.typing import SecretStr
@@ -15,7 +15,7 @@ from geomcallbacks.credentials import MASK, Secret
 from geomcallbacks.detection import Forecast, replay, summarize
 from geomcallbacks.detection.comparison import Roadmap
 from geomcallbacks.detection.detector import Plan
-from geomcallbacks.detection.forecast.model import as_forecaster
+from geomcallbacks.detection.forecast.model import Forecaster, as_forecaster
 from geomcallbacks.detection.forecast.prediction import FIELDS, forecast_key
 from geomcallbacks.detection.percent import LARGEST_SHARE, remark_on
 from geomcallbacks.detection.recorder import Recorder
@@ -33,6 +33,7 @@ from .goals import check_direction, check_goals, metric_names, require_measured
 from .host import Host
 from .responses import Kinds, Responder, Responses, StopRule, event_kinds
 
+_DERIVED = ("criterion", "responses", "_forecaster", "_roadmap")
 _WEBHOOK_VARIABLE = "GEOMCALLBACKS_WEBHOOK"
 
 
@@ -82,8 +83,6 @@ class PhaseDetector(Observer):
     dirpath: Secret | str | None = None
     strict: bool = False
 
-    _forecaster = None
-
     def check_settings(self) -> None:
         holds = self.horizon in ("auto", None, math.inf) or is_within(self.horizon, 1e-300)
         require("horizon", self.horizon, holds, "'auto', None or a positive step")
@@ -92,19 +91,39 @@ class PhaseDetector(Observer):
         for level in self.chance.values() if isinstance(self.chance, Mapping) else [self.chance]:
             holds = level == "auto" or is_within(level, 0, 1)
             require("chance", level, holds, "'auto' or a number in [0, 1)")
-        self.criterion = Criterion().changed(self.threshold, self.patience, self.mode, self.target)
+        for name in _DERIVED:
+            getattr(self, name)
         check_direction(self.behavior, self.criterion)
-        self._forecaster = None if self.forecaster is None else as_forecaster(self.forecaster)
-        self.responses = Responses(
+
+    @cached_property
+    def criterion(self) -> Criterion:
+        """When a task counts as acquired."""
+        return Criterion().changed(self.threshold, self.patience, self.mode, self.target)
+
+    @cached_property
+    def responses(self) -> Responses:
+        """What is done on each event."""
+        return Responses(
             self.on_event,
             StopRule(event_kinds("stop_on", self.stop_on), self.stop_groups),
             event_kinds("checkpoint_on", self.checkpoint_on),
             event_kinds("alert_on", self.alert_on),
             self.strict,
         )
+
+    @cached_property
+    def _forecaster(self) -> Forecaster | None:
+        return None if self.forecaster is None else as_forecaster(self.forecaster)
+
+    @cached_property
+    def _roadmap(self) -> Roadmap | None:
         given = self.reference
         reference = History.load(given) if isinstance(given, str | os.PathLike) else given
-        self._roadmap = None if reference is None else Roadmap(reference)
+        return None if reference is None else Roadmap(reference)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what follows from the arguments, so that ``weights_only`` can load it."""
+        return {k: x for k, x in super().__getstate__().items() if k not in _DERIVED}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "webhook" and value is not None:
@@ -151,7 +170,9 @@ class PhaseDetector(Observer):
         if host.is_training:
             for name in names:
                 require_measured(name, produced)
-            for doubt in check_goals(plan, self.responses.stop, archive.history):
+            for doubt in check_goals(
+                plan, self.responses.stop, archive.history, measures.has_suite
+            ):
                 console.warn_once(doubt, doubt)
             self._announce_roadmap(plan, console)
         plan = plan.without(measures.unconfirmed())
@@ -236,6 +257,8 @@ class BoundDetector:
         keys = (key for wiring in self.plan.wirings.values() for key in wiring.keys.values())
         self.followed = [key for key in dict.fromkeys(keys) if key not in self.produced]
         """The keys that the user has to log."""
+        self.copied = [*self.followed, *(name for name in self.names if name not in METRICS)]
+        """Those that are recorded as the user logs them, even if a measure has them too."""
         roles = (pair for wiring in self.plan.wirings.values() for pair in wiring.keys.items())
         self.main_keys = {key for role, key in roles if role in (SIGNAL, BEHAVIOR)}
         """Those that it needs at every point."""

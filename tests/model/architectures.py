@@ -76,6 +76,14 @@ def last_real(z, real):
     return z[torch.arange(len(z)), real.sum(1) - 1]
 
 
+def pixels(z, _):
+    return z.movedim(1, -1).flatten(0, -2)
+
+
+def first_token(z, _):
+    return z[:, 0]
+
+
 def classify(logits, targets, ignored=-100, **options):
     logits, targets = logits.flatten(0, -2), targets.flatten()
     loss = F.cross_entropy(logits, targets, ignore_index=ignored, **options)
@@ -232,7 +240,7 @@ def segmentation_with_255():
         return F.cross_entropy(z, batch[1], ignore_index=255), z.argmax(1)[counts], batch[1][counts]
 
     data = examples(torch.randn(N, SIZE, SIZE, SIZE), masks)
-    return Case(net, data, step, "1", lambda z, _: z.mean((2, 3)))
+    return Case(net, data, step, "1", pixels)
 
 
 @case
@@ -243,7 +251,7 @@ def float_masks():
         return F.binary_cross_entropy_with_logits(z := net(batch[0]), batch[1]), z > 0, batch[1]
 
     images = torch.randn(N, 1, SIZE, SIZE)
-    return Case(net, examples(images, (images > 1).float()), step, "1", lambda z, _: z.mean((2, 3)))
+    return Case(net, examples(images, (images > 1).float()), step, "1", pixels)
 
 
 @case
@@ -301,7 +309,8 @@ def class_token():
     net.embed, net.head = nn.Embedding(SIZE, SIZE, padding_idx=0), nn.Linear(SIZE, SIZE)
     tokens, real = padded_tokens()
     real = F.pad(real, (1, 0), value=True)
-    return Case(net, examples(tokens, classes()), plain, "mix", lambda z, _: masked_mean(z, real))
+    rows = lambda z, _: masked_mean(z, real)  # noqa: E731
+    return Case(net, examples(tokens, classes()), plain, "mix", rows, hint={"pool": "mean"})
 
 
 @case

@@ -11,6 +11,7 @@ from model.architectures import (
     classes,
     classify,
     examples,
+    first_token,
     last_real,
     masked_mean,
     padded_tokens,
@@ -72,7 +73,7 @@ def answers():
 def vit():
     config = hf.ViTConfig(**ENCODER, image_size=(2, 14), patch_size=2, num_labels=SIZE)
     data = examples(pixel_values=torch.randn(N, 3, 2, 14), labels=classes())
-    return Case(hf.ViTForImageClassification(config), data, own_loss, "", lambda z, _: z.mean(1))
+    return Case(hf.ViTForImageClassification(config), data, own_loss, "", first_token)
 
 
 @case
@@ -130,7 +131,7 @@ def t5_decoder():
 @case
 def bert_classes():
     net = hf.BertForSequenceClassification(hf.BertConfig(**ENCODER, **TEXT, num_labels=SIZE))
-    return text(net, classes(), own_loss, "", real_mean)
+    return text(net, classes(), own_loss, "", first_token)
 
 
 @case
@@ -140,7 +141,7 @@ def bert_multi_label():
         return output.loss, output.logits > 0, batch["labels"]
 
     net = hf.BertForSequenceClassification(hf.BertConfig(**ENCODER, **TEXT, num_labels=SIZE))
-    return text(net, (classes(SIZE) > 5).float(), step, "", real_mean)
+    return text(net, (classes(SIZE) > 5).float(), step, "", first_token)
 
 
 @case

@@ -34,7 +34,8 @@ INPUTS, LABELS = blobs().tensors
         (lambda: [RankMe(HeldOut(model="nte"))], "Did you mean 'net'"),
         (lambda: [RankMe(HeldOut(TensorDataset(INPUTS[:0])))], "has no examples"),
         (lambda: [RankMe(HeldOut(groups={"a": INPUTS, "b": INPUTS[:0]}))], "'b' has no examples"),
-        (lambda: [RankMe(HeldOut(INPUTS[:, :5]))], r"HeldOut\(forward=lambda"),
+        (lambda: [RankMe(HeldOut(INPUTS[:, :5]), strict=True)], r"HeldOut\(forward=lambda"),
+        (lambda: geometry_suite(HeldOut(forward=lambda m, b: m(b))), "Running your function"),
         (lambda: [RankMe(), RankMe(spectrum="covariance")], "name='second'"),
         (lambda: [TaskAccuracy(HeldOut(INPUTS))], "no targets"),
         (lambda: [LinearProbe(HeldOut((INPUTS[:2], LABELS[:2])))], "4 examples"),
@@ -54,11 +55,6 @@ def test_fails_before_the_first_step(make, message):
     with pytest.raises(SetupError, match=message):
         trainer.fit(model, *loaders())
     assert trainer.global_step == 0
-
-
-def test_no_validation_data():
-    with pytest.raises(SetupError, match=r"geometry_suite\(HeldOut\(dataset\)\)"):
-        fit(geometry_suite(), data=loaders()[:1])
 
 
 @pytest.mark.parametrize(
@@ -133,9 +129,9 @@ def test_names_cannot_steer_the_terminal(capsys):
     assert "\x1b" not in printed and "加法" in printed
 
 
-def test_unsupported_strategies_are_refused_with_the_way_out():
+def test_unsupported_strategies_are_left_out_with_the_way_out():
     class FSDPStrategy(pl.strategies.SingleDeviceStrategy):
         """The real one needs CUDA, and is recognised by its name."""
 
-    with pytest.raises(SetupError, match="geomcallbacks analyze"):
-        fit([RankMe()], strategy=FSDPStrategy())
+    with pytest.warns(MeasurementWarning, match="geomcallbacks analyze"):
+        assert fit(geometry_suite(), strategy=FSDPStrategy()).global_step == 8

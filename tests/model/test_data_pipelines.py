@@ -21,9 +21,9 @@ from torch.utils.data import (
 
 from geomcallbacks import (
     HeldOut,
+    MeasurementWarning,
     Monitor,
     RankMe,
-    SetupError,
     TaskAccuracy,
     geometry_suite,
 )
@@ -81,8 +81,10 @@ def filled_queue():
 @pytest.mark.parametrize("make", [endless, filled_queue, lambda: itertools.cycle(endless())])
 def test_a_stream_that_reading_would_consume_is_refused_untouched(make):
     stream = Stream(make())
-    with pytest.raises(SetupError, match=r"HeldOut\(list\(itertools.islice\(new_stream, 512"):
-        fit([RankMe()], data=(loaders()[0], DataLoader(stream, 16)), num_sanity_val_steps=0)
+    with pytest.warns(
+        MeasurementWarning, match=r"HeldOut\(list\(itertools.islice\(new_stream, 512"
+    ):
+        fit([RankMe()], data=(loaders()[0], DataLoader(stream, 16)), limit_val_batches=0)
     assert torch.equal(next(iter(stream))[0], blobs()[0][0])
 
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from transformers import DistilBertConfig, DistilBertForMaskedLM
 
 import geomcallbacks as g
-from geomcallbacks import HeldOut, MeasurementWarning, SetupError
+from geomcallbacks import HeldOut, MeasurementWarning
 
 pytestmark = pytest.mark.filterwarnings("error::geomcallbacks.MeasurementWarning")
 X, Y = blobs(96).tensors
@@ -125,7 +125,7 @@ def test_an_unconfirmed_accuracy_has_a_note_and_one_warning_and_stops_nothing():
         return torch.where(y[:, None] == y, distances, (3 - distances).relu()).mean()
 
     detector = g.PhaseDetector(target=0.01, stop_on="acquired")
-    suite = [*g.geometry_suite(HeldOut((X, Y)), every=1), detector]
+    suite = [*g.geometry_suite(HeldOut((X, Y), targets=lambda b: b[1]), every=1), detector]
     with pytest.warns(MeasurementWarning) as caught:
         module, history = train(lambda: narrow(3), pulls_classes_together, (X, Y), suite)
     [said] = [str(each.message) for each in caught if each.category is MeasurementWarning]
@@ -136,14 +136,17 @@ def test_an_unconfirmed_accuracy_has_a_note_and_one_warning_and_stops_nothing():
     assert "acquired" not in [event.kind for event in (*history.events, *replayed.events)]
 
 
-def test_labels_that_the_step_never_gives_the_model_are_refused_as_its_input():
+def test_labels_that_the_step_never_gives_the_model_are_not_its_input():
     class Timed(Stepping):
         def forward(self, x, t):
             return self.net(x + t[:, None])
 
     module = Timed(narrow(8), lambda model, x, _: model(x, torch.rand(len(x))).square().mean())
-    with pytest.raises(SetupError, match=r"never gives it batch\[1\].*forward="):
-        fit([g.RankMe()], module)
+    ranks = []
+    for labels in (Y, 100 * Y):
+        with g.Monitor(module, g.RankMe(HeldOut((X, labels)))) as monitor:
+            ranks.append(last(monitor.history, "rankme/val"))
+    assert ranks[0] == ranks[1]
 
 
 def test_a_loss_with_noise_is_the_steps_own_and_the_same_at_equal_weights():

@@ -31,7 +31,8 @@ def initial_values(held_out, data=None, model=None):
     callbacks = [RankMe(held_out), TaskAccuracy(held_out)]
     fit(callbacks, model, data, max_steps=1, limit_val_batches=0)
     history = callbacks[0].history
-    return {key: history.first(key)[1] for key in history.keys() if history.first(key)}  # noqa: SIM118
+    keys = set(history.keys()) - {"val_acc/val"}  # the step takes only some forms
+    return {key: history.first(key)[1] for key in keys if history.first(key)}
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,7 @@ def outcome(make_model, callbacks, **options):
     trainer = fit(callbacks, model, (train, val), max_epochs=2, logger=logger, **options)
     rows = np.genfromtxt(f"{logger.log_dir}/metrics.csv", delimiter=",", names=True)
     own = [name for name in rows.dtype.names if name.startswith(("train_", "val_", "seen"))]
+    own = [name for name in own if not name.endswith("val")]  # ours, with their slash dropped
     return {
         "weights": model.state_dict(),
         "optimizers": [each.state_dict()["state"] for each in trainer.optimizers],

@@ -194,8 +194,10 @@ def test_two_views_without_labels_or_validation(capsys):
     views = TensorDataset(x, x + 0.1)
     history = measured(model, [DataLoader(views, 16)], HeldOut(views, model="student"))
     assert last(history, "rankme/val") == pytest.approx(reference_rankme(model.student(x)), 1e-4)
-    assert not any(key.startswith(("heldout", "probe")) for key in history.keys())  # noqa: SIM118
-    assert capsys.readouterr().out.count("idle. The data has no targets") == 2
+    expected = model.training_step(views.tensors, 0).item()
+    assert last(history, "heldout_loss/val") == pytest.approx(expected, rel=1e-5)
+    assert "heldout_accuracy/val" not in history
+    assert capsys.readouterr().out.count("idle. The data has no targets") == 1
 
 
 def test_a_loss_that_couples_examples_has_a_note():

@@ -75,7 +75,9 @@ def test_stopping_on_a_forecast(task, alarm):
 def test_a_detector_beside_the_suite_replaces_its_own():
     suite, own = geometry_suite(every=1), PhaseDetector(behavior="val_acc", patience=1)
     fit([*suite, own])
-    assert [event.step for event in suite[-1].events if event.kind == "acquired"] == [6]
+    assert [event.step for event in suite[-1].events if event.kind == "acquired"] == [2]
+    assert own.history.series("val_acc/val")[0] == list(range(9))
+    assert own.history.series("val_acc")[0] == [6]
     assert suite[-1].events == own.events
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 from torch import nn
+from torch.serialization import add_safe_globals
 
 from geomcallbacks.errors import SetupError
 from geomcallbacks.measures import (
@@ -22,10 +23,19 @@ from geomcallbacks.measures import (
 from geomcallbacks.measures.landscape import gradient_rank, hessian_spectrum, llc
 from geomcallbacks.measures.landscape.llc_sweep import Sweep, run_sweep
 from geomcallbacks.measures.probes import knn, linear
-from geomcallbacks.measures.schedules import Every
+from geomcallbacks.measures.schedules import (
+    Budget,
+    Epochs,
+    Every,
+    Interval,
+    Listed,
+    LogSpaced,
+    Planned,
+)
 from geomcallbacks.model import HeldOut, Layer, Layers
 from geomcallbacks.monitor import Host, Monitor, phase_detector
 
+from .handover import Handover
 from .hooks import Hooks
 
 
@@ -97,6 +107,13 @@ class LLC(BaseMeasure, llc.LLC):
         if measure.bound is None:
             raise SetupError("This LLC has seen no model. Call sweep after fit, or pass model=.")
         return run_sweep(measure.bound, group, step_sizes, localizations)
+
+
+# A library may save its callbacks with the model, and ``torch.load`` takes only what is listed.
+add_safe_globals(
+    [each for each in globals().values() if isinstance(each, type) and issubclass(each, Hooks)]
+)
+add_safe_globals([Handover, HeldOut, Interval, Listed, LogSpaced, Planned, Epochs, Budget])
 
 
 def geometry_suite(

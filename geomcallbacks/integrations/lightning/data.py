@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.model import HeldOut
-from geomcallbacks.model.data.sampling import draw_batches
+from geomcallbacks.model.data.sampling import Drawn, draw_batches
 from geomcallbacks.model.isolation.modules import isolated
 from geomcallbacks.monitor.host import OWN_DATA, Examples, no_data
 
@@ -27,7 +29,27 @@ def draw_from_trainer(trainer: Any, training: bool, spec: HeldOut) -> Examples:
     if any(isinstance(loader, Iterator) for loader in loaders.values()):
         kind = "training" if training else "validation"
         raise SetupError(f"The {kind} data is an iterator, which reading uses up. {OWN_DATA}")
-    return {name: draw_batches(loader, spec) for name, loader in loaders.items()}
+    groups = {name: draw_batches(loader, spec) for name, loader in loaders.items()}
+    is_combined = not training and getattr(found, "_mode", "sequential") != "sequential"
+    return {split: zipped(groups, found.iterables)} if is_combined else groups
+
+
+def zipped(groups: Examples, loaders: Any) -> list[Drawn]:
+    """Joins the batches of several loaders, as a ``CombinedLoader`` gives them to the step."""
+    if not isinstance(loaders, Mapping | list | tuple):
+        return next(iter(groups.values()))
+    found = []
+    for parts in zip(*groups.values(), strict=False):
+        data = [part.data for part in parts]
+        joined = dict(zip(loaders, data, strict=True)) if isinstance(loaders, Mapping) else data
+        found.append(Drawn(joined, parts[0].examples))
+    return found
+
+
+def is_stream(loaders: Any) -> bool:
+    """Whether any of the loaders has no index by which to read its examples."""
+    sources = (getattr(each, "dataset", each) for each in _by_name(loaders, "train").values())
+    return any(isinstance(x, IterableDataset) or not hasattr(x, "__getitem__") for x in sources)
 
 
 def batch_size_of(loaders: Any) -> int | None:

@@ -19,10 +19,12 @@ class FabricHost(LoopHost):
 
     def __init__(self, wrapper: Any, *arguments: Any) -> None:
         super().__init__(wrapper.module, *arguments)
-        self._precision = wrapper._strategy.precision
-        require_supported(wrapper._strategy)
+        self._strategy, self._precision = wrapper._strategy, wrapper._strategy.precision
 
-    def transfer(self, batch: Any, group_index: int) -> Any:
+    def require_supported(self) -> None:
+        require_supported(self._strategy)
+
+    def transfer(self, batch: Any, group_index: int | None) -> Any:
         return super().transfer(self._precision.convert_input(batch) if self._casts else batch, 0)
 
     def half_precision(self) -> torch.dtype | None:

@@ -6,6 +6,7 @@ from typing import Any
 from geomcallbacks.checks import is_a
 from geomcallbacks.detection.forecast.prediction import is_forecast_key
 from geomcallbacks.monitor import Monitor
+from geomcallbacks.monitor.monitor import contained
 
 from .host import TrainerHost
 from .monitored import read_after_batch, read_after_epoch, read_by_the_clock
@@ -18,7 +19,7 @@ _RAW = (
 
 class FitMonitor(Monitor):
     host: TrainerHost
-    _has_begun = _is_resumed = False
+    _has_begun = _is_resumed = _is_starting = False
     _logger_step: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -29,6 +30,7 @@ class FitMonitor(Monitor):
         super().load_state_dict(state)
         self._is_resumed, self._logger_step = bool(state), (state or {}).get("logger_step")
 
+    @contained
     def serve(self, keys: Collection[str]) -> None:
         """Bring up to date the keys that Lightning is about to read."""
         self.update(self.owners_of(keys))
@@ -40,6 +42,7 @@ class FitMonitor(Monitor):
             with self.backlog.paused():
                 self.serve(keys)
 
+    @contained
     def begin(self) -> None:
         host = self.host
         host.begin(self._logger_step if self._step == host.current_step() else None)
@@ -48,14 +51,25 @@ class FitMonitor(Monitor):
             is_a(c, "WeightAveraging", "StochasticWeightAveraging") for c in host.trainer.callbacks
         ):
             self.console.say(_RAW)
-        self.start()
-        self.update()
+        self.is_waiting = self._is_starting = True
 
+    @contained
+    def begin_batch(self, batch: Any) -> None:
+        """Starts only now, when the module's own hooks have made what its steps need."""
+        if self._is_starting:
+            self._is_starting = False
+            self.start()
+            self.update()
+        self.host.keep(batch)
+        self.catch_up()
+
+    @contained
     def begin_epoch(self) -> None:
         self.host.ending.begin_epoch()
         self._revise_horizon(0)
         self.update()
 
+    @contained
     def end_batch(self, index: int) -> None:
         host, trainer = self.host, self.host.trainer
         epochs = host.end_batch(index)

@@ -1,23 +1,35 @@
-"""Bringing a history back from spawned workers. Lightning returns the weights, not callbacks."""
+"""Bringing a history back from a callback's copies: a library's, or a spawned worker's."""
 
 import json
 import tempfile
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from geomcallbacks.credentials import redacted, with_password
 from geomcallbacks.history import History
 from geomcallbacks.history.encoding import decode, encode
 
+_ORIGINALS: "WeakValueDictionary[str, Handover]" = WeakValueDictionary()
+
 
 class Handover:
-    """A private file in which a callback's copy in a worker leaves its history for the parent."""
+    """Leads from a callback's copies to the original. A worker's goes through a private file."""
 
     _history: History | None = None
 
     def __init__(self) -> None:
         self._name = f"geomcallbacks-{uuid.uuid4().hex}"
+        _ORIGINALS[self._name] = self
+
+    def __getstate__(self) -> dict[str, str]:
+        return {"_name": self._name}
+
+    def share(self, history: History) -> None:
+        """Gives a copy's history to the original, if that is in this process."""
+        if (original := _ORIGINALS.get(self._name, self)) is not self:
+            original._history = history
 
     def leave(self, history: History) -> None:
         """Its path is enough, unless it has none, or one with a password."""
@@ -43,4 +55,4 @@ class Handover:
 
     @property
     def _file(self) -> Path:
-        return Path(tempfile.gettempdir(), self._name)
+        return Path(tempfile.gettempdir(), f"geomcallbacks-{uuid.UUID(self._name[-32:]).hex}")

@@ -41,6 +41,9 @@ class Hooks(EitherCallback, Observer):
         self.handover = Handover()
         super().__post_init__()
 
+    def share_history(self, history: History) -> None:
+        self.handover.share(history)
+
     def leave_history(self, history: History) -> None:
         self.handover.leave(history)
 
@@ -84,7 +87,7 @@ class Hooks(EitherCallback, Observer):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._monitor:
-            self._monitor.catch_up()
+            self._monitor.begin_batch(batch)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

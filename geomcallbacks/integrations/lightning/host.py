@@ -15,12 +15,15 @@ from geomcallbacks.checks import is_a
 from geomcallbacks.detection.phases import describe_phases, events_by_group
 from geomcallbacks.history import History, topics
 from geomcallbacks.model import HeldOut, Ranks
+from geomcallbacks.model.data.sampling import Drawn
+from geomcallbacks.model.isolation.modules import set_modes_by
 from geomcallbacks.model.isolation.steps import attributes_set, ignore, steps_contained
+from geomcallbacks.model.logged import catch_logging
 from geomcallbacks.model.parallel.sharding import unsupported
 from geomcallbacks.monitor.host import Examples, Host
 from geomcallbacks.reporting.dashboards.board import Logger
 
-from .data import batch_size_of, draw_from_trainer
+from .data import batch_size_of, draw_from_trainer, is_stream, zipped
 from .horizon import Horizon
 from .loggers import adapt, log_folder
 from .monitored import stand_in_for_gap
@@ -36,6 +39,8 @@ class TrainerHost(Host):
         validations: How many have ended.
     """
 
+    is_spared = True
+
     def __init__(self, trainer: Any, is_training: bool) -> None:
         super().__init__(trainer.lightning_module)
         self.trainer, self.is_training, self.validations = trainer, is_training, 0
@@ -43,7 +48,6 @@ class TrainerHost(Host):
         self.ending = Horizon(trainer)
         self._logger_step: int | Tensor = self._log_step
         self._seen: dict[str, Tensor] = {}
-        require_supported(trainer.strategy)
 
     @property
     def should_stop(self) -> bool:
@@ -77,7 +81,21 @@ class TrainerHost(Host):
     def default_data(self, training: bool, spec: HeldOut) -> Examples:
         return draw_from_trainer(self.trainer, training, spec)
 
-    def transfer(self, batch: Any, group_index: int) -> Any:
+    def training_batches(self, spec: HeldOut) -> list[Drawn]:
+        return zipped(self.default_data(True, spec), self.trainer.train_dataloader)
+
+    def require_supported(self) -> None:
+        require_supported(self.trainer.strategy)
+
+    def has_validation_data(self) -> bool:
+        return self.trainer.fit_loop.epoch_loop.val_loop._data_source.is_defined()
+
+    def trains_on_a_stream(self) -> bool:
+        return is_stream(self.trainer.train_dataloader)
+
+    def transfer(self, batch: Any, group_index: int | None) -> Any:
+        if group_index is None:
+            return super().transfer(batch, None)
         trainer = self.trainer
         batch = trainer.precision_plugin.convert_input(batch)
         batch = trainer.lightning_module._on_before_batch_transfer(batch, group_index)
@@ -85,11 +103,12 @@ class TrainerHost(Host):
 
     @contextmanager
     def evaluating(self, spec: HeldOut) -> Iterator[None]:
-        """Hooks that ask ``trainer.training`` skip their augmentation, and ``self.log`` is mute."""
+        """Hooks that ask ``trainer.training`` skip their augmentation, and ``self.log`` is ours."""
         trainer, stage = self.trainer, self.trainer.state.stage
-        for part in self.module.modules():
-            if hasattr(type(part), "log_dict"):  # isolation removes these again
-                vars(part).update(log=ignore, log_dict=ignore)
+        catch_logging(self.module)
+        hook = self.module.on_validation_model_eval
+        if not spec.training and not hook.__qualname__.startswith("ModelHooks."):
+            set_modes_by(hook, self.module)
         try:
             trainer.validating = True
             yield
@@ -110,7 +129,7 @@ class TrainerHost(Host):
             stack.enter_context(attributes_set(trainer, save_checkpoint=ignore))
             yield
 
-    def helpers(self, steps: bool) -> list[Any]:
+    def helpers(self) -> list[Any]:
         return [] if (datamodule := self.trainer.datamodule) is None else [datamodule]
 
     def sets_default_dtype(self) -> bool:

@@ -15,7 +15,6 @@ from geomcallbacks.model.derivatives.parameters import (
     select_parameters,
     unparametrised,
 )
-from geomcallbacks.model.losses import LossSource
 from geomcallbacks.model.names import uncompiled
 from geomcallbacks.model.parallel.sharding import WAY_OUT
 
@@ -46,9 +45,7 @@ class LandscapeMeasure(BaseMeasure):
     works_alone = runs_on_all_ranks = True
 
     def why_not(self, group: Group) -> str | None:
-        if group.loss is None:
-            return _NO_LOSS
-        return group.misfit if group.loss is LossSource.CRITERION else None
+        return group.loss_misfit if group.has_loss else _NO_LOSS
 
     def prepare(self) -> str:
         module = self.model.module
@@ -59,7 +56,7 @@ class LandscapeMeasure(BaseMeasure):
         return f"{'all' if size == total else f'{size:,} of'} {total:,} weights"
 
     def doubt_about(self, metric: str, group: Group) -> str | None:
-        return group.loss_doubt or (None if group.objective.own_loss else group.forward_doubt)
+        return group.loss_doubt or (None if self.model.spec.loss else group.forward_doubt)
 
     def depends_on_batching(self, metric: str, group: Group) -> bool:
         return group.coupled

@@ -14,7 +14,6 @@ from geomcallbacks.functional import Estimate, gradient_covariance_rank, gradien
 from geomcallbacks.functional.landscape.gradients import CountSketch
 from geomcallbacks.model import Group
 from geomcallbacks.model.derivatives.landscape import Landscape, Part, landscape_of
-from geomcallbacks.model.losses import LossSource
 from geomcallbacks.model.parallel.ranks import is_first_rank
 
 from ..base import Readings
@@ -49,11 +48,11 @@ class GradientRank(LandscapeMeasure):
     def prepare(self) -> str:
         description = super().prepare()
         for group in self.groups.values():
-            if self.per_example and (group.coupled or self._output_couples(group)):
+            if self.per_example and (not group.is_separable or self._output_couples(group)):
                 raise SetupError(
-                    f"The loss on group {group.name!r} couples the examples of a batch, so one "
-                    "example has no gradient of its own. GradientRank(per_example=False) gives "
-                    "the covariance rank of whole batches."
+                    f"The loss on group {group.name!r} couples the examples of a batch, or its "
+                    "batches can't be taken apart, so one example has no gradient of its own. "
+                    "GradientRank(per_example=False) gives the covariance rank of whole batches."
                 )
         rows = max(group.examples for group in self.groups.values())
         sketched = self.per_example and self._width(rows, self.size) < self.size
@@ -92,7 +91,7 @@ class GradientRank(LandscapeMeasure):
 
     def _output_couples(self, group: Group) -> bool:
         """A model that reports its own loss, such as CLIP, may compare examples in it."""
-        if group.loss is not LossSource.OUTPUT:
+        if not (group.objective.loss and group.objective.differentiated.returns_output):
             return False
         with landscape_of(self.model, group.name, self.weight_names) as landscape, torch.no_grad():
             rows = tuple(range(min(landscape.examples[0], _ROWS_COMPARED)))

@@ -132,7 +132,7 @@ class HessianSpectrum(LandscapeMeasure):
             )
 
         spread = None
-        if self.halves and (halves := _halves(landscape.examples, group.coupled)):
+        if self.halves and (halves := _halves(landscape.examples, not group.is_separable)):
             first, second = (spectrum(half, in_full=False).top[0] for half in halves)
             spread = Estimate(abs(first - second), first.note or second.note)
         elif self.halves:

@@ -9,12 +9,14 @@ from .tracing import OUTPUT, POOL_IT, Site, Trace
 _ROUNDING = 0.02  # of bf16
 
 
-def settle_axes(trace: Trace, larger: Trace | None, count: int, segments: Tensor | None) -> None:
-    """``larger`` is of the same ``count`` examples and the first of them again."""
+def settle_axes(
+    trace: Trace, larger: Trace | None, count: int, segments: Tensor | None, is_batch_first: bool
+) -> None:
+    """Finds each site's layout. ``larger`` is of the same examples and the first of them again."""
     output = trace.sites[OUTPUT].origin.stream if OUTPUT in trace.sites else frozenset()
     for name, site in trace.sites.items():
         grown = larger.sites.get(name) if larger else None
-        examples, fold = _examples(site, grown, count, segments)
+        examples, fold = _examples(site, grown, count, segments, is_batch_first)
         if larger and fold is Fold.BY_EXAMPLE and site.shape[examples] > count and not examples:
             fold = _order(trace.sums.get(name), larger.sums.get(name), count)
         site.layout = Layout(examples, _features(site, examples, trace.widths[name]), fold)
@@ -34,20 +36,21 @@ def examples_interact(larger: Trace, count: int) -> bool:
 
 
 def _examples(
-    site: Site, grown: Site | None, count: int, segments: Tensor | None
+    site: Site, grown: Site | None, count: int, segments: Tensor | None, is_batch_first: bool
 ) -> tuple[int, Fold]:
     if site.is_packed:
         return 0, Fold.UNKNOWN
-    if segments is not None and site.shape[0] == len(segments) != count:
-        return 0, Fold.BY_SEGMENT
+    if by_segment := Layout.by_segment(site.shape, count, segments):
+        return by_segment.examples, by_segment.fold
     if grown is not None:
         axis = growing_axis(site.shape, grown.shape, count)
         return (0, Fold.UNKNOWN) if axis is None else (axis, Fold.BY_EXAMPLE)
-    # The model takes batches of one size only.
+    # The model takes batches of one size only, or this one can't be made larger.
     fitting = [
         n for n, size in enumerate(site.shape) if size == count and n != site.origin.features
     ]
-    if len(fitting) > 1 and len(site.shape) > 2:
+    is_batch_first |= site.origin.features == 1 and len(site.shape) > 3  # as convolutions give
+    if len(fitting) > 1 and len(site.shape) > 2 and not is_batch_first:
         site.doubt = f"two axes of layer {site.name!r} may be the examples'. {POOL_IT}"
     return (fitting[0], Fold.BY_EXAMPLE) if fitting else (0, Fold.UNKNOWN)
 

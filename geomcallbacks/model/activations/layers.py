@@ -1,38 +1,57 @@
 """Which layers to measure: the defaults, and the user's names, globs and types."""
 
+import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 from torch import nn
 
-from geomcallbacks.errors import SetupError, near_matches
+from geomcallbacks.errors import SetupError, UnmeasurableError, near_matches
 
-from ..names import Layer, Layers, as_list, label_of, matching, named_modules, relative
+from ..data.layout import Fold
+from ..names import Layer, Layers, as_list, label_of, matching, named_modules, relative, within
+from .flow import Origin
 from .tracing import INPUT_SUFFIX, OUTPUT, Site, is_weighted
+
+_DECODER = re.compile(r"(^|[._])dec(ode|oder)?([._\d]|$)")
+_HEAD = 5  # layers; if more follow the blocks, and more than they have, they aren't the trunk
+
+
+class Ending(NamedTuple):
+    """Where the path through a model ends.
+
+    Attributes:
+        origin: Of the output that is scored.
+        head: The ``Origin.depth`` of the layer that makes that output of a representation.
+        is_fitted: Whether the output is compared with targets or other data.
+        reconstructs: Whether that data is the input, as in an autoencoder.
+        embedding: The site whose rows the loss compares with each other.
+    """
+
+    origin: Origin
+    head: int | None
+    is_fitted: bool
+    reconstructs: bool
+    embedding: str | None
 
 
 class LayerIndex:
     """The sites of one traced model."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        sites: Mapping[str, Site],
-        last_leaf: nn.Module | None,
-        *,
-        path: str | None,
-        has_task: bool,
+        self, model: nn.Module, sites: Mapping[str, Site], ending: Ending, path: str | None
     ) -> None:
         self._modules = named_modules(model)
-        self._sites, self._last_leaf = sites, last_leaf
-        self._path = path
-        self._has_task = has_task
+        self._sites, self.ending, self._path = sites, ending, path
 
     def select(self, layers: Layers | None = None) -> list[Site]:
         """The sites that ``layers`` names, in the order in which they run."""
         if layers is None:
-            return self._repeated_blocks() or self._plain_stack()
+            return list(self._defaults)
         if not (wanted := as_list(layers)):
             raise SetupError("layers is empty. Name some, or leave it out to get the defaults.")
         names = {name for layer in wanted for name in self._matches(layer)}
@@ -44,6 +63,10 @@ class LayerIndex:
 
     def output(self) -> Site | None:
         return self._sites.get(OUTPUT)
+
+    def embedding(self) -> Site | None:
+        site = self._sites.get(self.ending.embedding or "")
+        return site if site and site.layout.fold is not Fold.UNKNOWN else None
 
     def _matches(self, layer: Layer) -> list[str]:
         sites, label = self._sites, label_of(layer)
@@ -71,58 +94,119 @@ class LayerIndex:
         running = [name for name in found if name + suffix in self._sites]
         return [name + suffix for name in _outermost(running) or found]
 
-    def _repeated_blocks(self) -> list[Site]:
-        composite = {
-            name: site.module
-            for name, site in self._sites.items()
-            if site.module is not None and not site.is_input and _is_composite(site.module)
-        }
-        # Siblings of one class whose names differ only in a number: h.0 and h.1, block1 and block2.
-        kinds = {name: (_unnumbered(name), type(module)) for name, module in composite.items()}
-        counts = Counter(kinds.values())
-        blocks = _outermost(
-            [
-                name
-                for name, kind in kinds.items()
-                if counts[kind] > 1
-                or isinstance(self._modules[name.rpartition(".")[0]], nn.ModuleList)
-            ]
-        )
-        if len(blocks) > 1 and self._is_head(composite[blocks[-1]]):
-            blocks.pop()
-        return [self._sites[name] for name in blocks]
-
-    def _is_head(self, block: nn.Module) -> bool:
-        return (
-            isinstance(block, nn.Sequential)
-            and isinstance(block[-1], nn.Linear)
-            and block[-1] is self._last_leaf
-        )
-
-    def _plain_stack(self) -> list[Site]:
-        """What each layer after the first receives: hidden states, after their activation."""
-        sites = self._sites
-        weighted = {
-            name: site.module
-            for name, site in sites.items()
-            if site.module is not None and not site.is_input and is_weighted(site.module)
-        }
-        names = _outermost(list(weighted))
-        hidden = [sites[name + INPUT_SUFFIX] for name in names if name + INPUT_SUFFIX in sites]
-        embeds = any(isinstance(site.module, nn.Embedding) for site in sites.values())
-        hidden = hidden if embeds else hidden[1:]
-        last = weighted[names[-1]] if names else None
-        has_head = not isinstance(last, nn.RNNBase) and (
-            last is self._last_leaf or (self._has_task and self._path is None)
-        )
-        if not (hidden and has_head) and OUTPUT in sites:
-            hidden.append(sites[OUTPUT])
-        if not hidden:
-            raise SetupError(
+    @cached_property
+    def _defaults(self) -> list[Site]:
+        """The trunk's blocks, or else its hidden states, on the way to the head."""
+        blocks, branches = self._blocks()
+        stack, output = self._plain_stack(branches), self.output()
+        if self.ending.reconstructs:
+            blocks, stack = _encoder(blocks, stack)
+        elif blocks and stack:
+            after = sum(_depth(site) >= _depth(blocks[-1]) for site in stack)
+            blocks = [] if after > max(_HEAD, len(stack) - after) else blocks
+        found = _seen_by_all(blocks, stack) or ([output] if output else [])
+        if not found:
+            raise UnmeasurableError(
                 "Found no layer to measure. Return activations from HeldOut(forward=...) and "
                 "pass layer='output'."
             )
-        return hidden
+        narrow = {1, output.width if output and self.ending.is_fitted else 1}
+        while found[-1].width in narrow and any(x.width > found[-1].width for x in found):
+            found.pop()  # the head has several layers
+        return found
+
+    def _is_on_path(self, site: Site) -> bool:
+        end = self.ending.origin
+        return not (end.weights and site.origin.weights) or end.follows(site.origin.depth)
+
+    def _is_before_head(self, site: Site) -> bool:
+        head = self.ending.head
+        return self._is_on_path(site) and not (head and site.origin.follows(head))
+
+    def _blocks(self) -> tuple[list[Site], list[str]]:
+        """Returns the repeated modules that feed each other, and those that lie side by side."""
+        # Siblings of one class whose names differ only in a number: h.0 and h.1, block1 and block2.
+        families: dict[object, list[Site]] = defaultdict(list)
+        for name, site in self._sites.items():
+            if site.module is not None and not site.is_input and _is_composite(site.module):
+                is_listed = isinstance(self._modules[name.rpartition(".")[0]], nn.ModuleList)
+                families[_unnumbered(name), is_listed or type(site.module)].append(site)
+        blocks, branches = [], []
+        for family in families.values():
+            names = [site.name for site in family]
+            parent = self._modules[names[0].rpartition(".")[0]]
+            is_listed = isinstance(parent, nn.ModuleList)
+            if len(family) > 1:
+                pairs = pairwise(site.origin for site in family)
+                is_stack = any(not a.weights or b.follows(a.depth) for a, b in pairs)
+                # Where the last holds the head and the others end alike, all give predictions.
+                is_alike = family[-2].is_raw or not isinstance(family[-1].module, nn.Sequential)
+                is_head = is_alike and not self._is_trunk(family[-1])
+                (branches if not is_stack else [] if is_head else blocks).extend(names)
+            elif is_listed:  # of several alike, only one may have run
+                is_alone = sum(type(x) is type(family[0].module) for x in parent.children()) == 1
+                (blocks if is_alone else branches).extend(names)
+        chosen = set(blocks) - set(within(blocks, branches))
+        names = [n for n, site in self._sites.items() if n in chosen and self._is_trunk(site)]
+        return [self._sites[name] for name in _outermost(names)], branches
+
+    def _is_trunk(self, block: Site) -> bool:
+        """Without targets, a block that ends in weights is a head only if it is a plain stack."""
+        is_stack = isinstance(block.module, nn.Sequential) and is_weighted(block.module[-1])
+        return (self._is_before_head if self.ending.is_fitted or is_stack else self._is_on_path)(
+            block
+        )
+
+    def _plain_stack(self, branches: list[str]) -> list[Site]:
+        """Returns what each weighted layer gets from an earlier one, after its activation."""
+        sites = self._sites
+        weighted = [
+            name
+            for name, site in sites.items()
+            if site.module is not None and not site.is_input and is_weighted(site.module)
+        ]
+        names = [name for name in _outermost(weighted) if self._is_on_path(sites[name])]
+        aside = {
+            name for name in within(names, branches) if _depth(sites[name]) != self.ending.head
+        }
+        names = [name for name in names if name not in aside]
+        inputs = [sites[name + INPUT_SUFFIX] for name in names if name + INPUT_SUFFIX in sites]
+        hidden = [site for site in inputs if site.origin.weights and self._is_before_head(site)]
+        output = self.output()
+        is_deeper = output and all(output.origin.depth > site.origin.depth for site in hidden)
+        return (
+            [*hidden, output] if output and is_deeper and self._is_before_head(output) else hidden
+        )
+
+
+def _encoder(blocks: list[Site], stack: list[Site]) -> tuple[list[Site], list[Site]]:
+    """Cuts both at the bottleneck, and before a latent's noise and anything called a decoder."""
+    inner = set(within([site.name for site in stack], [site.name for site in blocks]))
+    sites = sorted([*blocks, *(x for x in stack if x.name not in inner)], key=_depth)
+    decoders = [site.origin.depth for site in stack if _DECODER.search(site.name)]
+    sites = [site for site in sites if site.origin.depth <= min(decoders, default=math.inf)]
+    if not (sites := [site for site in sites if not site.origin.is_noisy] or sites):
+        return blocks, stack
+    last = min(reversed(sites), key=lambda site: math.prod(site.shape))
+    is_clean = not last.origin.is_noisy
+    blocks, stack = (
+        [x for x in each if _depth(x) <= _depth(last) and not (is_clean and x.origin.is_noisy)]
+        for each in (blocks, stack)
+    )
+    return blocks, stack
+
+
+def _seen_by_all(blocks: list[Site], stack: list[Site]) -> list[Site]:
+    """Prefers sites whose rows can be traced to the examples, and blocks that run once."""
+    for sites in (blocks, stack):
+        traced = [x for x in sites if x.layout.fold is not Fold.UNKNOWN or x.is_packed]
+        if traced:
+            return [site for site in traced if site.calls == 1 or sites is stack] or traced
+    return list(blocks or stack)
+
+
+def _depth(site: Site) -> int:
+    return site.origin.depth
 
 
 def _is_composite(module: nn.Module) -> bool:

@@ -12,10 +12,11 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from geomcallbacks.errors import SetupError
 
-from ..data.batches import segments_of
+from ..data.batches import packed_ends, segments_of
 from ..data.layout import Fold, nodes_mask
 from ..data.targets import IGNORE
 from ..objective import MicroBatch
+from .flow import Origin
 from .padding import Masks, fitting_mask
 from .tracing import Site
 
@@ -57,6 +58,9 @@ class Activation:
             if pool == "prompt":
                 scored = scored & (scored.cumsum(1) == 1)
             return states[scored.nonzero(as_tuple=True)]
+        ends = packed_ends(self.batch.data) if pool == "last" else None
+        if ends is not None and ends.shape == states.shape[:2]:
+            return states[ends]
         real = self.real_positions()
         if pool == "tokens" and real is None:
             return states.flatten(0, 1).clone()
@@ -117,13 +121,26 @@ def lines_up(site: Site, targets: Tensor) -> bool:
     return positions == 1 or (site.follows_output and (is_ragged or positions == site.positions))
 
 
-def choose_pool(site: Site, targets: Tensor | None, causal: bool) -> str:
-    """What ``pool="auto"`` means for a site, given the rehearsed micro-batch's targets."""
+def choose_pool(site: Site, targets: Tensor | None, causal: bool, end: Origin, dense: bool) -> str:
+    """Returns what ``pool="auto"`` means for a site: the rows that the head reads.
+
+    Args:
+        targets: Those of the rehearsed micro-batch.
+        end: The origin of the output.
+        dense: Whether that output is fitted at each pixel.
+    """
     if len(site.shape) <= 2:
         return "tokens"
     if site.layout.features != -1 or len(site.shape) != 3 or not site.follows_output:
-        return "mean"
+        return "tokens" if dense else "mean"
     if causal:
         return "last"
-    per_token = targets is not None and targets.shape[1:] == (site.positions,)
-    return "answer" if per_token else "mean"
+    if targets is not None and targets.shape[1:] == (site.positions,):
+        return "answer"
+    picks = {
+        pick.pool
+        for pick in end.picks
+        if pick.shape[:2] == site.shape[:2] and pick.axis == 1 - site.layout.examples
+        if pick.depth >= site.origin.depth
+    }
+    return "tokens" if dense else (picks.pop() if len(picks) == 1 else None) or "mean"

@@ -1,18 +1,20 @@
-"""One rehearsal of the forward pass, to learn which modules run and what they produce."""
+"""One rehearsal of a step, to learn which modules run and what they produce."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..data.batches import first_tensor
+from ..data.batches import first_tensor, plain
 from ..data.layout import Fold, Layout
 from ..names import named_modules
+from ..steps import Call, tapped
 from .flow import Flow, Origin
 
 OUTPUT = "output"
@@ -26,6 +28,9 @@ class Site:
 
     Attributes:
         shape, positions: In the rehearsal. ``positions`` is ``None`` for one row an example.
+        is_raw: Whether no activation or norm came after the last weights that led to it.
+        calls: How often it is read in a step.
+        limit: The same, if it then runs again for another view or model, and isn't read.
         foreign_masks: Those that belong to another sequence than this site's.
         follows_output: Whether its positions are those of the output. An encoder's aren't.
         doubt: Why its rows may be pooled wrongly, and the remedy.
@@ -37,7 +42,9 @@ class Site:
     shape: tuple[int, ...]
     origin: Origin
     is_packed: bool = False
+    is_raw: bool = False
     calls: int = 1
+    limit: int | None = None
     layout: Layout = field(default_factory=Layout)
     positions: int | None = None
     foreign_masks: frozenset[Any] = frozenset()
@@ -50,12 +57,38 @@ class Site:
         features = self.layout.features
         return (others or [1])[-1] if features in (None, -1) else self.shape[features or 0]
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether it has one row of features for each example, whatever the batch."""
+        has_features = self.origin.features is not None or len(self.shape) == 1
+        return self.positions is None and self.layout.fold is not Fold.UNKNOWN and has_features
+
     def why_not_pooled(self, pool: str) -> str | None:
         if self.layout.fold is not Fold.UNKNOWN or self.is_packed or pool == "tokens":
             return None
         return (
             f"the rows of layer {self.name!r} can't be traced to examples, so all count. {POOL_IT}"
         )
+
+
+class ModuleCall(NamedTuple):
+    """A call that a step makes itself, or another that was to be kept.
+
+    Attributes:
+        given: The origin of its first argument.
+        depth, layers: How often weights had been used by its end, and how often within it.
+        is_piece: Whether it got only a piece of what the batch has for it.
+    """
+
+    name: str
+    call: Call
+    output: Any
+    given: Origin
+    depth: int
+    layers: int
+    is_outermost: bool
+    is_trained: bool
+    is_piece: bool
 
 
 @dataclass
@@ -65,15 +98,45 @@ class Trace:
     Attributes:
         sums: Of each site's slices along its first axis, by which two passes are compared.
         widths: For each site, that of the latest weighted layer.
+        writers: By ``Origin.depth``, the weighted layer whose output has it.
+        last_leaves: Likewise, the last module without parts or weights whose output has it.
     """
 
     flow: Flow
+    most_layers: float
     sites: dict[str, Site] = field(default_factory=dict)
     sums: dict[str, Tensor] = field(default_factory=dict)
     widths: dict[str, int | None] = field(default_factory=dict)
-    last_leaf: nn.Module | None = None
-    last_weighted: nn.Module | None = None
+    writers: dict[int, nn.Module] = field(default_factory=dict)
+    last_leaves: dict[int, nn.Module] = field(default_factory=dict)
+    calls: list[ModuleCall] = field(default_factory=list)
+    last_layer: ModuleCall | None = None
+    _counts: Counter[nn.Module] = field(default_factory=Counter)
+    _entered: list[int] = field(default_factory=list)
+    _turns: dict[str, list[int]] = field(default_factory=dict)
+    _turn: int = 0
     _width: int | None = None
+
+    @property
+    def is_in_pieces(self) -> bool:
+        """Whether the step cuts the batch up, and runs the model on each piece."""
+        outermost = [each for each in self.calls if each.is_outermost]
+        again = {each.call.module for each in outermost if each.call.number}
+        return any(each.is_piece for each in outermost if each.call.module in again)
+
+    def keep_first_views(self) -> None:
+        """Has each site read in only the first of the step's calls in which it runs."""
+        for name, turns in self._turns.items():
+            if (first := turns.count(turns[0])) < len(turns):
+                self.sites[name].calls = self.sites[name].limit = first
+
+    def writer_of(self, origin: Origin) -> nn.Module | None:
+        """Returns the last weighted layer that had a part in a tensor."""
+        return next((x for n, x in reversed(self.writers.items()) if origin.follows(n)), None)
+
+    def ends_in_weights(self, origin: Origin) -> bool:
+        """Whether no activation or norm came after the last weights that led to a tensor."""
+        return origin.depth not in self.last_leaves
 
     def record(self, name: str, module: nn.Module | None, is_input: bool, value: Any) -> None:
         tensor = first_tensor(value)
@@ -81,27 +144,57 @@ class Trace:
             return
         origin = self.flow.of(tensor)
         if module is not None and is_weighted(module):
-            axis = 1 if is_convolution(module) and tensor.ndim > 1 else tensor.ndim - 1
-            if is_input:
-                origin = origin._replace(features=axis) if origin.features is None else origin
-            else:
-                self.flow.mark(tensor, axis if origin.features is None else origin.features)
-                origin, self.last_weighted = self.flow.of(tensor), module
-                self._width = tensor.shape[origin.features or 0]
-        if (
-            module is not None
-            and not is_input
-            and (is_weighted(module) or not [*module.children()])
-        ):
-            self.last_leaf = module
-        if name in self.sites:
-            self.sites[name].calls += 1
+            origin = self._at_weights(module, tensor, is_input)
+        elif module is not None and not is_input and not [*module.children()]:
+            self.last_leaves[origin.depth] = module
+        if site := self.sites.get(name):
+            site.calls += 1
+            self._turns[name].append(self._turn)
             return
         is_packed = packed_in(value) is not None
-        self.sites[name] = Site(name, module, is_input, tuple(tensor.shape), origin, is_packed)
-        self.widths[name] = self._width
-        if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel():
-            self.sums[name] = tensor.detach().abs().reshape(len(tensor), -1).float().sum(1)
+        self.sites[name] = Site(
+            name,
+            module,
+            is_input,
+            tuple(tensor.shape),
+            origin,
+            is_packed,
+            self.ends_in_weights(origin),
+        )
+        self.widths[name], self._turns[name] = self._width, [self._turn]
+        if type(bare := plain(tensor)) is Tensor and bare.layout == torch.strided and bare.numel():
+            with torch._C.DisableTorchFunction():  # or following these would take half the time
+                self.sums[name] = bare.detach().abs().reshape(len(bare), -1).float().sum(1)
+
+    def enter(self) -> None:
+        self._turn += not self._entered
+        self._entered.append(self.flow.depth)
+
+    def leave(self, name: str, module: nn.Module, is_kept: bool, given: Any, output: Any) -> None:
+        call, began = Call(module, self._counts[module]), self._entered.pop()
+        self._counts[module] += 1
+        if self._entered and not (is_kept or is_weighted(module)):
+            return
+        origin, depth = self.flow.of(first := first_tensor(given)), self.flow.depth
+        sizes = [self.flow.batch[leaf].numel() for leaf in origin.leaves if not origin.weights]
+        is_piece = first is not None and first.numel() < max(sizes, default=0)
+        is_trained = any(each.requires_grad for each in module.parameters())
+        facts = depth, depth - began, not self._entered, is_trained, is_piece
+        made = ModuleCall(name, call, output, origin, *facts)
+        self.calls += [made] if is_kept or not self._entered else []
+        self.last_layer = made if is_weighted(module) else self.last_layer
+
+    def _at_weights(self, module: nn.Module, tensor: Tensor, is_input: bool) -> Origin:
+        origin = self.flow.of(tensor)
+        axis = 1 if is_convolution(module) and tensor.ndim > 1 else tensor.ndim - 1
+        features = axis if origin.features is None else origin.features
+        if is_input:
+            return origin._replace(features=features)
+        if len(self.writers) >= self.most_layers:
+            raise RuntimeError("it runs the model far more often than a training step does")
+        self.flow.mark(tensor, features)
+        self.writers[self.flow.depth], self._width = module, tensor.shape[features]
+        return self.flow.of(tensor)
 
 
 def packed_in(value: Any) -> PackedSequence | None:
@@ -120,7 +213,8 @@ def is_weighted(module: nn.Module) -> bool:
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return False
     if isinstance(module, nn.Linear | nn.RNNBase) or hasattr(module, "out_channels"):
-        return not any(isinstance(child, nn.modules.conv._ConvNd) for child in module.children())
+        parts = [*module.modules()][1:]  # whole networks have ``out_channels`` too
+        return not any(isinstance(each, nn.modules.conv._ConvNd | nn.ModuleList) for each in parts)
     return not [*module.children()] and any(p.ndim > 1 for p in module.parameters())
 
 
@@ -138,15 +232,24 @@ def hooked(module: nn.Module, is_input: bool, read: Callable[[Any], None]) -> It
 
 
 @contextmanager
-def traced(model: nn.Module, batch: Any) -> Iterator[Trace]:
-    trace = Trace(Flow(batch))
+def traced(
+    model: nn.Module, batch: Any, kept: Collection[Any], most_layers: float
+) -> Iterator[Trace]:
+    """Traces what the block does with a model. The results of ``kept`` modules are kept too."""
+    trace = Trace(Flow(batch), most_layers)
     modules = named_modules(model)
     with ExitStack() as stack:
         for name, module in modules.items():
-            if not name or isinstance(module, torch.jit.ScriptModule):
+            if isinstance(module, torch.jit.ScriptModule):
                 continue
-            stack.enter_context(hooked(module, False, partial(trace.record, name, module, False)))
-            if (input_name := name + INPUT_SUFFIX) not in modules:
+            if next(module.parameters(), None) is not None:
+                leave = partial(trace.leave, name, module, module in kept)
+                stack.enter_context(tapped(module, leave, trace.enter))
+            if name:
+                stack.enter_context(
+                    hooked(module, False, partial(trace.record, name, module, False))
+                )
+            if name and (input_name := name + INPUT_SUFFIX) not in modules:
                 read = partial(trace.record, input_name, module, True)
                 stack.enter_context(hooked(module, True, read))
         with trace.flow:

@@ -64,19 +64,77 @@ def first_tensor(value: Any) -> Tensor | None:
     return next(tensors_in(value), None)
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """Returns the same values without a subclass, which may keep records that slicing breaks."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor if type(tensor) is Tensor or is_wrapper else tensor.as_subclass(Tensor)
+
+
+def copied(batch: Any) -> Any:
+    """Returns a deep copy. A tensor's own takes ten times as long, and all that it is a view of."""
+    bare = (each for each in tensors_in(batch) if type(each) is Tensor and not vars(each))
+    clones = {id(x): x.detach().clone().requires_grad_(x.requires_grad and x.is_leaf) for x in bare}
+    return copy.deepcopy(batch, clones)
+
+
+def count_sequences(batch: Any) -> int | None:
+    """Counts those of a batch of tokens, which may be flattened or hold several an example."""
+    if not isinstance(tokens := (fields_of(batch) or {}).get("input_ids"), Tensor):
+        return None
+    segments = segments_of(batch)
+    return len(tokens) if segments is None else int(segments[-1]) + 1
+
+
 def count_examples(batch: Any) -> int:
     if is_graph(batch):
         return getattr(batch, "num_graphs", 1)
     tensor = first_tensor(batch)
-    return len(batch if tensor is None else tensor)
+    return count_sequences(batch) or len(batch if tensor is None else tensor)
 
 
 def segments_of(batch: Any) -> Tensor | None:
-    """The graph of each node, in a batch of graphs."""
+    """Returns the graph of each node, or the sequence of each token in a flattened batch."""
+    if isinstance(batch, Mapping) and "attention_mask" not in batch:
+        tokens, places = batch.get("input_ids"), batch.get("position_ids")
+        if isinstance(tokens, Tensor) and isinstance(places, Tensor) and len(tokens) == 1:
+            return (places[0] == places[0, 0]).cumsum(0) - 1 if places.ndim == 2 else None
     for part in batch if isinstance(batch, list | tuple) else [batch]:
         if is_graph(part) and isinstance(found := part.to_dict().get("batch"), Tensor):
             return found
     return None
+
+
+def packed_ends(batch: Any) -> Tensor | None:
+    """Marks the last token of each sequence, in rows that hold several and may end in padding."""
+    if not isinstance(batch, Mapping) or "attention_mask" in batch:
+        return None
+    tokens, places = batch.get("input_ids"), batch.get("position_ids")
+    if not (isinstance(tokens, Tensor) and isinstance(places, Tensor)):
+        return None
+    if tokens.shape != places.shape or len(tokens) == 1:
+        return None
+    rest = (tokens != tokens[:, -1:]).flip(1).cumsum(1).flip(1)
+    is_padding = ((rest == 0) & (places == 0)).cumsum(1) > 0  # a sequence of one repeated token
+    return (places == 0).roll(-1, 1) & ~is_padding
+
+
+def can_split(batch: Any, count: int, axes: Mapping[Leaf, int]) -> bool:
+    """Whether ``take`` is sure to give what the collator would have made of fewer examples."""
+
+    def holds(value: Any, *path: Any) -> bool:
+        if isinstance(value, Tensor):
+            size = value.shape[axes.get(Leaf(path), 0)] if value.ndim else count
+            return type(value) is Tensor and size == count
+        if is_graph(value):
+            return True
+        if (fields := fields_of(value)) is not None:
+            return all(holds(each, *path, key) for key, each in fields.items())
+        if isinstance(value, list | tuple):
+            is_by_example = bool(path) and len(value) == count and first_tensor(value) is not None
+            return not is_by_example and all(holds(x, *path, n) for n, x in enumerate(value))
+        return isinstance(value, str | bytes | int | float | np.ndarray | np.generic | None)
+
+    return holds(batch)
 
 
 def take(batch: Any, indices: list[int], count: int, axes: Mapping[Leaf, int] | None = None) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..parallel.ranks import Ranks
-from .batches import fields_of
+from .batches import fields_of, plain
 from .sampling import Drawn
 
 _MOST_COLUMNS = 4096
@@ -60,7 +60,7 @@ def _rows(drawn: Sequence[Drawn], wanted: set[int]) -> Iterator[Drawn]:
     for batch in drawn:
         rows = [row for row in range(batch.examples) if first + row in wanted]
         first += batch.examples
-        if len(rows) == batch.examples:
+        if len(rows) == batch.examples or (rows and not batch.can_split):
             yield batch
         elif rows:
             yield batch.take(rows)
@@ -81,7 +81,7 @@ def _columns(part: Any, count: int) -> Iterator[Tensor]:
     """What each part of a batch says of each example, or of all of them together."""
     if isinstance(part, Tensor):
         if part.layout == torch.strided and part.numel() and not part.is_complex():
-            rows = part.detach().reshape(count if part.shape[:1] == (count,) else 1, -1)
+            rows = plain(part).detach().reshape(count if part.shape[:1] == (count,) else 1, -1)
             rows = rows[:, :: math.ceil(rows.shape[1] / _MOST_COLUMNS)].cpu().double()
             yield (rows.nan_to_num(0.5, 2, -2) * _weights(rows.shape[1])).sum(1)
     elif (fields := fields_of(part)) is not None:

@@ -1,5 +1,6 @@
 """Which axis of a tensor holds the examples, and which the features."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -31,6 +32,15 @@ class Layout:
     features: int | None = -1
     fold: Fold = Fold.BY_EXAMPLE
 
+    @staticmethod
+    def by_segment(shape: Sequence[int], count: int, segments: Tensor | None) -> "Layout | None":
+        """Returns the layout of a row for each node, or for each token of a flattened batch."""
+        if segments is None:
+            return None
+        if tuple(shape[:2]) == (1, len(segments)):
+            return Layout(1, fold=Fold.BY_SEGMENT)
+        return Layout(fold=Fold.BY_SEGMENT) if shape[0] == len(segments) != count else None
+
     def states(
         self, tensor: Tensor, count: int, segments: Tensor | None = None, filler: float = 0
     ) -> Tensor:
@@ -54,7 +64,7 @@ class Layout:
             tensor = tensor.unflatten(0, (-1, count)).transpose(0, 1)
         elif self.fold is Fold.BY_EXAMPLE and not len(tensor) % count:
             tensor = tensor.unflatten(0, (count, -1))
-        return tensor.reshape(len(tensor), -1, tensor.shape[-1])
+        return tensor.reshape(len(tensor), tensor.shape[1:-1].numel(), tensor.shape[-1])
 
 
 def nodes_mask(segments: Tensor, count: int) -> Tensor:

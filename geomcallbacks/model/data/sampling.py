@@ -1,12 +1,13 @@
 """Drawing the held-out examples once, without touching the user's loader."""
 
 import copy
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,19 @@ from geomcallbacks.interrupts import give_way
 from ..isolation.datasets import undisturbed
 from ..isolation.places import package_of
 from ..isolation.tensors import again_if_locked
-from .batches import Leaf, count_examples, fields_of, first_tensor, from_numpy, leaves_of, take
+from .batches import (
+    Leaf,
+    can_split,
+    copied,
+    count_examples,
+    count_sequences,
+    fields_of,
+    first_tensor,
+    from_numpy,
+    leaves_of,
+    segments_of,
+    take,
+)
 from .held_out import HeldOut
 from .layout import growing_axis
 from .workers import in_a_worker
@@ -41,38 +54,52 @@ _LONGEST_SAMPLER = 1_000_000  # samplers can be endless
 _PLAIN_ITERATION = ("accelerate", "litdata", "timm", "torch", "torchdata")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Drawn:
     """A collated micro-batch, as it is kept between measurements.
 
     Attributes:
         axes: The examples' axis, of the tensors where it isn't the first.
         larger: In a group's first, what the user's collator makes of it with one more example.
+        is_whole: Whether its ``examples`` are sequences that belong together, as pairs do.
+        is_transferred: Whether it has been through the loop's batch-transfer hooks.
     """
 
     data: Any
     examples: int
     axes: Mapping[Leaf, int] = field(default_factory=dict)
     larger: Any = None
+    is_whole: bool = False
+    is_transferred: bool = False
+
+    @cached_property
+    def can_split(self) -> bool:
+        return not self.is_whole and can_split(self.data, self.examples, self.axes)
 
     def take(self, rows: Sequence[int]) -> "Drawn":
-        return Drawn(take(self.data, list(rows), self.examples, self.axes), len(rows), self.axes)
+        data = take(self.data, list(rows), self.examples, self.axes)
+        return replace(self, data=data, examples=len(rows), larger=None)
 
-    def with_first_again(self) -> "Drawn":
-        if self.larger is None:
-            return self.take([*range(self.examples), 0])
-        return Drawn(self.larger, self.examples + 1, self.axes)
+    def split(self, size: int, most: int | None = None) -> list["Drawn"]:
+        """Returns its first examples in parts of this size, or itself if that could break it."""
+        count = min(self.examples, most or self.examples)
+        if self.examples <= min(size, count) or not self.can_split:
+            return [self]
+        return [self.take(rows) for rows in _chunks(range(count), size)]
+
+    def with_first_again(self) -> "Drawn | None":
+        if self.larger is not None:
+            return replace(self, data=self.larger, examples=self.examples + 1)
+        return self.take([*range(self.examples), 0]) if self.can_split else None
 
 
 def halved(groups: Mapping[str, list[Drawn]]) -> Mapping[str, list[Drawn]]:
-    """The same examples in micro-batches of half the size, or ``groups`` if that size is 1."""
-    if (size := largest_batch(groups)) <= 1:
+    """Returns the same examples in smaller micro-batches, or ``groups`` if none can be split."""
+    sizes = [each.examples for drawn in groups.values() for each in drawn if each.can_split]
+    if max(sizes, default=1) == 1:
         return groups
-    size = math.ceil(size / 2)
-    return {
-        name: [each.take(rows) for each in drawn for rows in _chunks(range(each.examples), size)]
-        for name, drawn in groups.items()
-    }
+    size = math.ceil(max(sizes) / 2)
+    return {name: [x for each in drawn for x in each.split(size)] for name, drawn in groups.items()}
 
 
 def largest_batch(groups: Mapping[str, list[Drawn]]) -> int:
@@ -81,7 +108,7 @@ def largest_batch(groups: Mapping[str, list[Drawn]]) -> int:
 
 @again_if_locked
 def draw(source: Any, spec: HeldOut) -> list[Drawn]:
-    """Up to ``spec.size`` examples of a batch, dataset or loader, the same on every call."""
+    """Draws up to ``spec.size`` examples from the user's data, the same on every call."""
     if _holds_examples(source):
         source = DataLoader(source, _DEFAULT_BATCH_SIZE)
     if _is_batch(source, spec):
@@ -93,9 +120,11 @@ def draw(source: Any, spec: HeldOut) -> list[Drawn]:
             return list(_from_loader(DataLoader(source, _DEFAULT_BATCH_SIZE), spec))
         if isinstance(source, Iterable) and not isinstance(source, str | bytes):
             return list(_from_batches(source, spec))
+        if callable(source):
+            return list(_from_batches(_calls_of(source), spec))
     raise SetupError(
         f"Can't draw examples from a {type(source).__name__}. "
-        "Give HeldOut a batch, a Dataset or a DataLoader."
+        "Give HeldOut a batch, a Dataset, a DataLoader, or a function that returns a batch."
     )
 
 
@@ -106,6 +135,13 @@ def draw_batches(loader: Any, spec: HeldOut) -> list[Drawn]:
         return draw(loader, spec)
     with undisturbed(loader, seed=spec.seed):
         return list(_from_batches(loader, spec))
+
+
+def _calls_of(get_batch: Callable[..., Any]) -> Iterator[Any]:
+    """A function that asks for a ``split``, as nanoGPT's does, is asked for ``"val"``."""
+    split = inspect.signature(get_batch).parameters.get("split")
+    while True:
+        yield get_batch(split="val") if split and split.default is split.empty else get_batch()
 
 
 def _parts_of(source: Any) -> list[Any]:
@@ -162,18 +198,20 @@ def _chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 
 def _from_batch(batch: Any, spec: HeldOut) -> Iterator[Drawn]:
     count = count_examples(batch)
+    if segments_of(batch) is not None and isinstance(batch, Mapping):
+        yield Drawn(batch, count)
+        return
     chosen = _sample(range(count), spec.size, spec.seed)
     for indices in _chunks(chosen, spec.batch_size or _DEFAULT_BATCH_SIZE):
         yield Drawn(take(batch, indices, count), len(indices))
 
 
 def _from_batches(batches: Iterable[Any], spec: HeldOut) -> Iterator[Drawn]:
-    """The first examples of ready-made batches, which are split but never merged."""
+    """Takes the first examples of ready-made batches, which are never merged."""
     left = spec.size
     for batch in batches:
-        count = count_examples(batch)
-        for indices in _chunks(range(min(count, left)), spec.batch_size or max(count, 1)):
-            yield Drawn(take(batch, indices, count), len(indices))
+        if count := count_examples(batch):
+            yield from Drawn(copied(batch), count).split(spec.batch_size or count, left)
         left -= count
         if left <= 0:
             return
@@ -232,7 +270,18 @@ def _read(
             with suppress(Exception):
                 spare = [*copy.deepcopy(chunk), copy.deepcopy(chunk[0])]  # it may be modified
         drawn.append(Drawn(collate(chunk), len(chunk if plan is None else plan[number])))
-    yield from drawn if spare is None else _with_axes(drawn, collate, spare)
+    yield from map(_by_sequence, drawn if spare is None else _with_axes(drawn, collate, spare))
+
+
+def _by_sequence(drawn: Drawn) -> Drawn:
+    """A collator may pack several sequences into an example, or make two of it."""
+    count = None if drawn.axes else count_sequences(drawn.data)
+    is_flat = isinstance(drawn.data, Mapping) and segments_of(drawn.data) is not None
+    return (
+        drawn
+        if count in (None, drawn.examples) and not is_flat
+        else Drawn(drawn.data, count or drawn.examples, is_whole=True)
+    )
 
 
 def _with_axes(drawn: list[Drawn], collate: Callable[..., Any], more: list[Any]) -> list[Drawn]:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .batches import Leaf, fields_of, first_tensor, is_mask_of
+from .batches import Leaf, fields_of, first_tensor, is_mask_of, plain
 
 IGNORE = -100
 
-_LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 def usual_targets(batch: Any, inputs: int = 1) -> Leaf | None:
@@ -23,7 +23,7 @@ def usual_targets(batch: Any, inputs: int = 1) -> Leaf | None:
     fields = fields_of(batch)
     key: Any
     if fields is not None:
-        key = next((key for key in _LABEL_KEYS if key in fields), None)
+        key = next((key for key in LABEL_KEYS if key in fields), None)
         source = first_tensor([value for name, value in fields.items() if name != key])
     elif isinstance(batch, tuple | list) and len(batch) > 1:
         key, source = inputs if inputs < len(batch) else 1, first_tensor(batch[0])
@@ -32,6 +32,7 @@ def usual_targets(batch: Any, inputs: int = 1) -> Leaf | None:
     found = None if key is None else Leaf((key,))(batch)
     if not isinstance(found, Tensor) or not found.ndim or is_mask_of(found, source):
         return None
+    found, source = plain(found), source if source is None else plain(source)
     if found.is_floating_point() and source is not None and found.shape == source.shape:
         is_mask = are_zero_or_one(found) and not are_zero_or_one(source)
         return Leaf((key,)) if is_mask else None  # a second view

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from geomcallbacks.errors import SetupError
 
 from ..data.targets import main_output
 from ..parallel.shards import GatherShards
+from ..steps import tapped
 
 
 def custom_functions(loss: Tensor) -> set[str]:
@@ -22,26 +24,27 @@ def custom_functions(loss: Tensor) -> set[str]:
 def outermost_outputs(root: nn.Module) -> Iterator[list[Tensor]]:
     """What the loss is a function of: the outputs of the outermost calls of a weighted module."""
     outputs: list[Tensor] = []
-    callers: set[nn.Module] = set()
+    made: list[tuple[int, nn.Module, Tensor]] = []
     depth = 0
 
-    def enter(*_: Any) -> None:
+    def enter() -> None:
         nonlocal depth
         depth += 1
 
     def leave(module: nn.Module, _: Any, output: Any) -> None:
-        nonlocal depth
+        nonlocal depth, made
         depth -= 1
-        if not depth and (tensor := main_output(output)) is not None and tensor.requires_grad:
-            outputs.append(tensor)
-            callers.add(module)
+        made = [each for each in made if each[0] <= depth]  # a step may be ended within a call
+        if (tensor := main_output(output)) is not None and tensor.requires_grad:
+            made.append((depth, module, tensor))
 
     with ExitStack() as stack:
         for module in root.modules():
             if any(True for _ in module.parameters()):
-                stack.enter_context(module.register_forward_pre_hook(enter))
-                stack.enter_context(module.register_forward_hook(leave))
+                stack.enter_context(tapped(module, partial(leave, module), enter))
         yield outputs
+    outputs += [tensor for *_, tensor in made]
+    callers = {module for _, module, _ in made}
     if len(callers) != 1 or (len(outputs) > 1 and _feed_each_other(outputs)):
         raise no_single_output()
 

@@ -17,10 +17,10 @@ from ..bound import BoundModel
 from ..data.batches import tensors_in
 from ..huggingface import keep_checkpointing
 from ..isolation.randomness import private_randomness
-from ..losses import Loss
 from ..objective import MicroBatch
 from ..parallel.gathering import Gathering
 from ..parallel.team import Team
+from ..task import Loss
 from .differentiable import SavedBytes, differentiable, widen_and_freeze, widen_batch, widened
 
 _CACHED_BATCH_BYTES = 2**26
@@ -88,7 +88,7 @@ class Landscape:
         team: Team,
         gathering: Gathering | None,
     ) -> None:
-        self.model, self.leaves, self.objective = model, leaves, model.groups[group].objective
+        self.model, self.leaves = model, leaves
         self.team, self.gathering = team, gathering
         self._sizes = [leaf.numel() for leaf in leaves]
         self.size, self.device = sum(self._sizes), team.device if gathering else leaves[0].device
@@ -138,7 +138,7 @@ class Landscape:
         with torch.no_grad():
             for place in range(self.team.rank, len(parts), self.team.size):
                 index, rows, _ = parts[place]
-                counted = self.loss if self.objective.own_loss else self.batch
+                counted = self.loss if callable(self.model.spec.loss) else self.batch
                 found[place] = counted(index, rows).weight
         return self.team.sum(found)
 

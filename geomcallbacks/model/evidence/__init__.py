@@ -1,1 +1,1 @@
-"""Finding a model's task by watching the user's own step, and by experiment."""
+"""Learning from the user's own steps how a group is run, and what its task and loss are."""

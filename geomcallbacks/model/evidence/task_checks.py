@@ -8,25 +8,32 @@ from torch import Tensor, nn
 from geomcallbacks.errors import SetupError
 
 from ..activations.tracing import OUTPUT, Trace
-from ..criteria import Kind
 from ..data.batches import fields_of, first_tensor
 from ..data.targets import IGNORE
 from ..huggingface import pretrained_models, reads_left_to_right
 from ..objective import MicroBatch, Objective
+from ..task import Kind, Targets
 
 _EXAMPLES, _COLUMNS = 4, 3  # for each class
+
+
+def count_classes(batch: MicroBatch, output: Any) -> int:
+    """Returns the number of logits for each target. It raises if the output doesn't fit them."""
+    task = batch.objective.task
+    assert task and batch.targets is not None
+    return task.classes(task.scores(output, batch.data, Targets(batch.targets, batch.exact)))
 
 
 def why_misfit(batch: MicroBatch, output: Any, targets: Tensor | None) -> str | None:
     if batch.targets is None or targets is None:
         return None
     try:
-        logits = batch.logits(output)
+        classes = max(2, count_classes(batch, output))
     except SetupError as error:
         return str(error)
     if targets.is_floating_point():
         return None
-    classes, scored = max(2, logits.shape[-1]), targets[targets != IGNORE]
+    scored = targets[targets != IGNORE]
     if not 0 <= scored.min() <= scored.max() < classes:
         return (
             f"The targets run from {int(scored.min())} to {int(scored.max())}, but the output has "
@@ -39,16 +46,17 @@ def why_misfit(batch: MicroBatch, output: Any, targets: Tensor | None) -> str | 
 def as_probe_labels(batch: MicroBatch, trace: Trace, targets: Tensor | None) -> Objective | None:
     """The objective without its task, if the output is an embedding and no head's."""
     objective = batch.objective
-    if trace.last_leaf is trace.last_weighted or not _is_wide(batch, trace, targets):
+    if objective.loss or not _is_wide(batch, trace, targets):
         return None
-    if isinstance(trace.last_leaf, nn.Softmax | nn.LogSoftmax) or objective.reports_loss:
+    last = trace.last_leaves.get(trace.sites[OUTPUT].origin.depth)
+    if last is None or isinstance(last, nn.Softmax | nn.LogSoftmax):
         return None
     return replace(objective, task=None, labels=objective.labels or objective.task)
 
 
 def why_ambiguous(batch: MicroBatch, trace: Trace, targets: Tensor | None) -> str | None:
     has_vocabulary = any(isinstance(site.module, nn.Embedding) for site in trace.sites.values())
-    if has_vocabulary or batch.objective.reports_loss or not _is_wide(batch, trace, targets):
+    if has_vocabulary or batch.objective.loss or not _is_wide(batch, trace, targets):
         return None
     return (
         f"the output has {trace.sites[OUTPUT].width} columns for far fewer classes. If it is an "

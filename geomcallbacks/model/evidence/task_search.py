@@ -1,163 +1,307 @@
-"""Finding a batch's targets, and how they meet an output."""
+"""Finding the targets that a step trains the model to give.
 
+Under any loss, the gradient at the output pulls it towards its targets. So a reading of the
+targets holds if its usual loss pulls in the same direction, and at the same positions.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
-from ..calling import DefaultForward
-from ..criteria import Kind
-from ..data.batches import Leaf, fields_of
-from ..data.layout import Layout
-from ..data.targets import class_logits, usual_targets
+from ..activations.flow import Flow, Meeting
+from ..data.batches import Leaf, copied, fields_of, leaves_of, plain
+from ..data.targets import IGNORE, are_zero_or_one, usual_targets
 from ..huggingface import is_causal_lm
-from ..objective import Objective, Program
 from ..runner import explained
-from ..task import Task
-from .convention import bare_task, usual_task
-from .finding import GIVE_TARGETS
-from .following import target_of
-from .matching import Fit, Match, Matcher, Source, are_close
-from .watching import Made, Sighting
-from .witness import Witness
+from ..steps import GIVE_TARGETS, Step
+from ..task import Kind, Task
+from .observing import Observation, Observer, Output
+from .readings import Fit, Readings, Source
 
-_NO_ERROR = 0.05  # of the loss; what a small penalty may leave when every value is right
+_AGREEMENT = 0.7  # 1 if every entry is pulled the same way, and about 0 for other targets
+_EXACT = 0.9999
+_SAMPLE = 256
+_DIFFERENCES = ("sub", "mse_loss", "l1_loss", "huber_loss", "gaussian_nll_loss")
+_MAY_MASK = (
+    "the step weighs each target's loss itself, so some that are scored may not count. Turn those "
+    f"into -100 with HeldOut({GIVE_TARGETS})"
+)
+
+
+class Match(NamedTuple):
+    """A task that a step trains an output on."""
+
+    fit: Fit
+    output: Output
+    raw: Tensor
+    is_whole: bool = False
+    """Whether the task's usual loss is all that the step computes."""
+    likeness: float = 1.0
+    doubt: str | None = None
 
 
 class TaskSearch:
-    """On one micro-batch. ``hint`` is the likeliest layout of an output.
+    """Searches one micro-batch. ``inputs`` is how many elements of a tuple the model takes.
 
     Attributes:
         usual: The targets that the user named, or else those in the usual place.
+        is_refuted: Whether some step's gradient has been seen, and pulls towards no targets.
     """
 
-    def __init__(self, witness: Witness, default: DefaultForward | None, hint: Layout) -> None:
-        self._witness, self._spec, self._hint = witness, witness.runner.spec, hint
-        self._matcher = Matcher(witness.data, witness.drawn.examples, self._shifts())
-        labels = self._spec.labels
-        with explained(f"Preparing a batch of group {witness.group!r}", GIVE_TARGETS):
-            self._labels = witness.source("your function", labels) if labels else None
-            self.usual = self._usual_source(default)
+    def __init__(self, observer: Observer, inputs: Callable[[Any], int]) -> None:
+        self._observer, self._runner = observer, observer.runner
+        spec, drawn = self._runner.spec, observer.drawn
+        with self._runner.isolated():
+            self._data = data = self._runner.on_device(drawn, 0, observer.index)
+            with explained("Reading the targets", GIVE_TARGETS):
+                self.labels = self._source("your function", spec.labels)
+                self.usual = self._source("your function", spec.targets)
+        if spec.targets is None and (leaf := usual_targets(data, inputs(data))):
+            self.usual = self._source(f"batch{leaf}", leaf)
+            self.usual = None if _are_same(self.usual, self.labels) else self.usual
+        is_named = spec.targets is None and "labels" in (fields_of(data) or {})
+        shift = is_named and is_causal_lm(self._runner.module)
+        shifts = [shift, not shift] if spec.shift == "auto" else [spec.shift]
+        self.readings, self.is_refuted = Readings(data, drawn.examples, shifts), False
 
-    def match(self, seen: Sighting, made: Made) -> Match | None:
-        """The task that a step was seen to train this output on."""
-        if self._spec.targets is False:
-            return None
-        usual = [self.usual] if self.usual else []
-        others = [
-            each for each in self._witness.leaves() if not usual or each.read != usual[0].read
-        ]
-        match = self._matcher.match(seen, made, usual + others, self._hint)
-        is_other = match and callable(self._spec.targets) and match.task.read != self._spec.targets
-        return self._retargeted(match.task, made.output) if match and is_other else match
-
-    def match_own_targets(self, step: Program, seen: Sighting, made: Made) -> Match | None:
-        """With those that the step computes from the batch, as by scaling or renumbering."""
-        for index, call in enumerate(seen.losses if self._spec.targets is None else ()):
-            read, raw = target_of(index, step, self._witness.runner.root), call.arguments["target"]
-            source = Source(f"{step.name}'s {call.criterion.name}", read, raw, 0)
-            if call.target_is_data and (
-                found := self._matcher.match(seen, made, [source], self._hint)
-            ):
-                return found
+    def guess(self, seen: Observation) -> Match | None:
+        """Returns the reading that convention suggests, of the likeliest output that has one."""
+        for output in seen.outputs if self.usual else ():
+            assert self.usual
+            with self._for(output):
+                if fit := self.readings.usual(self.usual, output):
+                    return Match(fit, output, self.usual.raw)
+            if seen.step.returns_output and not seen.loss:
+                break
         return None
 
-    def guess(self, output: Any) -> Match | None:
-        """By convention. A task that doesn't fit is kept, for the error that says so."""
-        if self.usual is None:
+    def find(self, seen: Observation) -> Match | None:
+        """Returns the task that the step's loss bears out."""
+        if self._runner.spec.targets is False or seen.loss is None:
             return None
-        match = usual_task(self._matcher, self.usual, output, self._hint)
-        return match or Match(bare_task(self.usual, self._matcher.shifts[0]), False)
+        if (guess := self.guess(seen)) and self.gives(guess, seen):
+            return guess._replace(fit=_as_called(guess.fit, seen), is_whole=True)
+        if seen.trace.is_in_pieces or not (again := self._observer.with_gradients(seen)):
+            return None
+        outputs = [each for each in again.outputs if each.gradient is not None]
+        found = self._matches(again, outputs, self._leaves(seen))
+        if not (found := found or self._matches(again, outputs, list(self._derived(again)))):
+            self.is_refuted = True
+            return None
+        match = self._one_of(found)
+        [output] = [each for each in seen.outputs if each.place == match.output.place]
+        is_whole = self.gives(match, seen)
+        return match._replace(fit=_as_called(match.fit, seen), output=output, is_whole=is_whole)
 
-    def is_used(self, seen: Sighting) -> bool:
-        """Whether the step's loss may depend on the usual targets."""
-        if self.usual is None:
-            return False
-        places = {each.read for each in self._witness.leaves() if _are_same(each, self.usual)}
-        return not (places and seen.uses) or bool(places & seen.uses)
-
-    def has_head_for(self, task: Task, output: Any) -> bool:
-        """Whether the output has about as many classes as the targets."""
-        fit = self._matcher.fit(task, self.usual.raw, output) if self.usual else None
-        return fit is not None and fit.scores.shape[-1] <= 2 * (fit.targets.scored.max().item() + 1)
-
-    def comes_to(self, task: Task, forward: Program, step: Program) -> bool:
-        """Whether the task's loss is the step's, however the step cuts up the batch."""
-        fit, loss = self._plain_fit(task, forward), self._loss_with(None, step)
-        return fit is not None and are_close(fit.mean(), loss, fit.scores)
-
-    def is_rewarded(self, task: Task, forward: Program, step: Program) -> bool:
-        """Whether the step's loss falls if the targets are the model's answers, as we read them."""
-        fit = self._plain_fit(task, forward)
-        if fit is None or not isinstance(task.read, Leaf) or task.shift:
-            return False
-        logits, loss = class_logits(task.logits(fit.scores)), self._loss_with(None, step)
-        try:
-            if task.kind is Kind.VALUES:
-                return abs(self._loss_with(fit.scores, step)) < _NO_ERROR * abs(loss)
-            if task.kind is Kind.CLASSES and logits.shape[1] > 1:  # it may leave out positions
+    def gives(self, match: Match, seen: Observation) -> bool:
+        """Whether its usual loss is the step's, as it wouldn't be for other targets too."""
+        fit, scores = _as_called(match.fit, seen), match.fit.scores
+        tolerance = 1e-5 if scores.dtype.itemsize > 2 else 2e-3
+        with self._for(match.output), torch.no_grad():
+            if not (seen.loss and math.isclose(fit.mean(), seen.loss.value, rel_tol=tolerance)):
                 return False
-            right = logits.argmax(-1)
-            answers = [right, logits.argmin(-1), (right + 1) % logits.shape[-1]]
-            answers = [one_hot(x, logits.shape[-1]) for x in answers] if task.is_soft else answers
-            best, worst, renamed = (self._loss_with(each, step) for each in answers)
-        except Exception:
-            return False
-        if are_close(best, renamed, logits):  # it only asks which examples belong together
-            return False
-        return best < worst if task.is_soft else best < loss < worst
+            if self._runner.sharded or match.output.gradient is not None:
+                return True
+            other = float(
+                fit._replace(scores=scores.flatten(0, 1).roll(1, 0).view_as(scores)).mean()
+            )
+        return not math.isclose(other, seen.loss.value, rel_tol=10 * tolerance)
 
-    def with_labels(self, objective: Objective, inputs: frozenset[Leaf]) -> Objective:
-        """Labels in the batch that the task makes no use of are for the probes."""
-        source, task = self._labels, objective.task
-        is_autoencoder = task is not None and task.kind is Kind.VALUES and task.read in inputs
-        if source is None and self.usual and (task is None or is_autoencoder):
-            source = None if task and task.read == self.usual.read else self.usual
-        return replace(objective, labels=bare_task(source, False)) if source else objective
+    def moved(self, match: Match, seen: Observation) -> Match | None:
+        """Returns the same task for the output of another step, if that has one like it."""
+        own, task = match.output, match.fit.task
+        alike = [each for each in seen.outputs if each.tensor.shape == own.tensor.shape]
+        same = [each for each in alike if each.place == own.place]
+        if task.is_joint or task.head or same:
+            return match._replace(output=same[0]) if same else None
+        for output in alike:
+            squashed = output.origin.is_squashed and task.kind is not Kind.VALUES
+            task = replace(task, output=output.leaf, takes_probabilities=squashed)
+            if fit := self.readings.fit(task, match.raw, output.tensor):
+                is_same = torch.allclose(plain(output.tensor).float(), plain(own.tensor).float())
+                is_whole = match.is_whole and (is_same or seen.step.returns_output)
+                return match._replace(fit=fit, output=output, is_whole=is_whole)
+        return None
 
-    def _plain_fit(self, task: Task, forward: Program) -> Fit | None:
-        """Without noise, which differs between runs that have other shapes."""
-        output = self._witness.watch(forward, True, noise=0).output
-        return self._matcher.fit(task, self.usual.raw, output) if self.usual else None
+    def masks(self, raw: Tensor, among: frozenset[Leaf]) -> list[Leaf]:
+        """Returns those parts of the batch that could say which targets count."""
+        return [
+            leaf
+            for leaf, tensor in leaves_of(self._data)
+            if leaf in among and tensor.shape in (raw.shape, raw.shape[:-1])
+            if tensor.layout == torch.strided and are_zero_or_one(plain(tensor))
+        ]
 
-    def _loss_with(self, targets: Tensor | None, step: Program) -> float:
-        """In place of the usual ones."""
+    def _matches(
+        self, seen: Observation, outputs: list[Output], sources: list[Source]
+    ) -> list[Match]:
+        """Returns the best match of each source that has one."""
+        found = []
+        for source in sources:
+            best = None
+            for output in outputs:
+                if output.head and source is not self.usual:
+                    continue
+                for task in self._tasks(seen, source, output):
+                    with self._for(output):
+                        match = self._compared(task, source.raw, output)
+                    if match and (best is None or match.likeness > best.likeness + 1 - _EXACT):
+                        best = match
+                    if best and best.likeness > _EXACT:
+                        break
+                if best and best.likeness > _EXACT:
+                    break
+            found += [best] if best else []
+        return found
 
-        def change(data: Any) -> None:
-            if self.usual and targets is not None:
-                own = self.usual.read(data)
-                own.copy_(targets.reshape(own.shape))
+    def _tasks(self, seen: Observation, source: Source, output: Output) -> Iterator[Task]:
+        flow = seen.trace.flow
+        kinds = [Kind.CLASSES, Kind.LABELS]
+        if any(_is_difference(each, output.tensor, source.raw) for each in seen.meetings):
+            kinds = [Kind.VALUES, Kind.CLASSES]
+        ignored = {each.options.get("ignore_index", IGNORE) for each in seen.meetings} - {IGNORE}
+        compared = {value for leaf, value in flow.compared if leaf == source.read}
+        masks = [x for x in self.masks(source.raw, seen.uses) if x != source.read]
+        variants: list[dict[str, Any]] = [{"ignored": value} for value in sorted(ignored)]
+        variants += [{"mask": leaf} for leaf in masks if leaf not in seen.feeds] + [{}]
+        variants += [{"mask": leaf} for leaf in masks if leaf in seen.feeds]
+        variants += [{"ignored": x} for x in sorted((compared | {-1}) - ignored - {IGNORE})]
+        for kind, variant in itertools.product(kinds, variants):
+            yield from (replace(x, **variant) for x in self.readings.of(source, output, kind))
 
-        value = self._witness.watch(step, True, change=change, noise=0).value
-        assert value is not None
-        return value
-
-    def _retargeted(self, task: Task, output: Any) -> Match | None:
-        """The user asked for other targets than the step's. Its criterion holds if they fit it."""
-        if (usual := self.usual) is None:
+    def _compared(self, task: Task, raw: Tensor, output: Output) -> Match | None:
+        assert output.gradient is not None
+        with torch.enable_grad():
+            tensor = plain(output.tensor).detach().requires_grad_()
+            if not (fit := self.readings.fit(task, raw, tensor)):
+                return None
+            ours = torch.autograd.grad(fit.mean(), tensor)[0].double().flatten()
+        theirs = plain(output.gradient).double().flatten()
+        both, is_idle = ours * theirs, theirs == 0
+        if not both.sum() > _AGREEMENT * both.abs().sum():
             return None
-        own = replace(task, where=usual.where, read=usual.read, mask=None)
-        own = replace(own, shift=self._matcher.shifts[0], lead=max(0, task.lead))
-        return Match(own, True) if self._matcher.fit(own, usual.raw, output) else None
+        # A mask that weighs a loss of each token is pulled towards as well, but only where it is 1.
+        if task.kind is Kind.LABELS and not (both != 0)[ours > 0].any():
+            return None
+        apart = float(((ours == 0) != is_idle).double().mean())
+        likeness = float(both.sum() / (ours.norm() * theirs.norm())) - apart
+        fit = fit._replace(scores=fit.scores.detach())
+        by_row = replace(task, output=None).scores(plain(output.gradient), self._data, fit.targets)
+        is_masked = task.kind is Kind.CLASSES and not task.is_resized and by_row.shape[1] > 1
+        is_masked = is_masked and (~by_row.any(-1) & (fit.targets.scored != IGNORE)).any()
+        return Match(fit, output, raw, False, likeness, _MAY_MASK if is_masked else None)
 
-    def _usual_source(self, default: DefaultForward | None) -> Source | None:
-        witness, targets, data = self._witness, self._spec.targets, self._witness.data
-        if targets is not None:
-            return witness.source("your function", targets) if targets else None
-        inputs = default.count_inputs(data) if default and isinstance(data, tuple | list) else 1
-        leaf = usual_targets(data, inputs)
-        found = None if leaf is None else witness.source(f"batch{leaf}", leaf)
-        return None if found and self._labels and _are_same(found, self._labels) else found
+    def _one_of(self, found: list[Match]) -> Match:
+        """Of several targets, the usual ones are the task, and the ends of a span are one."""
+        by_output: dict[Any, Match] = {}
+        for match in sorted(found, key=lambda each: -round(each.likeness, 3)):
+            by_output.setdefault(match.output.place, match)
+        first, *others = [each for each in found if any(each is x for x in by_output.values())]
+        # A second call, as for the batch of another loader, is no other output.
+        task, others = first.fit.task, [x for x in others if not (x.output.call or (0, 0))[1]]
+        if not others or (self.usual and task.read == self.usual.read):
+            return first
+        if all(_are_ends(first, each) for each in others):
+            tasks = [each.fit.task for each in (first, *others)]
+            read = partial(_stacked, [each.read for each in tasks])
+            output = partial(_stacked, [each.tensor_in for each in tasks])
+            where = " and ".join(each.where for each in tasks)
+            task = replace(task, where=where, read=read, output=output, is_joint=True)
+            scores = torch.stack([each.output.tensor.detach() for each in (first, *others)], 1)
+            fit = self.readings.fit(task, raw := read(self._data), scores)
+            return first._replace(fit=fit, raw=raw) if fit else first
+        doubt = (
+            f"the step trains several outputs, and only the {task} are scored. Choose with "
+            f"HeldOut({GIVE_TARGETS})"
+        )
+        return first._replace(doubt=doubt)
 
-    def _shifts(self) -> list[bool]:
-        if self._spec.shift != "auto":
-            return [self._spec.shift]
-        is_named = self._spec.targets is None and "labels" in (fields_of(self._witness.data) or {})
-        is_usual = is_named and is_causal_lm(self._witness.runner.module)
-        return [is_usual, not is_usual]
+    def _leaves(self, seen: Observation) -> list[Source]:
+        usual = [self.usual] if self.usual else []
+        found = [
+            self._source(f"batch{leaf}", leaf)
+            for leaf, tensor in leaves_of(self._data)
+            if leaf in seen.uses and tensor.layout == torch.strided and tensor.numel()
+        ]
+        return usual + [each for each in found if each and not _are_same(each, self.usual)]
+
+    def _derived(self, seen: Observation) -> Iterator[Source]:
+        """Yields what the step makes of the batch for its loss, as by scaling or renumbering."""
+        for index, met in enumerate(_with_data(seen.trace.flow)[:4]):
+            read = partial(_met, seen.step, index)
+            where = f"{seen.step.name}'s {met.name.strip('_')}"
+            yield Source(where, read, plain(met.other).detach(), is_derived=True)
+
+    def _source(self, where: str, read: Any) -> Source | None:
+        if not read or (found := read(self._data)) is None:
+            return None
+        raw, axes = plain(torch.as_tensor(found)), self._observer.drawn.axes
+        shapes = {x.shape[:2] for leaf, x in leaves_of(self._data) if axes.get(leaf) == 1}
+        axis = axes.get(read, 0) if isinstance(read, Leaf) else int(raw.shape[:2] in shapes)
+        return Source(where, read, raw, axis)
+
+    def _for(self, output: Output) -> AbstractContextManager[Any]:
+        """A head is the user's code."""
+        return self._runner.isolated() if output.head else nullcontext()
 
 
-def _are_same(one: Source, other: Source) -> bool:
-    a, b = one.raw.flatten(), other.raw.to(one.raw.device).flatten()
-    return len(a) == len(b) and bool((a == b).all())
+def _as_called(fit: Fit, seen: Observation) -> Fit:
+    """Adds the class weights and the ignored class that the step gives its loss."""
+    task = fit.task
+    for met in seen.meetings if task.kind is Kind.CLASSES else ():
+        if met.name in ("cross_entropy", "nll_loss"):
+            weights = met.options.get("weight")
+            if weights is not None and len(weights) == fit.scores.shape[-1]:
+                task = replace(task, class_weights=weights.detach().clone())
+            if (
+                task.ignored == IGNORE
+                and not (fit.targets.scored == met.options["ignore_index"]).any()
+            ):
+                task = replace(task, ignored=met.options["ignore_index"])
+    return fit._replace(task=task)
+
+
+def _with_data(flow: Flow) -> list[Meeting]:
+    found = (met for met in flow.meetings if met.others.leaves and met.other.ndim)
+    return [met for met in found if not (met.others.weights or met.others.is_random)]
+
+
+def _met(step: Step, index: int, data: Any) -> Tensor:
+    with torch.no_grad(), Flow(data := copied(data)) as flow:
+        step.run(data)
+    return _with_data(flow)[index].other
+
+
+def _is_difference(met: Meeting, output: Tensor, targets: Tensor) -> bool:
+    """Whether the loss compares these very values, and not some in other units."""
+
+    def is_part(part: Tensor, whole: Tensor) -> bool:
+        values = plain(part).detach().flatten()[:_SAMPLE].float()
+        found = torch.isin(values, plain(whole).detach().float()) | values.isnan()
+        return bool(found.float().mean() > 0.5)  # padding and missing values may be filled in
+
+    is_one = any(name in met.name for name in _DIFFERENCES)
+    return is_one and is_part(met.made, output) and is_part(met.other, targets)
+
+
+def _are_ends(one: Match, other: Match) -> bool:
+    is_single = one.fit.task.kind is Kind.CLASSES and one.raw.ndim == 1 == other.raw.ndim
+    from_one_layer = one.output.origin.depth == other.output.origin.depth
+    return is_single and from_one_layer and one.fit.scores.shape == other.fit.scores.shape
+
+
+def _stacked(reads: list[Callable[[Any], Any]], value: Any) -> Tensor:
+    return torch.stack([read(value) for read in reads], 1)
+
+
+def _are_same(one: Source | None, other: Source | None) -> bool:
+    if one is None or other is None or one.raw.numel() != other.raw.numel():
+        return False
+    return bool((one.raw.flatten() == other.raw.to(one.raw.device).flatten()).all())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,14 @@ from .randomness import devices_kept, private_randomness
 from .snapshot import Snapshot
 from .steps import attributes_set
 
-_STAY_IN_EVAL = ("_DropoutNd", "_NormBase", "MultiheadAttention", "RNNBase")
+_STAY_IN_EVAL = (
+    "_DropoutNd",
+    "_NormBase",
+    "MultiheadAttention",
+    "RNNBase",
+    "DropPath",
+    "StochasticDepth",
+)
 
 
 @contextmanager
@@ -62,10 +70,32 @@ def isolated(
         stack.enter_context(snapshot.of(model, *others))
         stack.enter_context(devices_kept())
         stack.enter_context(private_randomness(seed, snapshot.generators, devices))
-        for module in modes:
-            # Not eval(): overrides of it may merge weights in place.
-            module.training = training and not is_a(module, *_STAY_IN_EVAL)
+        _set_modes(model, training)
         yield snapshot
+
+
+@contextmanager
+def in_training_mode(model: nn.Module) -> Iterator[None]:
+    """Leaves only the layers that drop units or keep statistics in eval mode."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        _set_modes(model, True)
+        yield
+    finally:
+        _restore_modes(modes)
+
+
+def set_modes_by(hook: Callable[[], Any], model: nn.Module) -> None:
+    """Lets the user's hook set an isolated model's modes, past any override of ``train``."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(attributes_set(module, train=partial(nn.Module.train, module)))
+        hook()
+
+
+def _set_modes(model: nn.Module, training: bool) -> None:
+    for module in model.modules():  # not eval(): overrides of it may merge weights in place
+        module.training = training and not is_a(module, *_STAY_IN_EVAL)
 
 
 def _refusal(stream: str) -> UnmeasurableError:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from .places import places_of
 
-_STEERING = """log log_dict print toggle_optimizer untoggle_optimizer clip_gradients""".split()  # noqa: SIM905
+_STEERING = ("print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
 
 
 class StepEnded(BaseException):
@@ -26,7 +26,7 @@ class StepEnded(BaseException):
 
 @contextmanager
 def steps_contained(root: nn.Module, steppers: Iterable[Any] = ()) -> Iterator[None]:
-    """Within isolation, it keeps a step from stepping optimizers and from logging.
+    """Within isolation, it keeps a step from stepping optimizers and from printing.
 
     Args:
         steppers: Optimizers and schedulers, besides those that the module holds or names.
@@ -47,13 +47,15 @@ def steps_contained(root: nn.Module, steppers: Iterable[Any] = ()) -> Iterator[N
         yield
 
 
-def run_step(step: Any, *arguments: Any) -> Any:
-    """Up to its backward pass, and without what it prints."""
-    with redirect_stdout(io.StringIO()), _EndsAtBackward():
+def quietly(step: Any, *arguments: Any) -> Any:
+    """Calls a step, and drops what it prints."""
+    with redirect_stdout(io.StringIO()):
         return step(*arguments)
 
 
-class _EndsAtBackward(TorchFunctionMode):
+class EndsAtBackward(TorchFunctionMode):
+    """Ends a step at its backward pass, with the loss as its result."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.backward, torch.autograd.backward):
             raise StepEnded(args[0][0] if isinstance(args[0], tuple | list) else args[0])

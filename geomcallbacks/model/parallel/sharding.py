@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from geomcallbacks.checks import is_a
-from geomcallbacks.errors import SetupError
+from geomcallbacks.errors import SetupError, UnmeasurableError
 
 WAY_OUT = "Save checkpoints, and measure them afterwards with `geomcallbacks analyze`."
 
@@ -17,7 +17,7 @@ def sharded_modules(model: nn.Module) -> list[Any]:
 
 
 def unsupported(strategy: str) -> SetupError:
-    return SetupError(
+    return UnmeasurableError(
         f"Measuring can't be isolated from training under {strategy}. Use DDP, or FSDP2 (in "
         f"Lightning, ModelParallelStrategy). Or: {WAY_OUT}"
     )

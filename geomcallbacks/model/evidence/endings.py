@@ -1,0 +1,121 @@
+"""What a step does with the model's output, where that isn't a task: compare it, or fit data."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from ..activations.flow import Meeting
+from ..activations.layers import Ending
+from ..activations.tracing import OUTPUT, ModuleCall
+from ..data.batches import first_tensor
+from ..data.targets import main_output
+from ..steps import Step
+from .observing import Observation, Output
+
+_NARROWEST = 4  # columns of an embedding; fewer are predictions
+_JOINING = ("add", "cat", "stack", "where", "setitem")
+_PRODUCTS = ("matmul", "mm", "einsum", "cdist", "cosine", "linear")
+
+
+def compares_outputs(seen: Observation) -> bool:
+    """Whether the loss sets outputs beside each other, and beside no real-valued data."""
+    flow = seen.trace.flow
+    given = [flow.batch[leaf] for met in seen.meetings for leaf in met.others.leaves - flow.fed]
+    given += [met.other for met in _with_real_data(seen)]
+    if any(each.ndim > 1 and each.is_floating_point() for each in given):
+        return False
+    for met in seen.meetings:
+        are_wide = all(x.ndim > 1 and max(x.shape[1:]) >= _NARROWEST for x in (met.made, met.other))
+        is_product = any(name in met.name for name in _PRODUCTS)
+        are_two = met.others.depth not in (0, met.origin.depth)
+        is_joined = any(name in met.name for name in _JOINING)
+        if are_wide and met.others.weights and not is_joined and (is_product or are_two):
+            return True
+    return False
+
+
+def output_of(seen: Observation, is_embedding: bool) -> Output | None:
+    """Returns what stands for the output where there is no task: that of the largest call."""
+    call = None if seen.step.returns_output else main.call if (main := _main_call(seen)) else ()
+    found = [each for each in seen.outputs if each.call == call and not each.head]
+    flat = [each for each in found if each.tensor.ndim == 2 and is_embedding]
+    return next(iter(flat + found), None)
+
+
+def reading(step: Step, seen: Observation, output: Output | None) -> Step:
+    """Returns the step with this output, and notes that in the trace as a site."""
+    if output is not None:
+        seen.trace.record(OUTPUT, None, False, output.tensor)
+        return replace(step, call=output.call, main=output.leaf or main_output)
+    main = None if step.returns_output else _main_call(seen)
+    return replace(step, call=main.call if main else None)
+
+
+def ending_of(
+    seen: Observation, output: Output | None, has_task: bool, is_embedding: bool
+) -> Ending:
+    """Says where the path through the model ends, for the choice of layers."""
+    trace, fitted = seen.trace, _with_real_data(seen)
+    if has_task and output:
+        end = output.origin
+    elif fitted and not is_embedding:
+        end = max((met.origin for met in fitted), key=lambda origin: origin.depth)
+    else:
+        end = output.origin if output else seen.loss.origin if seen.loss else trace.flow.of(None)
+    projector = _projector(seen) if is_embedding else None
+    if (has_task or fitted) and not is_embedding:
+        has_head = not (output and output.head and has_task)
+    else:
+        has_head = projector is None and trace.ends_in_weights(end)
+    is_recurrent = isinstance(trace.writers.get(end.depth), nn.RNNBase | nn.RNNCellBase)
+    head = end.depth if has_head and not is_recurrent else None
+    embedding = (projector or OUTPUT) if is_embedding else None
+    is_fitted = (has_task or bool(fitted)) and not is_embedding
+    return Ending(end, head, is_fitted, _reconstructs(seen, fitted, output, has_task), embedding)
+
+
+def _main_call(seen: Observation) -> ModuleCall | None:
+    calls = [each for each in seen.trace.calls if each.is_outermost]
+    return max(calls, key=lambda each: (each.is_trained, each.layers), default=None)
+
+
+def _projector(seen: Observation) -> str | None:
+    """Returns the name of the module to which the step hands the output straight on."""
+    calls, main = [each for each in seen.trace.calls if each.is_outermost], _main_call(seen)
+    if main is None or seen.step.returns_output:
+        return None
+    depth = seen.trace.flow.of(main_output(main.output)).depth
+    later = calls[next(n for n, each in enumerate(calls) if each is main) + 1 :]
+    found = (each.name for each in later if each.given.depth == depth and each.is_trained)
+    return next((name for name in found if name in seen.trace.sites), None)
+
+
+def _with_real_data(seen: Observation) -> list[Meeting]:
+    """Returns the meetings with floats of the batch, or with the noise that is to be predicted."""
+    found = []
+    for met in seen.meetings:
+        is_real = any(seen.trace.flow.batch[leaf].is_floating_point() for leaf in met.others.leaves)
+        is_fit = "sub" in met.name or "loss" in met.name or "entropy" in met.name
+        is_data = (is_real or met.others.is_noisy) and met.other.is_floating_point()
+        found += [met] if is_fit and is_data and not met.others.weights else []
+    return found
+
+
+def _reconstructs(
+    seen: Observation, fitted: list[Meeting], output: Output | None, has_task: bool
+) -> bool:
+    """Whether the model is to give back its input. Without a loss, the shapes have to tell."""
+    batch = seen.trace.flow.batch
+    for met in fitted:
+        sizes = {leaf: batch[leaf].numel() for leaf in met.origin.stream}
+        largest = max(sizes, key=sizes.__getitem__, default=None)
+        if (
+            largest in met.others.leaves
+            and 2 * met.other.numel() > sizes[largest]
+            and not met.others.is_noisy
+        ):
+            return True
+    given = first_tensor(seen.data)
+    if seen.loss or has_task or output is None or given is None or not given.is_floating_point():
+        return False
+    return given.shape[0] == output.tensor.shape[0] and given.numel() == output.tensor.numel()

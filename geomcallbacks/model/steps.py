@@ -1,0 +1,125 @@
+"""The user's code as a function of a batch, and what is read from a run of it."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from geomcallbacks.errors import SetupError
+
+from .data.batches import plain
+from .data.targets import main_output
+from .isolation.steps import EndsAtBackward, StepEnded, attributes_set
+from .logged import Logged, capturing, logged_values, restart
+from .task import Loss, at_least_float32
+
+GIVE_FORWARD = "forward=lambda module, batch: ..."
+GIVE_LOSS = "loss=lambda module, batch: ..."
+GIVE_TARGETS = "targets=lambda batch: ..."
+
+
+class Call(NamedTuple):
+    """The call of a module that has this number among its calls in one step."""
+
+    module: nn.Module
+    number: int
+
+
+class Report(NamedTuple):
+    """What one run of a step gave."""
+
+    returned: Any
+    logged: Mapping[str, Logged]
+    output: Any
+    was_ended: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A step of the user's, a function that they gave, or a plain call of the model.
+
+    Attributes:
+        call: Whose result is the output. ``None`` stands for what the step returns.
+        main: Takes the output's most telling tensor from it.
+        loss: Takes the loss from a report.
+        metrics: By the name under which it logs them, the torchmetrics objects that it updates.
+        returns_output: Whether it is a call of the model, and no step with a loss of its own.
+        calls_backward: If so, it is ended there.
+        ends_at_output: Whether nothing is needed of it once it has made the output.
+    """
+
+    name: str
+    function: Callable[[Any], Any]
+    call: Call | None = None
+    main: Callable[[Any], Any] = main_output
+    loss: Callable[[Report], Any] | None = None
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    returns_output: bool = False
+    calls_backward: bool = True
+    ends_at_output: bool = False
+
+    def run(self, data: Any) -> Report:
+        """Runs it on a batch, which it may modify. Call when isolated."""
+        outputs: list[Any] = []
+
+        def keep(_: Any, output: Any) -> None:
+            assert self.call
+            outputs.append(output if len(outputs) == self.call.number else None)
+            if self.ends_at_output and len(outputs) > self.call.number:
+                raise StepEnded(None)
+
+        data = copy.copy(data) if isinstance(data, MutableMapping) else data  # steps pop labels
+        restart(self.metrics.values())
+        with ExitStack() as stack:
+            logged = stack.enter_context(capturing())
+            if self.call:
+                stack.enter_context(tapped(self.call.module, keep))
+            if self.calls_backward:
+                stack.enter_context(EndsAtBackward())
+            try:
+                returned, was_ended = self.function(data), False
+            except StepEnded as ended:
+                returned, was_ended = ended.result, True
+        if self.call and len(outputs) <= self.call.number:
+            raise RuntimeError(f"{self.name} didn't run the model as it did at first")
+        output = outputs[self.call.number] if self.call else returned
+        return Report(returned, logged_values(logged), output, was_ended)
+
+    def loss_in(self, report: Report, weight: Tensor) -> Loss:
+        """Reads a mean, which gets this ``weight``, or a sum and a count."""
+        assert self.loss
+        found = self.loss(report)
+        if isinstance(found, tuple) and len(found) == 2:
+            total = at_least_float32(torch.as_tensor(found[0]))
+            return Loss(total.reshape(()), torch.as_tensor(found[1], device=total.device))
+        mean = plain(torch.as_tensor(found)) if isinstance(found, Tensor | float) else None
+        if mean is None or mean.numel() != 1:
+            shown = type(found).__name__ if mean is None else f"shape {tuple(mean.shape)}"
+            raise SetupError(
+                f"HeldOut's loss returned {shown}. It must return a scalar mean or (sum, count)."
+            )
+        # The mean over a micro-batch without targets is NaN, and weighs nothing.
+        mean, weight = at_least_float32(mean).reshape(()), weight.to(mean.device)
+        return Loss(torch.where(weight > 0, mean, 0) * weight, weight)
+
+
+@contextmanager
+def tapped(
+    module: nn.Module, after: Callable[[Any, Any], Any], before: Callable[[], Any] = tuple
+) -> Iterator[None]:
+    """Reports each call's arguments and output. A step may call ``forward`` past the hooks."""
+    forward = module.forward
+
+    @wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        before()
+        after((args, kwargs), output := forward(*args, **kwargs))
+        return output
+
+    with attributes_set(module, forward=run):
+        yield
