@@ -10,6 +10,7 @@ from typing_extensions import Self
 from geomcallbacks.checks import require, require_count
 from geomcallbacks.measures.schedules import Epochs
 from geomcallbacks.model import Ranks
+from geomcallbacks.monitor.host import no_data
 from geomcallbacks.monitor.loop_host import LoopHost, all_ranks
 from geomcallbacks.monitor.measuring import as_number
 from geomcallbacks.monitor.monitor import Monitor as AnyMonitor
@@ -62,6 +63,8 @@ class Monitor(AnyMonitor):
         folder = None if dirpath is None else os.fspath(dirpath)
         super().__init__(kind(model, ranks, last, folder, [*map(adapt, self._loggers)]), observers)
         self._epochs, self._has_begun = 0, False
+        if self.measures.examples_wanted():
+            raise no_data(training=False)
         self.start()
 
     @property

@@ -142,9 +142,6 @@ class TransformersHost(LoopHost):
             self._watching.enter_context(attributes_set(self.trainer, training_step=watched))
         return is_waiting
 
-    def training_batches(self, spec: HeldOut) -> list[Drawn]:
-        return self.default_data(True, spec)["train"]
-
     def default_data(self, training: bool, spec: HeldOut) -> Examples:
         """Through the Trainer's own methods, which drop unused columns and may be overridden."""
         # On a copy whose accelerator neither splits a loader among the ranks nor keeps it.

@@ -36,7 +36,8 @@ class Logged(NamedTuple):
 @contextmanager
 def capturing() -> Iterator[dict[str, Logged]]:
     """Yields what is given to ``log`` within the block."""
-    token = _CAUGHT.set(caught := {})
+    caught: dict[str, Logged] = {}
+    token = _CAUGHT.set(caught)
     try:
         yield caught
     finally:
@@ -67,7 +68,10 @@ def logged_values(caught: Mapping[str, Logged]) -> dict[str, Logged]:
     found = {}
     for name, (value, weight, _) in caught.items():
         if isinstance(value, Metric):
-            state = {k: x.clone() if _is_tensor(x) else [*x] for k, x in value.metric_state.items()}
+            state = {
+                k: x.clone() if isinstance(x, Tensor) else [*x]
+                for k, x in value.metric_state.items()
+            }
             if state and not any(isinstance(child, Metric) for child in value.children()):
                 found[name] = Logged(value, weight, state)
         elif isinstance(value, Real | Tensor) and torch.as_tensor(value).numel() == 1:
@@ -79,7 +83,11 @@ def restart(metrics: Iterable[Metric]) -> None:
     """Gives isolated metrics new, empty states. ``reset`` would clear the user's own lists."""
     for metric in metrics:
         for name, empty in metric._defaults.items():
-            setattr(metric, name, empty.to(metric.device, copy=True) if _is_tensor(empty) else [])
+            setattr(
+                metric,
+                name,
+                empty.to(metric.device, copy=True) if isinstance(empty, Tensor) else [],
+            )
         metric._computed, metric._update_count = None, 0
 
 
@@ -92,11 +100,13 @@ def combined(states: Sequence[Any], weights: Sequence[float], metric: Metric | N
     whole = copy.deepcopy(metric, dict.fromkeys(map(id, left_out)))
     for name, reduce in metric._reductions.items():  # as torchmetrics joins those of several ranks
         parts = [state[name] for state in states]
-        if _is_tensor(parts[0]):
+        if isinstance(parts[0], Tensor):
             joined: Any = torch.stack([part.to(metric.device) for part in parts])
         else:
-            joined = [x.to(metric.device) if _is_tensor(x) else x for part in parts for x in part]
-        setattr(whole, name, joined if reduce is None else reduce(joined))
+            joined = [
+                x.to(metric.device) if isinstance(x, Tensor) else x for part in parts for x in part
+            ]
+        setattr(whole, name, reduce(joined) if callable(reduce) else joined)
     return float(type(metric).compute(whole))  # the object's own would wait for other ranks
 
 
@@ -108,7 +118,3 @@ def is_accuracy(name: str) -> bool:
         [True, True, False, False]
     """
     return bool(_ACCURACY.search(name.lower())) and not _TOP_K.search(name.lower())
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor)

@@ -12,12 +12,13 @@ from geomcallbacks.errors import SetupError
 
 from .activations.axes import examples_interact, settle_axes
 from .activations.batch_padding import padding_in
+from .activations.layers import Ending
 from .activations.padding import PaddingWatch
 from .activations.pooling import choose_pool, lines_up
-from .activations.tracing import OUTPUT, Site
+from .activations.tracing import OUTPUT, Site, Trace
 from .data.batches import leaves_of, plain, segments_of
 from .data.targets import stacked
-from .evidence.endings import ending_of, output_of, reading
+from .evidence.endings import ending_of
 from .evidence.observing import Observer
 from .evidence.study import Finding, Study
 from .evidence.task_checks import (
@@ -30,7 +31,7 @@ from .evidence.task_checks import (
 )
 from .group import Group
 from .huggingface import count_positions_from_mask, hide_padding, pretrained_models, takes_positions
-from .objective import MicroBatch, Objective
+from .objective import MicroBatch
 from .runner import Runner, explained
 from .steps import GIVE_TARGETS, Step
 
@@ -43,6 +44,11 @@ _INTERACT = (
 
 class Rehearsal:
     """Studies one group, unless what was found for the ``earlier`` one holds for it too."""
+
+    trace: Trace
+    ending: Ending
+    group: Group
+    _doubt: str | None
 
     def __init__(
         self, runner: Runner, padding: PaddingWatch, name: str, earlier: "Rehearsal | None"
@@ -57,7 +63,7 @@ class Rehearsal:
             self.group = self._described(output, earlier.group.coupled)
             padding.in_batch |= dict(padding_in(self._batch, self._first.axes, self.trace))
             return
-        self._finding = finding = self._with_output(Study(self._observer).conclude())
+        self._finding = finding = Study(self._observer).conclude()
         self.trace, seen = finding.seen.trace, finding.seen
         runner.lockstep |= seen.talks
         larger = self._settle_axes()
@@ -67,9 +73,8 @@ class Rehearsal:
             each.call: each.output for each in (*seen.trace.calls, seen.trace.last_layer) if each
         }
         self.group = self._described(made[call] if call else seen.report.returned, None)
-        output = finding.output or output_of(seen, finding.is_embedding)
-        is_embedding = finding.is_embedding or self._finding.is_embedding
-        self.ending = ending_of(seen, output, self.group.kind is not None, is_embedding)
+        has_task, is_embedding = self.group.kind is not None, self._finding.is_embedding
+        self.ending = ending_of(seen, finding.output, has_task, is_embedding)
         readers = dict(padding_in(self._batch, self._first.axes, self.trace))
         padding.in_batch |= readers
         masks: dict[Any, Tensor] = {leaf: read(self._batch.data) for leaf, read in readers.items()}
@@ -85,12 +90,6 @@ class Rehearsal:
 
     def lines_up(self, site: Site) -> bool:
         return self._batch.labels is not None and lines_up(site, self._batch.labels)
-
-    def _with_output(self, finding: Finding) -> Finding:
-        objective, seen = finding.objective, finding.seen
-        output = finding.output or output_of(seen, finding.is_embedding)
-        forward = reading(objective.forward, seen, output)
-        return replace(finding, objective=_with_step(objective, objective.forward, forward))
 
     def _as_before(self, earlier: "Rehearsal") -> tuple[Finding, Any] | None:
         """Returns its finding and this group's output, if the same steps do the same with it."""
@@ -168,13 +167,13 @@ class Rehearsal:
             is_real = bool(task and batch.exact is not None and _is_real(task.read(batch.data)))
             leak = why_answer_shows(runner.module, batch)
         runner.lockstep |= writes.saw_collective
-        if not finding.checked_by and (alone := as_probe_labels(batch, self.trace, targets)):
+        if not finding.witness and (alone := as_probe_labels(batch, self.trace, targets)):
             self._finding = replace(
                 finding, objective=alone, is_embedding=True, task_doubt=None, loss_doubt=None
             )
             return self._described(output, coupled)
         task_doubt, loss_doubt = leak or finding.task_doubt, leak or finding.loss_doubt
-        if not (finding.checked_by or misfit or task_doubt):
+        if not (finding.witness or misfit or task_doubt):
             task_doubt = why_ambiguous(batch, self.trace, targets)
             loss_doubt = loss_doubt or task_doubt
         self._is_causal = predicts_next_token(runner.module, batch)
@@ -187,7 +186,7 @@ class Rehearsal:
             misfit=misfit,
             coupled=coupled,
             is_separable=not coupled and all(drawn.can_split for drawn in runner.drawn[name]),
-            checked_by=finding.checked_by,
+            checked_by=finding.witness.name if finding.witness else None,
             forward_doubt=self._doubt,
             task_doubt=task_doubt,
             loss_doubt=loss_doubt,
@@ -212,13 +211,6 @@ class Rehearsal:
             return True
         a, b = (float((loss.total / loss.weight).detach()) for loss in losses)
         return abs(a - b) > _COUPLING * max(abs(a), abs(b))
-
-
-def _with_step(objective: Objective, old: Step, new: Step) -> Objective:
-    roles = {
-        name: new for name in ("forward", "loss", "scoring") if getattr(objective, name) is old
-    }
-    return replace(objective, **roles)  # type: ignore[arg-type]
 
 
 def _form(data: Any) -> list[Any]:

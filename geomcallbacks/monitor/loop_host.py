@@ -7,13 +7,12 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from geomcallbacks.console import Console
-from geomcallbacks.model import HeldOut, Ranks
-from geomcallbacks.model.data.sampling import Drawn
+from geomcallbacks.model import Ranks
 from geomcallbacks.model.names import named_modules
 from geomcallbacks.model.parallel.waiting import until_all_have_come
 from geomcallbacks.reporting.dashboards.board import Logger
 
-from .host import Host, no_data
+from .host import Host
 
 _SECONDS_BEFORE_HINT = 30.0
 
@@ -41,9 +40,6 @@ class LoopHost(Host):
         self.logged: dict[str, float] = {}
         self._last_step, self._dirpath, self._loggers = last_step, dirpath, loggers
         self._names: dict[str, None] = {}
-
-    def training_batches(self, spec: HeldOut) -> list[Drawn]:
-        raise no_data(training=False)
 
     def horizon(self) -> int | None:
         return self._last_step

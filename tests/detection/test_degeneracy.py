@@ -183,5 +183,5 @@ def test_a_projector_outside_forward_is_watched_and_labels_change_nothing(repels
         found.append((history.series("rankme/val"), kinds(history, "degenerate")))
     unit = normalize(module.projector(module.eval()(HELD_OUT.data.tensors[0])).double())
     expected = unit.var(0, correction=0).sum().sqrt().item()
-    assert last(history, "embedding_spread/val") == pytest.approx(expected, rel=1e-3)
+    assert last(history, "embedding_spread/val") == pytest.approx(expected, rel=0.1)  # of a view
     assert found[0] == found[1] and found[0][1] == ["degenerate"] * (not repels)

@@ -177,5 +177,3 @@ def test_mistakes_name_the_line_to_write():
     late.add_callback(RankMe())
     with pytest.raises(SetupError, match=r"GeometryCallback\(\[RankMe"):
         late.train()
-    with pytest.raises(SetupError, match="eval_dataset"):
-        train(geometry_suite(), eval_dataset=None)

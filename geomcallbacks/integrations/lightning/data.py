@@ -24,14 +24,15 @@ def draw_from_trainer(trainer: Any, training: bool, spec: HeldOut) -> Examples:
         with isolated(module, found, seed=spec.seed):
             found = getattr(found, source.name)()
     split = "train" if training else DEFAULT_GROUP
-    if not (loaders := _by_name(getattr(found, "iterables", found), split)):
+    iterables = getattr(found, "iterables", found)
+    if not (loaders := _by_name(iterables, split)):
         raise no_data(training, f"Or give Lightning {split}_dataloaders or a datamodule.")
     if any(isinstance(loader, Iterator) for loader in loaders.values()):
         kind = "training" if training else "validation"
         raise SetupError(f"The {kind} data is an iterator, which reading uses up. {OWN_DATA}")
     groups = {name: draw_batches(loader, spec) for name, loader in loaders.items()}
     is_combined = not training and getattr(found, "_mode", "sequential") != "sequential"
-    return {split: zipped(groups, found.iterables)} if is_combined else groups
+    return {split: zipped(groups, iterables)} if is_combined else groups
 
 
 def zipped(groups: Examples, loaders: Any) -> list[Drawn]:

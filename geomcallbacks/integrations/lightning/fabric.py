@@ -19,10 +19,10 @@ class FabricHost(LoopHost):
 
     def __init__(self, wrapper: Any, *arguments: Any) -> None:
         super().__init__(wrapper.module, *arguments)
-        self._strategy, self._precision = wrapper._strategy, wrapper._strategy.precision
+        self._engine, self._precision = wrapper._strategy, wrapper._strategy.precision
 
     def require_supported(self) -> None:
-        require_supported(self._strategy)
+        require_supported(self._engine)
 
     def transfer(self, batch: Any, group_index: int | None) -> Any:
         return super().transfer(self._precision.convert_input(batch) if self._casts else batch, 0)

@@ -54,12 +54,16 @@ class FitMonitor(Monitor):
         self.is_waiting = self._is_starting = True
 
     @contained
-    def begin_batch(self, batch: Any) -> None:
-        """Starts only now, when the module's own hooks have made what its steps need."""
+    def start_if_due(self) -> None:
+        """Starts at the first batch, when the module's own hooks have made what its steps need."""
         if self._is_starting:
             self._is_starting = False
             self.start()
             self.update()
+
+    @contained
+    def begin_batch(self, batch: Any) -> None:
+        self.start_if_due()
         self.host.keep(batch)
         self.catch_up()
 

@@ -162,7 +162,9 @@ class FreezeLayers(EitherCallback):
 
     def _check_group(self) -> None:
         assert self._detector and self.group is not None
-        groups = Plan.from_data(self._detector.history.info(topics.DETECTOR)[-1].data).wirings
+        if not (plans := self._detector.history.info(topics.DETECTOR)):
+            return
+        groups = Plan.from_data(plans[-1].data).wirings
         if self.group not in groups:
             raise SetupError(
                 f"PhaseDetector follows no group {self.group!r}. {near_matches(self.group, groups)}"

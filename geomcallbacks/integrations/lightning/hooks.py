@@ -165,6 +165,12 @@ class Vanguard(EitherCallback):
         if has_ended:  # this epoch only fits BatchNorm's statistics to the average
             self.on_train_end(trainer, pl_module)
 
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit:
+            self._fit.start_if_due()
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
             self._fit.serve(read_after_validation(trainer))

@@ -106,7 +106,7 @@ class TrainerHost(Host):
         """Hooks that ask ``trainer.training`` skip their augmentation, and ``self.log`` is ours."""
         trainer, stage = self.trainer, self.trainer.state.stage
         catch_logging(self.module)
-        hook = self.module.on_validation_model_eval
+        hook = trainer.lightning_module.on_validation_model_eval
         if not spec.training and not hook.__qualname__.startswith("ModelHooks."):
             set_modes_by(hook, self.module)
         try:

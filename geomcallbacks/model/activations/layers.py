@@ -131,7 +131,8 @@ class LayerIndex:
             if site.module is not None and not site.is_input and _is_composite(site.module):
                 is_listed = isinstance(self._modules[name.rpartition(".")[0]], nn.ModuleList)
                 families[_unnumbered(name), is_listed or type(site.module)].append(site)
-        blocks, branches = [], []
+        blocks: list[str] = []
+        branches: list[str] = []
         for family in families.values():
             names = [site.name for site in family]
             parent = self._modules[names[0].rpartition(".")[0]]

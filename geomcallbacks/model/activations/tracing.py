@@ -77,7 +77,7 @@ class ModuleCall(NamedTuple):
     Attributes:
         given: The origin of its first argument.
         depth, layers: How often weights had been used by its end, and how often within it.
-        is_piece: Whether it got only a piece of what the batch has for it.
+        is_piece, is_as_drawn: Whether it got a piece of a tensor of the batch, or that tensor.
     """
 
     name: str
@@ -89,6 +89,7 @@ class ModuleCall(NamedTuple):
     is_outermost: bool
     is_trained: bool
     is_piece: bool
+    is_as_drawn: bool
 
 
 @dataclass
@@ -178,8 +179,9 @@ class Trace:
         origin, depth = self.flow.of(first := first_tensor(given)), self.flow.depth
         sizes = [self.flow.batch[leaf].numel() for leaf in origin.leaves if not origin.weights]
         is_piece = first is not None and first.numel() < max(sizes, default=0)
+        is_as_drawn = any(first is each for each in self.flow.batch.values())
         is_trained = any(each.requires_grad for each in module.parameters())
-        facts = depth, depth - began, not self._entered, is_trained, is_piece
+        facts = depth, depth - began, not self._entered, is_trained, is_piece, is_as_drawn
         made = ModuleCall(name, call, output, origin, *facts)
         self.calls += [made] if is_kept or not self._entered else []
         self.last_layer = made if is_weighted(module) else self.last_layer

@@ -7,7 +7,7 @@ targets holds if its usual loss pulls in the same direction, and at the same pos
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from geomcallbacks.errors import SetupError
+
 from ..activations.flow import Flow, Meeting
+from ..calling import DefaultForward
 from ..data.batches import Leaf, copied, fields_of, leaves_of, plain
 from ..data.targets import IGNORE, are_zero_or_one, usual_targets
 from ..huggingface import is_causal_lm
@@ -23,7 +26,7 @@ from ..runner import explained
 from ..steps import GIVE_TARGETS, Step
 from ..task import Kind, Task
 from .observing import Observation, Observer, Output
-from .readings import Fit, Readings, Source
+from .readings import Fit, Readings, Source, are_probabilities
 
 _AGREEMENT = 0.7  # 1 if every entry is pulled the same way, and about 0 for other targets
 _EXACT = 0.9999
@@ -43,19 +46,21 @@ class Match(NamedTuple):
     raw: Tensor
     is_whole: bool = False
     """Whether the task's usual loss is all that the step computes."""
+    has_own_loss: bool = False
+    """Whether its targets differ from the step's, whose loss is then not theirs."""
     likeness: float = 1.0
     doubt: str | None = None
 
 
 class TaskSearch:
-    """Searches one micro-batch. ``inputs`` is how many elements of a tuple the model takes.
+    """Searches one micro-batch.
 
     Attributes:
         usual: The targets that the user named, or else those in the usual place.
         is_refuted: Whether some step's gradient has been seen, and pulls towards no targets.
     """
 
-    def __init__(self, observer: Observer, inputs: Callable[[Any], int]) -> None:
+    def __init__(self, observer: Observer) -> None:
         self._observer, self._runner = observer, observer.runner
         spec, drawn = self._runner.spec, observer.drawn
         with self._runner.isolated():
@@ -63,7 +68,7 @@ class TaskSearch:
             with explained("Reading the targets", GIVE_TARGETS):
                 self.labels = self._source("your function", spec.labels)
                 self.usual = self._source("your function", spec.targets)
-        if spec.targets is None and (leaf := usual_targets(data, inputs(data))):
+        if spec.targets is None and (leaf := usual_targets(data, self._count_inputs())):
             self.usual = self._source(f"batch{leaf}", leaf)
             self.usual = None if _are_same(self.usual, self.labels) else self.usual
         is_named = spec.targets is None and "labels" in (fields_of(data) or {})
@@ -119,14 +124,14 @@ class TaskSearch:
         own, task = match.output, match.fit.task
         alike = [each for each in seen.outputs if each.tensor.shape == own.tensor.shape]
         same = [each for each in alike if each.place == own.place]
-        if task.is_joint or task.head or same:
+        if task.is_joint or task.head:
             return match._replace(output=same[0]) if same else None
-        for output in alike:
-            squashed = output.origin.is_squashed and task.kind is not Kind.VALUES
+        for output in same + alike:
+            squashed = task.kind is not Kind.VALUES and are_probabilities(output)
             task = replace(task, output=output.leaf, takes_probabilities=squashed)
             if fit := self.readings.fit(task, match.raw, output.tensor):
                 is_same = torch.allclose(plain(output.tensor).float(), plain(own.tensor).float())
-                is_whole = match.is_whole and (is_same or seen.step.returns_output)
+                is_whole = match.is_whole and bool(same or is_same or seen.step.returns_output)
                 return match._replace(fit=fit, output=output, is_whole=is_whole)
         return None
 
@@ -193,10 +198,10 @@ class TaskSearch:
         apart = float(((ours == 0) != is_idle).double().mean())
         likeness = float(both.sum() / (ours.norm() * theirs.norm())) - apart
         fit = fit._replace(scores=fit.scores.detach())
-        by_row = replace(task, output=None).scores(plain(output.gradient), self._data, fit.targets)
+        by_row = replace(task, output=None).scores(output.gradient, self._data, fit.targets)
         is_masked = task.kind is Kind.CLASSES and not task.is_resized and by_row.shape[1] > 1
-        is_masked = is_masked and (~by_row.any(-1) & (fit.targets.scored != IGNORE)).any()
-        return Match(fit, output, raw, False, likeness, _MAY_MASK if is_masked else None)
+        is_masked = is_masked and bool((~by_row.any(-1) & (fit.targets.scored != IGNORE)).any())
+        return Match(fit, output, raw, likeness=likeness, doubt=_MAY_MASK if is_masked else None)
 
     def _one_of(self, found: list[Match]) -> Match:
         """Of several targets, the usual ones are the task, and the ends of a span are one."""
@@ -246,6 +251,13 @@ class TaskSearch:
         shapes = {x.shape[:2] for leaf, x in leaves_of(self._data) if axes.get(leaf) == 1}
         axis = axes.get(read, 0) if isinstance(read, Leaf) else int(raw.shape[:2] in shapes)
         return Source(where, read, raw, axis)
+
+    def _count_inputs(self) -> int:
+        """Returns how many elements of a tuple come before its targets."""
+        with suppress(SetupError):
+            if self._runner.spec.forward is None and isinstance(self._data, tuple | list):
+                return DefaultForward(self._runner.module).count_inputs(self._data)
+        return 1
 
     def _for(self, output: Output) -> AbstractContextManager[Any]:
         """A head is the user's code."""

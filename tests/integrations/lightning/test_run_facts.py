@@ -145,7 +145,7 @@ def test_the_raw_weights_are_measured_at_every_step(averager, is_first, ending):
         theirs + ours if is_first else ours + theirs, Classifier(with_batch_norm), max_epochs=4
     )
     steps, values = accuracy.history.series("heldout_loss/val")
-    assert steps[-1] == {"epochs": 24, "early stop": 12, "detector": 18}[ending]
+    assert steps[-1] == {"epochs": 24, "early stop": 12, "detector": 10}[ending]
     assert values[1:] == pytest.approx([raw.by_step[step] for step in steps[1:]], rel=1e-5)
     assert len(trainer.callbacks) == len(ours) + 1
 
