@@ -16,7 +16,7 @@ from .activations.layers import Ending
 from .activations.padding import PaddingWatch
 from .activations.pooling import choose_pool, lines_up
 from .activations.tracing import OUTPUT, Site, Trace
-from .data.batches import leaves_of, plain, segments_of
+from .data.batches import copied, leaves_of, plain, segments_of
 from .data.targets import stacked
 from .evidence.endings import ending_of
 from .evidence.observing import Observer
@@ -36,6 +36,7 @@ from .runner import Runner, explained
 from .steps import GIVE_TARGETS, Step
 
 _COUPLING = 0.01  # relative; above the rounding of bf16
+_FEW = 8
 _INTERACT = (
     "the examples of a batch affect each other, as if its first axis were time. Give HeldOut a "
     "Dataset with the collate_fn that makes such batches"
@@ -57,28 +58,8 @@ class Rehearsal:
             raise SetupError(f"Group {name!r} has no examples. Give it some, or leave it out.")
         self._runner, self._padding, self._name = runner, padding, name
         self._observer, self._first = Observer(runner, padding, name), runner.drawn[name][0]
-        if earlier and (found := self._as_before(earlier)):
-            self._finding, output = found
-            self.trace, self.ending, self._doubt = earlier.trace, earlier.ending, earlier._doubt
-            self.group = self._described(output, earlier.group.coupled)
-            padding.in_batch |= dict(padding_in(self._batch, self._first.axes, self.trace))
-            return
-        self._finding = finding = Study(self._observer).conclude()
-        self.trace, seen = finding.seen.trace, finding.seen
-        runner.lockstep |= seen.talks
-        larger = self._settle_axes()
-        self._choose_positions(finding.objective.forward)
-        call = finding.objective.forward.call
-        made = {
-            each.call: each.output for each in (*seen.trace.calls, seen.trace.last_layer) if each
-        }
-        self.group = self._described(made[call] if call else seen.report.returned, None)
-        has_task, is_embedding = self.group.kind is not None, self._finding.is_embedding
-        self.ending = ending_of(seen, finding.output, has_task, is_embedding)
-        readers = dict(padding_in(self._batch, self._first.axes, self.trace))
-        padding.in_batch |= readers
-        masks: dict[Any, Tensor] = {leaf: read(self._batch.data) for leaf, read in readers.items()}
-        padding.settle(self.trace, masks | seen.masks, larger, self._first.examples)
+        if not (earlier and self._adopt(earlier)):
+            self._study()
 
     def pool(self, site: Site) -> str:
         """Returns what ``pool="auto"`` means for a site."""
@@ -91,33 +72,39 @@ class Rehearsal:
     def lines_up(self, site: Site) -> bool:
         return self._batch.labels is not None and lines_up(site, self._batch.labels)
 
-    def _as_before(self, earlier: "Rehearsal") -> tuple[Finding, Any] | None:
-        """Returns its finding and this group's output, if the same steps do the same with it."""
+    def _study(self) -> None:
+        runner, padding = self._runner, self._padding
+        self._finding = finding = Study(self._observer).conclude()
+        self.trace, seen = finding.seen.trace, finding.seen
+        runner.lockstep |= finding.talks
+        larger = self._settle_axes()
+        self._choose_positions(finding.objective.forward)
+        with runner.rehearsing():
+            self.group = self._described(seen.output_of(finding.objective.forward.call))
+        has_task, is_embedding = self.group.kind is not None, self._finding.is_embedding
+        self.ending = ending_of(seen, finding.output, has_task, is_embedding)
+        readers = dict(padding_in(self._batch, self._first.axes, self.trace))
+        padding.in_batch |= readers
+        masks: dict[Any, Tensor] = {leaf: read(self._batch.data) for leaf, read in readers.items()}
+        padding.settle(self.trace, masks | seen.masks, larger, self._first.examples)
+
+    def _adopt(self, earlier: "Rehearsal") -> bool:
+        """Takes over its finding, if the same steps do the same with a few of these examples."""
         runner, finding = self._runner, earlier._finding
-        objective = finding.objective
         if earlier.group.misfit or _form(earlier._first.data) != _form(self._first.data):
-            return None
+            return False
+        self._finding, self._doubt = finding, earlier._doubt
+        self.trace, self.ending = earlier.trace, earlier.ending
+        rows = range(min(_FEW, self._first.examples)) if self._first.can_split else None
         with suppress(Exception), runner.rehearsing() as writes:  # a study will say what is wrong
-            batch = next(runner.batches(self._name, objective))
-            output = batch.forward()
-            if why_misfit(batch, output, stacked([batch.targets])):
-                return None
-            if objective.scoring and [*runner.report(batch, objective.scoring).logged] != [
-                *finding.logged
-            ]:
-                return None
-            witness = objective.loss or finding.witness
-            if finding.is_whole and witness and witness.loss:
-                own = batch.loss_in(
-                    replace(objective.forward, loss=None), batch.reports[objective.forward]
-                )
-                theirs = batch.loss_in(witness, runner.report(batch, witness))
-                if not math.isclose(own.total, theirs.total, rel_tol=_COUPLING):
-                    return None
-            elif objective.loss:
-                runner.loss(batch)
-            return (finding, output) if writes.written <= runner.needs.written else None
-        return None
+            few = runner.fresh_copy(next(runner.batches(self._name, finding.objective)), rows)
+            output = few.forward()
+            if not (_does_the_same(finding, few) and writes.written <= runner.needs.written):
+                return False
+            self.group = self._described(output, few, earlier.group.coupled)
+            self._padding.in_batch |= dict(padding_in(self._batch, self._first.axes, self.trace))
+            return self.group.misfit is None
+        return False
 
     def _settle_axes(self) -> Any:
         """Runs the step on one more example, and returns the masks that it had then."""
@@ -151,27 +138,27 @@ class Rehearsal:
                 outputs.append(plain(forward.main(report.output)))
         runner.needs.positions_from_mask = len(outputs) == 2 and torch.equal(*outputs)
 
-    def _described(self, output: Any, coupled: bool | None) -> Group:
+    def _described(
+        self, output: Any, few: MicroBatch | None = None, coupled: bool | None = None
+    ) -> Group:
+        """Call when isolated. The output is that of the first micro-batch, or of ``few``."""
         runner, name, finding = self._runner, self._name, self._finding
         objective, task = finding.objective, finding.objective.task
-        with runner.rehearsing() as writes:
-            with explained(f"Reading the targets of group {name!r}", GIVE_TARGETS):
-                self._batch = batch = next(runner.batches(name, objective))
-                read = [(b.targets, b.labels) for b in runner.batches(name, objective)]
-            targets, labels = (stacked(list(each)) for each in zip(*read, strict=True))
-            misfit = why_misfit(batch, output, targets)
-            has_classes = targets is not None and not (misfit or targets.is_floating_point())
-            classes = count_classes(batch, output) if has_classes else None
-            if coupled is None:
-                coupled = self._couples_examples(batch)
-            is_real = bool(task and batch.exact is not None and _is_real(task.read(batch.data)))
-            leak = why_answer_shows(runner.module, batch)
-        runner.lockstep |= writes.saw_collective
+        with explained(f"Reading the targets of group {name!r}", GIVE_TARGETS):
+            self._batch = batch = next(runner.batches(name, objective))
+            read = [(b.targets, b.labels) for b in runner.batches(name, objective)]
+        targets, labels = (stacked(list(each)) for each in zip(*read, strict=True))
+        misfit = why_misfit(few or batch, output, targets)
+        has_classes = targets is not None and not (misfit or targets.is_floating_point())
+        classes = count_classes(few or batch, output) if has_classes else None
+        coupled = self._couples_examples(batch) if coupled is None else coupled
+        is_real = bool(task and batch.exact is not None and _is_real(task.read(batch.data)))
+        leak = why_answer_shows(runner.module, batch)
         if not finding.witness and (alone := as_probe_labels(batch, self.trace, targets)):
             self._finding = replace(
                 finding, objective=alone, is_embedding=True, task_doubt=None, loss_doubt=None
             )
-            return self._described(output, coupled)
+            return self._described(output, few, coupled)
         task_doubt, loss_doubt = leak or finding.task_doubt, leak or finding.loss_doubt
         if not (finding.witness or misfit or task_doubt):
             task_doubt = why_ambiguous(batch, self.trace, targets)
@@ -211,6 +198,22 @@ class Rehearsal:
             return True
         a, b = (float((loss.total / loss.weight).detach()) for loss in losses)
         return abs(a - b) > _COUPLING * max(abs(a), abs(b))
+
+
+def _does_the_same(finding: Finding, batch: MicroBatch) -> bool:
+    """Whether the steps log the same names for this batch, and their loss is of the same kind."""
+    objective, reports = finding.objective, batch.reports
+    witness = objective.loss or finding.witness
+    for step in {objective.scoring, witness} - {objective.forward}:
+        reports |= {step: step.run(copied(batch.data))} if step else {}
+    if objective.scoring and [*reports[objective.scoring].logged] != finding.logged:
+        return False
+    if not (finding.is_whole and witness and witness.loss):
+        return True
+    usual = batch.loss_in(replace(objective.forward, loss=None), reports[objective.forward])
+    return math.isclose(
+        usual.total, batch.loss_in(witness, reports[witness]).total, rel_tol=_COUPLING
+    )
 
 
 def _form(data: Any) -> list[Any]:

@@ -113,6 +113,11 @@ class Observation:
         is_used = self.feeds or any(number.origin.leaves for number in self.numbers)
         return not is_used and bool(self.trace.sites and self.trace.flow.batch)
 
+    def output_of(self, call: Call | None) -> Any:
+        """Returns the result of a call that was kept, or what the step returned."""
+        made = filter(None, (*self.trace.calls, self.trace.last_layer))
+        return next((each.output for each in made if each.call == call), self.report.returned)
+
     @property
     def as_run(self) -> Step:
         """The step as it is run from now on."""

@@ -34,6 +34,7 @@ class Finding:
         is_embedding: Whether the loss compares the outputs of examples or views.
         witness: The step that bears the task out.
         logged: All names that the scoring step logs.
+        talks: Whether any of its steps talks to other processes.
     """
 
     objective: Objective
@@ -43,6 +44,7 @@ class Finding:
     is_embedding: bool
     witness: Step | None
     logged: Sequence[str]
+    talks: bool
     task_doubt: str | None
     loss_doubt: str | None
 
@@ -89,6 +91,7 @@ class Study:
             is_embedding=is_embedding,
             witness=self._witness.as_run if self._witness else None,
             logged=list(scoring.report.logged),
+            talks=any(each.talks for each in steps),
             task_doubt=match.doubt if match else None,
             loss_doubt=self._loss_doubt(reporter),
         )

@@ -211,9 +211,7 @@ class TaskSearch:
         first, *others = [each for each in found if any(each is x for x in by_output.values())]
         # A second call, as for the batch of another loader, is no other output.
         task, others = first.fit.task, [x for x in others if not (x.output.call or (0, 0))[1]]
-        if not others or (self.usual and task.read == self.usual.read):
-            return first
-        if all(_are_ends(first, each) for each in others):
+        if others and all(_are_ends(first, each) for each in others):
             tasks = [each.fit.task for each in (first, *others)]
             read = partial(_stacked, [each.read for each in tasks])
             output = partial(_stacked, [each.tensor_in for each in tasks])
@@ -222,6 +220,8 @@ class TaskSearch:
             scores = torch.stack([each.output.tensor.detach() for each in (first, *others)], 1)
             fit = self.readings.fit(task, raw := read(self._data), scores)
             return first._replace(fit=fit, raw=raw) if fit else first
+        if not others or (self.usual and task.read == self.usual.read):
+            return first
         doubt = (
             f"the step trains several outputs, and only the {task} are scored. Choose with "
             f"HeldOut({GIVE_TARGETS})"
