@@ -37,6 +37,7 @@ class GroupSummary:
     acquired: int | None
     stalled: bool
     forecast: Forecast | None
+    horizon: int | None = None
 
     @property
     def gap(self) -> int | None:
@@ -105,6 +106,7 @@ def summarize_group(
         acquired=acquired,
         stalled=acquired is None and is_stalled(events),
         forecast=_latest_forecast(history, group) if acquired is None else None,
+        horizon=plans[-1].data["horizon"] if (plans := history.info(topics.DETECTOR)) else None,
     )
 
 
