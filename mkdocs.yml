@@ -40,6 +40,7 @@ nav:
       - how-to/self-supervised-collapse.md
       - how-to/reach-a-target.md
       - how-to/fine-tuning.md
+      - how-to/post-training.md
       - how-to/prune-a-sweep.md
       - how-to/add-a-measure.md
   - Setting up:
@@ -93,6 +94,7 @@ nav:
       - results/index.md
       - results/forecast.md
       - results/degeneracy.md
+      - results/libraries.md
       - results/benchmarks.md
       - results/billa.md
       - results/li.md

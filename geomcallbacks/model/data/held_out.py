@@ -18,16 +18,16 @@ class HeldOut:
     Whatever is left out is inferred, and printed when training starts.
 
     Args:
-        data: A batch (tensor, tuple, mapping or dataclass), Dataset or DataLoader, whose group
-            is ``val``. ``None`` takes the Trainer's validation data, and ``"train"`` a sample
-            of its training data.
+        data: A batch (tensor, tuple, mapping or dataclass), Dataset, DataLoader or function that
+            returns a batch. Its group is ``val``. ``None`` takes the Trainer's validation data,
+            and ``"train"`` a sample of its training data.
         groups: Name to any of the above. Every measure is reported per group.
         size: Examples kept per group. They are drawn once, with their random augmentation.
         batch_size: Examples per forward pass. Defaults to the loader's, else 32.
         collate_fn: Makes a batch of examples. Defaults to the loader's.
         model: The path of a submodule, such as ``"student.backbone"``. It is what ``forward`` and
             ``loss`` receive, and layer names start from it.
-        forward: ``forward(module, batch)`` runs the model.
+        forward: ``forward(module, batch)`` runs the model, in place of your own step.
         loss: ``loss(module, batch)`` returns a mean or ``(sum, count)``. ``"training_step"`` and
             ``"validation_step"`` use what that method returns.
         targets: ``targets(batch)`` returns classes (-100 is ignored), labels or real values.

@@ -129,7 +129,7 @@ class Trials:
 
     def _validation(self) -> Observation | None:
         training, is_given = self.training, self._spec.loss == _VALIDATION
-        if _VALIDATION not in self._runner.setting.steps:
+        if _VALIDATION not in self._runner.setting.steps or callable(self._spec.loss):
             return None
         layers = len(training.trace.writers) if training and not is_given else 0
         if not (seen := self._try_step(_VALIDATION, most_layers=_DEARER * layers or math.inf)):
