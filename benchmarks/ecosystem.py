@@ -22,10 +22,10 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 PACKAGES = """
-    chemprop datasets diffusers lightly monai peft pytorch-forecasting sentence-transformers timm
-    torch-geometric torchvision trl
+    chemprop datasets diffusers lightly monai neuralforecast peft pytorch-forecasting
+    pytorch-tabular sentence-transformers timm torch-geometric torchgeo torchvision trl
 """
-FILES = "self_supervised forecasting molecules images graphs language"
+FILES = "self_supervised forecasting molecules images graphs language wrappers"
 
 
 def outcome(make):

@@ -15,7 +15,13 @@ PRIVATE = re.compile(r"_[a-zA-Z]\w+")
 # Parts of metric keys, a column of W&B's exports and TensorBoard's tags; and namedtuple's methods.
 NOT_NAMES = {"_layers", "_heads", "_step", "_overview", "_timeline", "_make", "_replace"}
 NOT_NAMES |= {"_chance", "_count", "_completed", "_joint", "_r2", "_loss", "_accuracy"}
-NOT_NAMES |= {"_average_precision", "_average_precision_chance", "_like"}
+NOT_NAMES |= {
+    "_average_precision",
+    "_average_precision_chance",
+    "_like",
+    "_entropy",
+    "_with_logits",
+}
 # The ends of hooks' and opcodes' names, and an attribute of our own in stored checkpoints.
 NOT_NAMES |= {"_dataloader", "_GLOBAL", "_webhook"}
 INHERITED = {name for base in (Callback, TrainerCallback) for name in vars(base)}

@@ -189,6 +189,7 @@ class TransformersHost(LoopHost):
             attributes_set(trainer, log=ignore),
             # Each rank has batches of its own, and we add up what they log.
             attributes_set(trainer.accelerator, gather_for_metrics=_alone, gather=_alone),
+            attributes_set(trainer.args, average_tokens_across_devices=False, _n_gpu=1),
         ):
             yield
 
@@ -228,7 +229,11 @@ class TransformersHost(LoopHost):
         pending = getattr(self.trainer, "_metrics", {})
         if has_lists := isinstance(pending, dict) and "eval" in pending:
             pending["eval"] = defaultdict(list)  # isolation puts theirs back
-        loss = quietly(self.trainer.compute_loss, self.module, batch)
+        compute = self.trainer.compute_loss
+        count = getattr(self.trainer, "_get_num_items_in_batch", None)
+        if count and "num_items_in_batch" in inspect.signature(compute).parameters:
+            compute = partial(compute, num_items_in_batch=count([batch], self.trainer.args.device))
+        loss = quietly(compute, self.module, batch)
         for name, values in pending["eval"].items() if has_lists else ():
             if name != "num_tokens":  # that is training's running count
                 log(f"eval_{name}", values[-1])

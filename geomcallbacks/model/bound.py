@@ -134,9 +134,8 @@ class BoundModel(Runner):
 
             def report(site: Site, value: Any) -> None:
                 calls[site] += 1
-                if (tensor := first_tensor(value)) is not None and calls[site] <= (
-                    site.limit or calls[site]
-                ):
+                is_read = site.read is None or calls[site] - 1 in site.read
+                if is_read and (tensor := first_tensor(value)) is not None:
                     own = own_masks(site, masks)
                     read(Activation(site, plain(tensor).detach(), batch, own, packed_in(value)))
 

@@ -1,6 +1,6 @@
 """What is run on a group's micro-batches, and how their targets and loss are read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ class Objective:
         loss: The step that reports the held-out loss. Without one, it is the task's usual loss.
         training: The step to differentiate, if that is another. It may likewise have no loss.
         scoring: The step whose logged ``scores`` are recorded.
+        failures: By name, why the user's other steps can't be run on these examples.
     """
 
     forward: Step
@@ -32,6 +33,7 @@ class Objective:
     training: Step | None = None
     scoring: Step | None = None
     scores: Sequence[str] = ()
+    failures: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def differentiated(self) -> Step:
@@ -41,6 +43,7 @@ class Objective:
         facts = {"forward": self.forward.name, "targets": str(self.task or "none")}
         facts |= {"labels": f"{self.labels}, for probes alone"} if self.labels else {}
         facts |= {"your scores": ", ".join(self.scores)} if self.scores else {}
+        facts |= {f"not {name}": why.partition("\n")[0] for name, why in self.failures.items()}
         usual = CRITERIA[self.task.kind] if self.task else "none"
         return facts | {"loss": f"that of {self.loss.name}" if self.loss else usual}
 

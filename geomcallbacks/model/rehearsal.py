@@ -91,7 +91,11 @@ class Rehearsal:
     def _adopt(self, earlier: "Rehearsal") -> bool:
         """Takes over its finding, if the same steps do the same with a few of these examples."""
         runner, finding = self._runner, earlier._finding
-        if earlier.group.misfit or _form(earlier._first.data) != _form(self._first.data):
+        if (
+            finding.is_by_group
+            or earlier.group.misfit
+            or _form(earlier._first.data) != _form(self._first.data)
+        ):
             return False
         self._finding, self._doubt = finding, earlier._doubt
         self.trace, self.ending = earlier.trace, earlier.ending

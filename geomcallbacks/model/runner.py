@@ -11,7 +11,7 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +73,8 @@ class Needs:
 
     written: frozenset[int] = frozenset()
     """The parameters and large tensors that it writes to, by id."""
+    diverts: bool = False
+    """Whether it writes to the real weights, past their stand-ins."""
     older_cudnn_flag: bool = False
     positions_from_mask: bool = False
 
@@ -127,6 +129,7 @@ class Runner:
             training=self.spec.training,
             keeps_tf32=keeps_tf32,
         )
+        diversion = WriteWatch(self.root) if needs.diverts else nullcontext()
         with ExitStack() as stack:
             # One rank can't drop a pass that all make together, unless a team tells the others.
             stack.enter_context(signals_deferred(() if self.lockstep and not in_team else None))
@@ -142,7 +145,8 @@ class Runner:
                 self.root.get_buffer(name).copy_(value)
             if needs.positions_from_mask:
                 count_positions_from_mask(self.module)
-            yield snapshot
+            with diversion:
+                yield snapshot
 
     @contextmanager
     def teamwork(self, is_shared: bool, keeps_tf32: bool = False) -> Iterator[Team]:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from geomcallbacks.errors import SetupError
 
-from .data.batches import plain
+from .data.batches import first_tensor, plain, tensors_in
 from .data.targets import main_output
 from .isolation.steps import EndsAtBackward, StepEnded, attributes_set
 from .logged import Logged, capturing, logged_values, restart
@@ -24,9 +25,13 @@ GIVE_TARGETS = "targets=lambda batch: ..."
 
 
 class Call(NamedTuple):
-    """The call of a module that has this number among its calls in one step."""
+    """The call of a module, or of the loss function with this name, that gives a step's output.
 
-    module: nn.Module
+    Attributes:
+        number: Among its calls in one step.
+    """
+
+    module: nn.Module | str
     number: int
 
 
@@ -49,6 +54,7 @@ class Step:
         loss: Takes the loss from a report.
         metrics: By the name under which it logs them, the torchmetrics objects that it updates.
         returns_output: Whether it is a call of the model, and no step with a loss of its own.
+        takes_batch: Whether ``call`` has to be given a tensor of the batch as it is.
         calls_backward: If so, it is ended there.
         ends_at_output: Whether nothing is needed of it once it has made the output.
     """
@@ -60,6 +66,7 @@ class Step:
     loss: Callable[[Report], Any] | None = None
     metrics: Mapping[str, Any] = field(default_factory=dict)
     returns_output: bool = False
+    takes_batch: bool = False
     calls_backward: bool = True
     ends_at_output: bool = False
 
@@ -67,18 +74,24 @@ class Step:
         """Runs it on a batch, which it may modify. Call when isolated."""
         outputs: list[Any] = []
 
-        def keep(_: Any, output: Any) -> None:
+        def keep(given: Any, output: Any) -> None:
             assert self.call
             outputs.append(output if len(outputs) == self.call.number else None)
-            if self.ends_at_output and len(outputs) > self.call.number:
+            if len(outputs) != self.call.number + 1:
+                return
+            if self.takes_batch and not any(first_tensor(given) is x for x in tensors_in(data)):
+                raise self._changed()
+            if self.ends_at_output:
                 raise StepEnded(None)
 
         data = copy.copy(data) if isinstance(data, MutableMapping) else data  # steps pop labels
         restart(self.metrics.values())
         with ExitStack() as stack:
             logged = stack.enter_context(capturing())
-            if self.call:
-                stack.enter_context(tapped(self.call.module, keep))
+            if self.call and isinstance(name := self.call.module, str):
+                stack.enter_context(_AtLoss(name, keep))
+            elif self.call and isinstance(module := self.call.module, nn.Module):
+                stack.enter_context(tapped(module, keep))
             if self.calls_backward:
                 stack.enter_context(EndsAtBackward())
             try:
@@ -86,9 +99,15 @@ class Step:
             except StepEnded as ended:
                 returned, was_ended = ended.result, True
         if self.call and len(outputs) <= self.call.number:
-            raise RuntimeError(f"{self.name} didn't run the model as it did at first")
+            raise self._changed()
         output = outputs[self.call.number] if self.call else returned
         return Report(returned, logged_values(logged), output, was_ended)
+
+    def _changed(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self.name} no longer calls the model as it did at first. Say how to run it with "
+            f"HeldOut({GIVE_FORWARD})."
+        )
 
     def loss_in(self, report: Report, weight: Tensor) -> Loss:
         """Reads a mean, which gets this ``weight``, or a sum and a count."""
@@ -106,6 +125,19 @@ class Step:
         # The mean over a micro-batch without targets is NaN, and weighs nothing.
         mean, weight = at_least_float32(mean).reshape(()), weight.to(mean.device)
         return Loss(torch.where(weight > 0, mean, 0) * weight, weight)
+
+
+class _AtLoss(TorchFunctionMode):
+    """Reports the scores that a loss function is given."""
+
+    def __init__(self, name: str, report: Callable[[Any, Any], Any]) -> None:
+        super().__init__()
+        self._name, self._report = name, report
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") == self._name:
+            self._report(args, args[0])
+        return func(*args, **kwargs or {})
 
 
 @contextmanager

@@ -103,6 +103,18 @@ def test_each_sequence_is_measured_as_if_it_were_alone(kind, collator):
         assert "eval_size/val" in history and not trainer._metrics["eval"]
 
 
+@needs(transformers="5.0")
+def test_a_loss_function_gets_the_count_that_evaluation_gives_it():
+    def loss(outputs, labels, num_items_in_batch):
+        return outputs.logits.square().sum() / num_items_in_batch
+
+    rows = [{"input_ids": [n % 9 + 2, 3, 4]} for n in range(32)]
+    _, history, trainer = trained(transformers.Trainer, rows, padded, compute_loss_func=loss)
+    assert last(history, "heldout_loss/val") == pytest.approx(
+        trainer.evaluate()["eval_loss"], rel=1e-4
+    )
+
+
 def test_a_loss_of_pairs_is_the_trainers_and_makes_no_accuracy():
     class Pairs(transformers.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):

@@ -305,7 +305,7 @@ def test_a_span_is_right_only_if_both_its_ends_are():
     ("outputs", "loss", "is_scored"),
     [
         (4, lambda made, real: ((made - real).abs() / (made.abs() + real.abs())).mean(), True),
-        (4, lambda made, real: F.mse_loss(made.exp() / 1e40, real), False),
+        (4, lambda made, real: (made.log() - real / 17).square().mean(), False),
         (8, lambda made, real: (made.view(-1, 4, 2) - real[..., None]).relu().mean(), False),
     ],
     ids=["percentage error", "other units", "quantiles"],
@@ -451,6 +451,77 @@ def test_the_default_pooling_is_what_the_head_reads(place, pool):
     assert facts(history)["RankMe"] == f"blocks.1; pool: {pool}"
     rows = blocks(module.embed(tokens))[:, place]
     assert last(history, "rankme/val") == close(reference_rankme(rows))
+
+
+def two_nets(loss, validate=None):
+    return Module(
+        loss, validate, net=small_mlp(), other=nn.Sequential(small_mlp(), nn.Linear(3, 3))
+    )
+
+
+def test_scores_that_the_step_adds_up_are_scored_as_their_sum():
+    module = two_nets(lambda m, x, y: F.cross_entropy(m.net(x) - 3 * m.other(x), y))
+    history = measured(module, X, Y, max_steps=2)
+    expected = ((module.net(X) - 3 * module.other(X)).argmax(1) == Y).float().mean()
+    assert last(history, "heldout_accuracy/val") == close(expected)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m, x, y: classify(m, x, y) + 0.4 * F.cross_entropy(m.other(x), y),
+        lambda m, x, y: F.mse_loss(m.net(x), torch.no_grad()(m.other)(x)),
+        lambda m, x, y: 0 * m.net(x + 9).sum().item() + classify(m, x, y),
+    ],
+    ids=["auxiliary head", "teacher", "another pass first"],
+)
+def test_the_layers_are_those_of_the_call_that_is_trained(loss):
+    history = measured(module := two_nets(loss), X, Y)
+    assert last(history, "rankme/val") == close(reference_rankme(module.net[:4](X)))
+
+
+def test_a_step_that_changes_its_calls_leaves_gaps():
+    def validate(m, x, y):
+        if m.global_step:
+            m.net(x + 9)
+        m.log("val_loss", classify(m, x, y))
+
+    with pytest.raises(g.MeasurementError, match="no longer calls the model"):
+        measured(Module(classify, validate, net=small_mlp()), X, Y)
+
+
+def test_each_loader_has_its_index_and_what_the_epochs_start_makes():
+    class Domains(Module):
+        def on_validation_epoch_start(self):
+            self.seen = []
+
+        def validation_step(self, batch, _, dataloader_idx):
+            self.seen.append(dataloader_idx)
+            self.log("val_loss", (1 + dataloader_idx) * classify(self, *batch))
+
+    module, suite = Domains(classify, net=small_mlp()), g.geometry_suite(strict=True)
+    fit(suite, module, (loader := DataLoader(blobs(64), 16), [loader] * 2), num_sanity_val_steps=0)
+    assert last(suite[0].history, "heldout_loss/val1") == close(2 * classify(module, X, Y).detach())
+
+
+def test_a_step_that_writes_to_the_optimizers_weights_changes_nothing():
+    def validate(m, x, y):
+        m.trainer.optimizers[0].param_groups[0]["params"][0].data.mul_(0.9)
+        m.log("val_loss", classify(m, x, y))
+
+    def weights(callbacks):
+        torch.manual_seed(0)
+        module, data = Module(classify, validate, net=small_mlp()), [DataLoader(blobs(), 16)] * 2
+        return fit(callbacks, module, data, limit_val_batches=0).model.state_dict()
+
+    torch.testing.assert_close(weights(g.geometry_suite(strict=True)), weights([]), rtol=0, atol=0)
+
+
+def test_an_action_whose_value_is_fitted_is_no_class():
+    def loss(m, x, actions):
+        return F.mse_loss(m.net(x).gather(1, actions[:, None]), 5 + x[:, :1].abs())
+
+    assert "heldout_accuracy/val" not in measured(Module(loss, net=small_mlp()), X, Y)
 
 
 def test_a_nanogpt_loop():

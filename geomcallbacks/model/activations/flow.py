@@ -3,6 +3,7 @@
 import inspect
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import reduce
@@ -79,6 +80,17 @@ class Meeting(NamedTuple):
     others: Origin
     options: Mapping[str, Any]
     bit: int
+    number: int | None
+    """Among the calls of this function, if ``made`` is its first argument."""
+
+    @property
+    def is_loss(self) -> bool:
+        return self.name.endswith(("_loss", "_entropy", "_with_logits"))
+
+    @property
+    def is_fit(self) -> bool:
+        """Whether it sets what was made against something that has been through no weights."""
+        return (self.is_loss or "sub" in self.name) and not self.others.weights
 
 
 class Flow(TorchFunctionMode):
@@ -96,6 +108,7 @@ class Flow(TorchFunctionMode):
     def __init__(self, batch: Any) -> None:
         super().__init__()
         self.depth, self.detaches, self._met = 0, False, 0
+        self._calls: Counter[str] = Counter()
         self.fed: frozenset[Leaf] = frozenset()
         self.meetings: list[Meeting] = []
         self.compared: set[tuple[Leaf, int]] = set()
@@ -126,6 +139,7 @@ class Flow(TorchFunctionMode):
         if func in _CHECKED:
             _require_in_range(func, inspect.signature(func).bind(*args, **kwargs).arguments)
         result = func(*args, **kwargs)
+        self._calls[name] += 1
         made = args[:1] if name == "__setitem__" else list(_tensors([result]))
         if name == "copy_" and result._base is not None:  # as in padding images to one size
             made = [result, result._base]
@@ -181,7 +195,8 @@ class Flow(TorchFunctionMode):
         first = next((each for each in known if each[1].weights), None)
         if first and (other := next((each for each in known if each is not first), None)):
             self._met += 1
-            self.meetings.append(Meeting(name, *first, *other, options, 1 << self._met))
+            number = self._calls[name] - 1 if first is known[0] else None
+            self.meetings.append(Meeting(name, *first, *other, options, 1 << self._met, number))
             return 1 << self._met
         return 0
 

@@ -66,7 +66,7 @@ class LayerIndex:
 
     def embedding(self) -> Site | None:
         site = self._sites.get(self.ending.embedding or "")
-        return site if site and site.layout.fold is not Fold.UNKNOWN else None
+        return site if site and site.layout.fold is not Fold.UNKNOWN and site.width > 1 else None
 
     def _matches(self, layer: Layer) -> list[str]:
         sites, label = self._sites, label_of(layer)
@@ -104,7 +104,7 @@ class LayerIndex:
         elif blocks and stack:
             after = sum(_depth(site) >= _depth(blocks[-1]) for site in stack)
             blocks = [] if after > max(_HEAD, len(stack) - after) else blocks
-        found = _seen_by_all(blocks, stack) or ([output] if output else [])
+        found = _seen_by_all(blocks, stack) or self._without_hidden_states()
         if not found:
             raise UnmeasurableError(
                 "Found no layer to measure. Return activations from HeldOut(forward=...) and "
@@ -114,6 +114,15 @@ class LayerIndex:
         while found[-1].width in narrow and any(x.width > found[-1].width for x in found):
             found.pop()  # the head has several layers
         return found
+
+    def _without_hidden_states(self) -> list[Site]:
+        """Returns the output or, if that is one number, the embeddings whose product it is."""
+        output = self.output()
+        made = (x for x in self._sites.values() if x.module and x.origin.weights and x.width > 1)
+        towers = [site for site in made if self._is_on_path(site)]
+        return (
+            towers if towers and (not output or output.width == 1) else [output] if output else []
+        )
 
     def _is_on_path(self, site: Site) -> bool:
         end = self.ending.origin

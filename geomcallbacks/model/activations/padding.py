@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..data.batches import Leaf, fields_of
 from ..data.layout import growing_axis
 from ..huggingface import pretrained_models
-from .tracing import POOL_IT, Site, Trace
+from .tracing import Site, Trace
 
 Masks = dict[Hashable, Tensor]
 """``(examples, positions)``, true at real tokens. By where each was seen, the latest last."""
@@ -85,7 +85,7 @@ class PaddingWatch:
             is_sequence = site.positions and len(site.shape) == 3 and site.positions > 1
             needs_mask = is_sequence and padded & own.keys()
             if needs_mask and fitting_mask(site, own, (count, site.positions or 0)) is None:
-                site.doubt = f"the padding can't be located in layer {site.name!r}. {POOL_IT}"
+                site.is_padding_lost = True
 
 
 def own_masks(site: Site, masks: Masks) -> Masks:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class Site:
         shape, positions: In the rehearsal. ``positions`` is ``None`` for one row an example.
         is_raw: Whether no activation or norm came after the last weights that led to it.
         calls: How often it is read in a step.
-        limit: The same, if it then runs again for another view or model, and isn't read.
+        read: Which of its calls those are, if it also runs for another view or model.
         foreign_masks: Those that belong to another sequence than this site's.
         follows_output: Whether its positions are those of the output. An encoder's aren't.
         doubt: Why its rows may be pooled wrongly, and the remedy.
@@ -44,11 +44,12 @@ class Site:
     is_packed: bool = False
     is_raw: bool = False
     calls: int = 1
-    limit: int | None = None
+    read: range | None = None
     layout: Layout = field(default_factory=Layout)
     positions: int | None = None
     foreign_masks: frozenset[Any] = frozenset()
     follows_output: bool = True
+    is_padding_lost: bool = False
     doubt: str | None = None
 
     @property
@@ -64,6 +65,8 @@ class Site:
         return self.positions is None and self.layout.fold is not Fold.UNKNOWN and has_features
 
     def why_not_pooled(self, pool: str) -> str | None:
+        if self.is_padding_lost and not (pool in ("answer", "prompt") and self.follows_output):
+            return f"the padding can't be located in layer {self.name!r}. {POOL_IT}"
         if self.layout.fold is not Fold.UNKNOWN or self.is_packed or pool == "tokens":
             return None
         return (
@@ -105,6 +108,7 @@ class Trace:
 
     flow: Flow
     most_layers: float
+    untrained: Collection[nn.Module]
     sites: dict[str, Site] = field(default_factory=dict)
     sums: dict[str, Tensor] = field(default_factory=dict)
     widths: dict[str, int | None] = field(default_factory=dict)
@@ -114,22 +118,32 @@ class Trace:
     last_layer: ModuleCall | None = None
     _counts: Counter[nn.Module] = field(default_factory=Counter)
     _entered: list[int] = field(default_factory=list)
-    _turns: dict[str, list[int]] = field(default_factory=dict)
+    _views: dict[str, dict[int, Site]] = field(default_factory=dict)
     _turn: int = 0
     _width: int | None = None
 
     @property
     def is_in_pieces(self) -> bool:
         """Whether the step cuts the batch up, and runs the model on each piece."""
-        outermost = [each for each in self.calls if each.is_outermost]
-        again = {each.call.module for each in outermost if each.call.number}
-        return any(each.is_piece for each in outermost if each.call.module in again)
+        main = self.main_call
+        own = [
+            x for x in self.calls if main and x.is_outermost and x.call.module is main.call.module
+        ]
+        return len(own) > 1 and any(each.is_piece for each in own)
 
-    def keep_first_views(self) -> None:
-        """Has each site read in only the first of the step's calls in which it runs."""
-        for name, turns in self._turns.items():
-            if (first := turns.count(turns[0])) < len(turns):
-                self.sites[name].calls = self.sites[name].limit = first
+    @property
+    def main_call(self) -> ModuleCall | None:
+        """The step's largest call of a module that it trains."""
+        calls = [each for each in self.calls if each.is_outermost]
+        return max(calls, key=lambda each: (each.is_trained, each.layers), default=None)
+
+    def keep_views_behind(self, end: Origin) -> None:
+        """Has a site that runs in several of the step's calls read in the first that leads here."""
+        for name, by_turn in self._views.items():
+            if len(views := list(by_turn.values())) > 1:
+                n = next((n for n, x in enumerate(views) if end.follows(x.origin.depth)), 0)
+                first = sum(each.calls for each in views[:n])
+                self.sites[name] = replace(views[n], read=range(first, first + views[n].calls))
 
     def writer_of(self, origin: Origin) -> nn.Module | None:
         """Returns the last weighted layer that had a part in a tensor."""
@@ -148,21 +162,15 @@ class Trace:
             origin = self._at_weights(module, tensor, is_input)
         elif module is not None and not is_input and not [*module.children()]:
             self.last_leaves[origin.depth] = module
+        views = self._views.setdefault(name, {})
+        if self._turn not in views:
+            facts = packed_in(value) is not None, self.ends_in_weights(origin)
+            views[self._turn] = Site(name, module, is_input, tuple(tensor.shape), origin, *facts, 0)
+        views[self._turn].calls += 1
         if site := self.sites.get(name):
             site.calls += 1
-            self._turns[name].append(self._turn)
             return
-        is_packed = packed_in(value) is not None
-        self.sites[name] = Site(
-            name,
-            module,
-            is_input,
-            tuple(tensor.shape),
-            origin,
-            is_packed,
-            self.ends_in_weights(origin),
-        )
-        self.widths[name], self._turns[name] = self._width, [self._turn]
+        self.sites[name], self.widths[name] = replace(views[self._turn]), self._width
         if type(bare := plain(tensor)) is Tensor and bare.layout == torch.strided and bare.numel():
             with torch._C.DisableTorchFunction():  # or following these would take half the time
                 self.sums[name] = bare.detach().abs().reshape(len(bare), -1).float().sum(1)
@@ -180,7 +188,9 @@ class Trace:
         sizes = [self.flow.batch[leaf].numel() for leaf in origin.leaves if not origin.weights]
         is_piece = first is not None and first.numel() < max(sizes, default=0)
         is_as_drawn = any(first is each for each in self.flow.batch.values())
-        is_trained = any(each.requires_grad for each in module.parameters())
+        is_trained = module not in self.untrained and any(
+            x.requires_grad for x in module.parameters()
+        )
         facts = depth, depth - began, not self._entered, is_trained, is_piece, is_as_drawn
         made = ModuleCall(name, call, output, origin, *facts)
         self.calls += [made] if is_kept or not self._entered else []
@@ -235,10 +245,14 @@ def hooked(module: nn.Module, is_input: bool, read: Callable[[Any], None]) -> It
 
 @contextmanager
 def traced(
-    model: nn.Module, batch: Any, kept: Collection[Any], most_layers: float
+    model: nn.Module,
+    batch: Any,
+    kept: Collection[Any],
+    most_layers: float,
+    untrained: Collection[nn.Module],
 ) -> Iterator[Trace]:
     """Traces what the block does with a model. The results of ``kept`` modules are kept too."""
-    trace = Trace(Flow(batch), most_layers)
+    trace = Trace(Flow(batch), most_layers, untrained)
     modules = named_modules(model)
     with ExitStack() as stack:
         for name, module in modules.items():

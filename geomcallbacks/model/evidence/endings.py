@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from torch import nn
 
-from ..activations.flow import Meeting
+from ..activations.flow import Meeting, Origin
 from ..activations.layers import Ending
-from ..activations.tracing import OUTPUT, ModuleCall
+from ..activations.tracing import OUTPUT
 from ..data.batches import first_tensor
 from ..data.targets import main_output
 from ..steps import Step
@@ -36,26 +36,34 @@ def compares_outputs(seen: Observation) -> bool:
 
 def output_of(seen: Observation, is_embedding: bool) -> Output | None:
     """Returns what stands for the output where there is no task: that of the largest call."""
-    call = None if seen.step.returns_output else main.call if (main := _main_call(seen)) else ()
+    main = seen.trace.main_call
+    call = None if seen.step.returns_output else main.call if main else ()
     found = [each for each in seen.outputs if each.call == call and not each.head]
     flat = [each for each in found if each.tensor.ndim == 2 and is_embedding]
     return next(iter(flat + found), None)
 
 
 def reading(step: Step, seen: Observation, output: Output | None) -> Step:
-    """Returns the step with this output, and notes that in the trace as a site."""
-    if output is not None:
-        seen.trace.record(OUTPUT, None, False, output.tensor)
-        return replace(step, call=output.call, main=output.leaf or main_output)
-    main = None if step.returns_output else _main_call(seen)
-    return replace(step, call=main.call if main else None)
+    """Returns the step with this output, and has the trace's sites be those that lead to it."""
+    trace = seen.trace
+    if not (step.returns_output or trace.is_in_pieces):
+        trace.keep_views_behind(output.origin if output else Origin())
+    if output is None:
+        main = None if step.returns_output else trace.main_call
+        return replace(step, call=main.call if main else None)
+    trace.record(OUTPUT, None, False, output.tensor)
+    takes_batch = any(each.is_as_drawn for each in trace.calls if each.call == output.call)
+    return replace(step, call=output.call, main=output.leaf or main_output, takes_batch=takes_batch)
 
 
 def ending_of(
     seen: Observation, output: Output | None, has_task: bool, is_embedding: bool
 ) -> Ending:
     """Says where the path through the model ends, for the choice of layers."""
-    trace, fitted = seen.trace, _with_real_data(seen)
+    trace, real = seen.trace, _with_real_data(seen)
+    fitted = real + [
+        met for met in seen.meetings if met.is_fit and met.is_loss and met.others.leaves
+    ]
     if has_task and output:
         end = output.origin
     elif fitted and not is_embedding:
@@ -64,24 +72,19 @@ def ending_of(
         end = output.origin if output else seen.loss.origin if seen.loss else trace.flow.of(None)
     projector = _projector(seen) if is_embedding else None
     if (has_task or fitted) and not is_embedding:
-        has_head = not (output and output.head and has_task)
+        has_head = not (has_task and output and (output.head or compares_outputs(seen)))
     else:
         has_head = projector is None and trace.ends_in_weights(end)
     is_recurrent = isinstance(trace.writers.get(end.depth), nn.RNNBase | nn.RNNCellBase)
     head = end.depth if has_head and not is_recurrent else None
     embedding = (projector or OUTPUT) if is_embedding else None
     is_fitted = (has_task or bool(fitted)) and not is_embedding
-    return Ending(end, head, is_fitted, _reconstructs(seen, fitted, output, has_task), embedding)
-
-
-def _main_call(seen: Observation) -> ModuleCall | None:
-    calls = [each for each in seen.trace.calls if each.is_outermost]
-    return max(calls, key=lambda each: (each.is_trained, each.layers), default=None)
+    return Ending(end, head, is_fitted, _reconstructs(seen, real, output, has_task), embedding)
 
 
 def _projector(seen: Observation) -> str | None:
     """Returns the name of the module to which the step hands the output straight on."""
-    calls, main = [each for each in seen.trace.calls if each.is_outermost], _main_call(seen)
+    calls, main = [each for each in seen.trace.calls if each.is_outermost], seen.trace.main_call
     if main is None or seen.step.returns_output:
         return None
     depth = seen.trace.flow.of(main_output(main.output)).depth
@@ -95,9 +98,8 @@ def _with_real_data(seen: Observation) -> list[Meeting]:
     found = []
     for met in seen.meetings:
         is_real = any(seen.trace.flow.batch[leaf].is_floating_point() for leaf in met.others.leaves)
-        is_fit = "sub" in met.name or "loss" in met.name or "entropy" in met.name
         is_data = (is_real or met.others.is_noisy) and met.other.is_floating_point()
-        found += [met] if is_fit and is_data and not met.others.weights else []
+        found += [met] if met.is_fit and is_data else []
     return found
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from geomcallbacks.errors import UnmeasurableError
 
@@ -23,7 +24,7 @@ from ..huggingface import body_and_head
 from ..isolation.kinds import is_native
 from ..isolation.tensors import again_if_locked
 from ..runner import Runner
-from ..steps import Call, Report, Step
+from ..steps import Call, Report, Step, tapped
 
 _MOST_CALLS, _MOST_TENSORS = 8, 5
 _ROUNDINGS = 64  # by which a kernel that adds in any order may differ from itself
@@ -107,6 +108,15 @@ class Observation:
         found, bits = self.trace.flow.meetings, self.loss.origin.meetings if self.loss else 0
         return [each for each in found if each.bit & bits] or found
 
+    def is_scored(self, output: Output) -> bool:
+        """Whether the loss is of this output alone, and not of a sum or mixture that it enters."""
+        own, loss = output.origin, self.loss.origin if self.loss else Origin()
+        if output.head or not (own.weights and loss.weights):
+            return True
+        met = [x.origin for x in self.meetings if x.others.leaves and not x.others.weights]
+        after = [each.weights for each in met if each.follows(own.depth)]
+        return loss.follows(own.depth) and (own.weights in after or not after)
+
     @property
     def ignores_batch(self) -> bool:
         """Whether it runs the model on data of its own. Text leaves no trail, and counts."""
@@ -116,7 +126,8 @@ class Observation:
     def output_of(self, call: Call | None) -> Any:
         """Returns the result of a call that was kept, or what the step returned."""
         made = filter(None, (*self.trace.calls, self.trace.last_layer))
-        return next((each.output for each in made if each.call == call), self.report.returned)
+        results = {x.call: x.tensor for x in self.outputs} | {x.call: x.output for x in made}
+        return results[call] if call else self.report.returned
 
     @property
     def as_run(self) -> Step:
@@ -133,7 +144,8 @@ class Observer:
         self.runner, self._padding = runner, padding
         self.index, self.drawn = list(runner.drawn).index(group), runner.drawn[group][0]
         self._body, self._head = (None, None) if runner.sharded else body_and_head(runner.module)
-        self._kept = {self._body}
+        self._kept: set[Any] = {self._body}
+        self._untrained: set[nn.Module] = set()
 
     def observe(self, step: Step, most_layers: float = torch.inf) -> Observation:
         """Runs the step. It raises if that fails, or takes more than ``most_layers`` calls."""
@@ -142,12 +154,33 @@ class Observer:
         self._kept |= {each.call.module for each in seen.trace.calls}
         return seen
 
+    def without_teachers(self, seen: Observation) -> Observation:
+        """Notes the modules that a training step runs under ``no_grad``, and looks at it again."""
+        calls = (each for each in seen.trace.calls if each.is_outermost and each.is_trained)
+        modules = {x.call.module for x in calls if isinstance(x.call.module, nn.Module)}
+        if len(modules) < 2 or self.runner.sharded or seen.talks:
+            return seen
+        trained = set()
+
+        def note(module: nn.Module, *_: Any) -> None:
+            trained.update([module] * torch.is_grad_enabled())
+
+        with suppress(Exception), self.runner.rehearsing(), ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))
+            for module in modules:
+                stack.enter_context(tapped(module, partial(note, module)))
+            seen.step.run(self.runner.on_device(self.drawn, 0, self.index))
+            self._untrained = modules - trained
+        return self.run(seen.step) if self._untrained else seen
+
     def with_gradients(self, seen: Observation) -> Observation | None:
         """Runs the step again, for the gradient of its loss at each output, if it has one."""
         if not (self.runner.sharded or seen.talks) and seen.loss:
             heads = {seen.trace.writer_of(each.origin) for each in seen.outputs}
+            tables = [x for x in self.runner.module.modules() if isinstance(x, nn.Embedding)]
             with suppress(Exception):
-                again = self.run(seen.step, loss=seen.loss, heads=[*filter(None, heads)])
+                again = self.run(seen.step, loss=seen.loss, heads=[*filter(None, heads)] or tables)
                 return again if any(each.gradient is not None for each in again.outputs) else None
         return None
 
@@ -169,12 +202,10 @@ class Observer:
                 stack.enter_context(head.register_forward_hook(_start_graph))
             data = runner.on_device(drawn or self.drawn, seed, self.index)
             with (
-                traced(runner.module, data, self._kept, most_layers) as trace,
+                traced(runner.module, data, self._kept, most_layers, self._untrained) as trace,
                 self._padding.masks(data) as masks,
             ):
                 report = step.run(data)
-            if not (step.returns_output or trace.is_in_pieces):
-                trace.keep_first_views()
             seen = Observation(step, data, report, trace, masks, [*_numbers(report, trace)])
             seen.outputs, seen.talks, seen.loss = self._outputs(seen), writes.saw_collective, loss
             if loss and heads:
@@ -183,6 +214,8 @@ class Observer:
         if not writes.written <= runner.needs.written:  # the writes were diverted
             runner.needs.written |= writes.written
             return self.run(step, drawn, seed, most_layers, loss, heads)
+        # Despite private copies, so it reaches the real weights, as through an optimizer.
+        runner.needs.diverts |= bool(writes.written)
         return seen
 
     def _outputs(self, seen: Observation) -> list[Output]:
@@ -194,6 +227,9 @@ class Observer:
         results: dict[Call | None, Any] = {each.call: each.output for each in calls}
         if seen.step.returns_output:
             results = {None: seen.report.returned} | dict([*results.items()][-1:])
+        for met in trace.flow.meetings:  # for scores that the step puts together itself
+            if met.is_loss and met.is_fit and met.number is not None:
+                results[Call(met.name, met.number)] = met.made
         found = []
         for call, result in results.items():
             main = main_output(result)

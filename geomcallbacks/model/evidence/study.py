@@ -8,7 +8,7 @@ import torch
 
 from geomcallbacks.errors import describe_error
 
-from ..data.batches import Leaf
+from ..data.batches import Leaf, first_tensor
 from ..data.targets import IGNORE, are_zero_or_one
 from ..logged import is_accuracy
 from ..objective import Objective
@@ -34,6 +34,7 @@ class Finding:
         is_embedding: Whether the loss compares the outputs of examples or views.
         witness: The step that bears the task out.
         logged: All names that the scoring step logs.
+        is_by_group: Whether a step is told which group it is given.
         talks: Whether any of its steps talks to other processes.
     """
 
@@ -44,6 +45,7 @@ class Finding:
     is_embedding: bool
     witness: Step | None
     logged: Sequence[str]
+    is_by_group: bool
     talks: bool
     task_doubt: str | None
     loss_doubt: str | None
@@ -74,6 +76,8 @@ class Study:
         own = forward.as_run if reporter is forward else replace(forward.as_run, loss=None)
         steps[forward] = reading(own, forward, output)
         task = match.fit.task if match else self._misfit()
+        names = self._observer.runner.setting.steps
+        evaluates = scoring.step.name != "training_step"  # that logs rates and rewards too
         objective = Objective(
             steps[forward],
             task,
@@ -81,7 +85,8 @@ class Study:
             steps[reporter] if reporter else None,
             self._differentiated(),
             steps[scoring],
-            [each.name for each in scoring.numbers if each.is_logged],
+            [each.name for each in scoring.numbers if each.is_logged and evaluates],
+            {name: describe_error(x) for name, x in self._trials.failures.items() if name in names},
         )
         return Finding(
             objective,
@@ -91,6 +96,7 @@ class Study:
             is_embedding=is_embedding,
             witness=self._witness.as_run if self._witness else None,
             logged=list(scoring.report.logged),
+            is_by_group=self._trials.validation is not None,
             talks=any(each.talks for each in steps),
             task_doubt=match.doubt if match else None,
             loss_doubt=self._loss_doubt(reporter),
@@ -172,6 +178,8 @@ class Study:
         search, usual, reporter = self._search, self._search.usual, self._reporter
         if usual is None or not (guess := search.guess(self._forward)):
             return None
+        if not (reporter or self._spec.targets) and _is_reconstruction(guess, self._forward):
+            return None
         if reporter and search.gives(guess, reporter):
             self._witness = reporter
             return guess._replace(is_whole=True)
@@ -236,7 +244,7 @@ class Study:
         talks = any(each.talks for each in ([reporter] if reporter else trials.steps))
         if talks and not self._observer.runner.sharded:
             return f"the step computes its loss with the other ranks. {remedy}"
-        if reporter:
+        if reporter and "compute_loss" not in trials.failures:
             return (
                 f"{reporter.step.name} ignores its batch. {remedy}"
                 if reporter.ignores_batch
@@ -246,6 +254,14 @@ class Study:
             why = f"{name} failed on these examples ({describe_error(error)})"
             return f"the loss is assumed, since {why}. {remedy}"
         return self._match.doubt if self._match else None
+
+
+def _is_reconstruction(match: Match, seen: Observation) -> bool:
+    """Whether the output has the input's size, and far more columns than there are classes."""
+    given, (task, scores, targets) = first_tensor(seen.data), match.fit
+    is_alike = given is not None and given.is_floating_point() and given.numel() == scores.numel()
+    is_wide = task.kind is Kind.CLASSES and scores.shape[-1] > 3 * max(8, int(targets.scored.max()))
+    return is_alike and is_wide
 
 
 def _logs_accuracy_of(match: Match, seen: Observation) -> bool:

@@ -78,7 +78,7 @@ class TaskSearch:
 
     def guess(self, seen: Observation) -> Match | None:
         """Returns the reading that convention suggests, of the likeliest output that has one."""
-        for output in seen.outputs if self.usual else ():
+        for output in filter(seen.is_scored, seen.outputs) if self.usual else ():
             assert self.usual
             with self._for(output):
                 if fit := self.readings.usual(self.usual, output):
@@ -93,12 +93,14 @@ class TaskSearch:
             return None
         if (guess := self.guess(seen)) and self.gives(guess, seen):
             return guess._replace(fit=_as_called(guess.fit, seen), is_whole=True)
-        if seen.trace.is_in_pieces or not (again := self._observer.with_gradients(seen)):
+        if not (again := self._observer.with_gradients(seen)):
             return None
-        outputs = [each for each in again.outputs if each.gradient is not None]
+        outputs = [
+            each for each in again.outputs if each.gradient is not None and again.is_scored(each)
+        ]
         found = self._matches(again, outputs, self._leaves(seen))
         if not (found := found or self._matches(again, outputs, list(self._derived(again)))):
-            self.is_refuted = True
+            self.is_refuted |= not seen.trace.is_in_pieces
             return None
         match = self._one_of(found)
         [output] = [each for each in seen.outputs if each.place == match.output.place]
@@ -126,13 +128,11 @@ class TaskSearch:
         same = [each for each in alike if each.place == own.place]
         if task.is_joint or task.head:
             return match._replace(output=same[0]) if same else None
-        for output in same + alike:
+        for output in same + alike * seen.step.returns_output:
             squashed = task.kind is not Kind.VALUES and are_probabilities(output)
             task = replace(task, output=output.leaf, takes_probabilities=squashed)
             if fit := self.readings.fit(task, match.raw, output.tensor):
-                is_same = torch.allclose(plain(output.tensor).float(), plain(own.tensor).float())
-                is_whole = match.is_whole and bool(same or is_same or seen.step.returns_output)
-                return match._replace(fit=fit, output=output, is_whole=is_whole)
+                return match._replace(fit=fit, output=output)
         return None
 
     def masks(self, raw: Tensor, among: frozenset[Leaf]) -> list[Leaf]:
@@ -147,23 +147,20 @@ class TaskSearch:
     def _matches(
         self, seen: Observation, outputs: list[Output], sources: list[Source]
     ) -> list[Match]:
-        """Returns the best match of each source that has one."""
+        """Returns each source's best match. Of heads that are as good, the main one pulls most."""
         found = []
         for source in sources:
-            best = None
-            for output in outputs:
-                if output.head and source is not self.usual:
-                    continue
+            heads: dict[int, Match] = {}
+            for output in (each for each in outputs if source is self.usual or not each.head):
                 for task in self._tasks(seen, source, output):
+                    best = heads.get(depth := output.origin.depth)
+                    if best and best.likeness > _EXACT:
+                        break
                     with self._for(output):
                         match = self._compared(task, source.raw, output)
                     if match and (best is None or match.likeness > best.likeness + 1 - _EXACT):
-                        best = match
-                    if best and best.likeness > _EXACT:
-                        break
-                if best and best.likeness > _EXACT:
-                    break
-            found += [best] if best else []
+                        heads[depth] = match
+            found += [max(heads.values(), key=_standing)] if heads else []
         return found
 
     def _tasks(self, seen: Observation, source: Source, output: Output) -> Iterator[Task]:
@@ -192,8 +189,10 @@ class TaskSearch:
         both, is_idle = ours * theirs, theirs == 0
         if not both.sum() > _AGREEMENT * both.abs().sum():
             return None
-        # A mask that weighs a loss of each token is pulled towards as well, but only where it is 1.
-        if task.kind is Kind.LABELS and not (both != 0)[ours > 0].any():
+        # A mask on a loss of each token, or the action whose value is fitted, is pulled towards
+        # too. But then nothing is pushed down, as it is before a softmax.
+        is_normalised = task.kind is Kind.CLASSES and output.origin.is_squashed
+        if task.kind is not Kind.VALUES and not (is_normalised or (both != 0)[ours > 0].any()):
             return None
         apart = float(((ours == 0) != is_idle).double().mean())
         likeness = float(both.sum() / (ours.norm() * theirs.norm())) - apart
@@ -264,6 +263,13 @@ class TaskSearch:
         return self._runner.isolated() if output.head else nullcontext()
 
 
+def _standing(match: Match) -> tuple[Any, ...]:
+    """A later call of the same module may be for an attack or another view."""
+    call, gradient = match.output.call, match.output.gradient
+    assert gradient is not None
+    return round(match.likeness, 1), not (call and call.number), float(plain(gradient).abs().sum())
+
+
 def _as_called(fit: Fit, seen: Observation) -> Fit:
     """Adds the class weights and the ignored class that the step gives its loss."""
     task = fit.task
@@ -282,7 +288,7 @@ def _as_called(fit: Fit, seen: Observation) -> Fit:
 
 def _with_data(flow: Flow) -> list[Meeting]:
     found = (met for met in flow.meetings if met.others.leaves and met.other.ndim)
-    return [met for met in found if not (met.others.weights or met.others.is_random)]
+    return [met for met in found if met.is_fit and not met.others.is_random]
 
 
 def _met(step: Step, index: int, data: Any) -> Tensor:

@@ -119,7 +119,7 @@ class Trials:
         # Detectors give their losses, and force fields their graphs, only in training mode.
         if not self._spec.training and (seen is None or seen.trace.flow.detaches):
             seen = self._try_step(name, training=True) or seen
-        if seen:
+        if seen := seen and self._observer.without_teachers(seen):
             returned = [each for each in seen.numbers if not each.is_logged]
             named = [each for each in (*returned, *seen.numbers) if each.is_named_loss]
             seen.loss = next(
@@ -132,7 +132,12 @@ class Trials:
         if _VALIDATION not in self._runner.setting.steps or callable(self._spec.loss):
             return None
         layers = len(training.trace.writers) if training and not is_given else 0
-        if not (seen := self._try_step(_VALIDATION, most_layers=_DEARER * layers or math.inf)):
+        attempt = partial(self._try_step, _VALIDATION, most_layers=_DEARER * layers or math.inf)
+        if not (seen := attempt()) and isinstance(
+            self.failures[_VALIDATION], AttributeError | TypeError
+        ):
+            seen = attempt(prepares=True)
+        if not seen:
             return None
         known = training.loss.value if training and training.loss else math.nan
         equal = [each for each in seen.numbers if math.isclose(each.value, known, rel_tol=1e-6)]
@@ -143,9 +148,13 @@ class Trials:
             seen.loss = seen.loss if is_given or self._observer.with_gradients(seen) else None
         return seen
 
-    def _try_step(self, name: str, training: bool = False, **options: Any) -> Observation | None:
+    def _try_step(
+        self, name: str, training: bool = False, prepares: bool = False, **options: Any
+    ) -> Observation | None:
         """Inputs that are held out alone may come in a list of one when they are trained on."""
         function = partial(self._runner.setting.steps[name], self._observer.index)
+        if prepares:
+            function = partial(_after_epoch_start, self._runner.root, function)
         for each in [lambda data: function([data])] * isinstance(self._data, Tensor) + [function]:
             if seen := self._try(self._runner.step(name, each, training), **options):
                 self.failures.pop(name, None)
@@ -163,6 +172,12 @@ class Trials:
                 return self._try(step, **options)
             self.failures.setdefault(step.name, error)
             return None
+
+
+def _after_epoch_start(module: Any, step: Any, data: Any) -> Any:
+    """That hook may make a list which the step fills."""
+    module.on_validation_epoch_start()
+    return step(data)
 
 
 def _loss_of(report: Report) -> Any:
