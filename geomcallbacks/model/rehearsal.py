@@ -79,8 +79,17 @@ class Rehearsal:
         runner.lockstep |= finding.talks
         larger = self._settle_axes()
         self._choose_positions(finding.objective.forward)
+        objective, output = finding.objective, seen.output_of(finding.objective.forward.call)
         with runner.rehearsing():
-            self.group = self._described(seen.output_of(finding.objective.forward.call))
+            try:
+                self.group = self._described(output)
+            except Exception:
+                if runner.spec.targets or runner.spec.labels or not objective.loss:
+                    raise
+                # What we took for targets doesn't hold for every batch. The step's loss does.
+                alone = replace(objective, task=None, labels=None, training=None)
+                self._finding = replace(finding, objective=alone, witness=None, task_doubt=None)
+                self.group = self._described(output)
         has_task, is_embedding = self.group.kind is not None, self._finding.is_embedding
         self.ending = ending_of(seen, finding.output, has_task, is_embedding)
         readers = dict(padding_in(self._batch, self._first.axes, self.trace))

@@ -181,10 +181,7 @@ class Task:
         scored, exact = targets
         if self.kind is Kind.CLASSES:
             given = scored.flatten() if exact is None else exact.nan_to_num(0).flatten(0, 1)
-            # In chunks: over a large vocabulary, the softmax would hold two more copies.
-            rows = len(given) if scores.requires_grad else self._rows(scores)
-            chunks = zip(scores.flatten(0, 1).split(rows), given.split(rows), strict=True)
-            total = torch.stack([self._cross_entropy(*chunk) for chunk in chunks]).sum()
+            total = self._cross_entropy(scores.flatten(0, 1), given)
         else:
             scores = at_least_float32(self._logits(scores))
             given = (scored if exact is None else exact).to(scores.dtype)
@@ -213,12 +210,19 @@ class Task:
         return logs - (-scores.clamp_max(1 - info.eps / 2)).log1p() if is_binary else logs
 
     def _rows(self, scores: Tensor) -> int:
-        return max(1, _SCORES_AT_ONCE // self.classes(scores))
+        columns = (
+            self._logits(scores.flatten(0, -2)[:1]).shape[-1] if self.head else scores.shape[-1]
+        )
+        return max(1, _SCORES_AT_ONCE // columns)
 
     def _cross_entropy(self, scores: Tensor, given: Tensor) -> Tensor:
+        """In chunks: over a large vocabulary, the softmax would hold two more copies of them."""
+        if len(scores) > (rows := self._rows(scores)) and not scores.requires_grad:
+            chunks = map(self._cross_entropy, scores.split(rows), given.split(rows))
+            return torch.stack(list(chunks)).sum()
         logits = at_least_float32(self._logits(scores))
         weights = None if self.class_weights is None else self.class_weights.to(logits)
-        return functional.cross_entropy(logits, given, weights, reduction="sum")
+        return functional.cross_entropy(logits, given, weights, reduction="none").sum()
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:

@@ -154,7 +154,7 @@ class Host:
     def steps(self) -> Mapping[str, StepFunction]:
         """The user's code that computes the loss of a batch, by name. Training's comes first."""
         found = {name: getattr(self.module, name, None) for name in _STEPS}
-        return {name: partial(_step, step) for name, step in found.items() if _takes_batch(step)}
+        return {name: _as_function(step) for name, step in found.items() if _takes_batch(step)}
 
     def stepping(self) -> AbstractContextManager[Any]:
         """Entered inside the isolation, to undo or prevent whatever else those steps do."""
@@ -269,14 +269,14 @@ def _takes_batch(step: Any) -> bool:
     return "dataloader_iter" not in inspect.signature(step).parameters
 
 
-def _step(step: Any, group_index: int, batch: Any) -> Any:
-    """As the second batch of an epoch, since steps often save pictures of the first."""
+def _as_function(step: Any) -> StepFunction:
+    """Calls it as for the second batch of an epoch: steps often draw the first."""
     accepted = inspect.signature(step).parameters.values()
     count = sum(
         2 if each.kind is each.VAR_POSITIONAL else each.kind is not each.VAR_KEYWORD
         for each in accepted
     )
-    return quietly(step, *(batch, 1, group_index)[:count])
+    return lambda group_index, batch: quietly(step, *(batch, 1, group_index)[:count])
 
 
 def _moved(batch: Any, device: torch.device) -> Any:

@@ -524,6 +524,17 @@ def test_an_action_whose_value_is_fitted_is_no_class():
     assert "heldout_accuracy/val" not in measured(Module(loss, net=small_mlp()), X, Y)
 
 
+def test_targets_that_differ_in_shape_between_batches_leave_the_loss_and_the_rank():
+    def loss(m, x):
+        kept = int(x[0, 0] > 0) + 2
+        return F.mse_loss(m.net(x)[:, :kept], 2 * x[:, :kept].flip(1).roll(1, 0))
+
+    history = measured(module := Module(loss, net=small_mlp()), X)
+    assert {int(x > 0) for x in X[::16, 0]} == {0, 1} and "heldout_r2/val" not in history
+    expected = torch.stack([loss(module, part) for part in X.split(16)]).mean()
+    assert last(history, "heldout_loss/val") == close(expected)
+
+
 def test_a_nanogpt_loop():
     class GPT(nn.Sequential):
         def forward(self, idx, targets=None):

@@ -227,9 +227,11 @@ class Observer:
         results: dict[Call | None, Any] = {each.call: each.output for each in calls}
         if seen.step.returns_output:
             results = {None: seen.report.returned} | dict([*results.items()][-1:])
-        for met in trace.flow.meetings:  # for scores that the step puts together itself
-            if met.is_loss and met.is_fit and met.number is not None:
-                results[Call(met.name, met.number)] = met.made
+        # For scores that the step puts together itself. Of several calls, each may be a part.
+        losses = [met for met in trace.flow.meetings if met.is_loss and met.is_fit]
+        names = [met.name for met in losses]
+        for met in (met for met in losses if names.count(met.name) == 1):
+            results |= {} if met.number is None else {Call(met.name, met.number): met.made}
         found = []
         for call, result in results.items():
             main = main_output(result)
