@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from geomcallbacks.errors import SetupError, UnmeasurableError, describe_error
+from geomcallbacks.errors import SetupError, UnmeasurableError, describe_error, without_locals
 
 from ..activations.flow import Origin
 from ..calling import DefaultForward
@@ -170,7 +170,7 @@ class Trials:
             if "allow_tf32" in str(error) and not self._runner.needs.older_cudnn_flag:
                 self._runner.needs.older_cudnn_flag = True
                 return self._try(step, **options)
-            self.failures.setdefault(step.name, error)
+            self.failures.setdefault(step.name, without_locals(error))
             return None
 
 
