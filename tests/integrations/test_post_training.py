@@ -13,7 +13,10 @@ from torch.nn.functional import cross_entropy, logsigmoid
 from geomcallbacks import geometry_suite
 from geomcallbacks.integrations.transformers import GeometryCallback
 
-pytestmark = pytest.mark.filterwarnings("error::geomcallbacks.MeasurementWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::geomcallbacks.MeasurementWarning"),
+    needs(accelerate="1.10"),  # with less, transformers 4.56 can't train a language model itself
+]
 TEXTS = [[(n + place) % 10 + 2 for place in range(3 + n % 4)] for n in range(32)]
 
 
