@@ -22,6 +22,7 @@ from .data.held_out import HeldOut
 from .data.sampling import Drawn, halved, largest_batch
 from .data.targets import IGNORE
 from .group import Group
+from .isolation.modules import without_autocast
 from .isolation.randomness import private_randomness
 from .isolation.writes import WriteWatch
 from .names import device_of
@@ -57,21 +58,22 @@ class BoundModel(Runner):
         self._lined_up: set[str] = set()
         self._fingerprints: dict[str, float] = {}
         sites: dict[str, Site] = {}
-        rehearsals: list[Rehearsal] = []
+        found, endings = None, []
         for name in drawn:
             try:
-                found = Rehearsal(self, self._padding, name, rehearsals[-1] if rehearsals else None)
+                found = Rehearsal(self, self._padding, name, found)
             finally:
                 # A trial that failed for that reason would pass for a fact about the model.
                 if self.ran_out_of_memory and halved(drawn) is not drawn:
                     raise MemoryError
-            self.groups[name], rehearsals = found.group, [*rehearsals[:1], found]
+            self.groups[name] = found.group
+            endings.append(found.ending)
             for site in found.trace.sites.values():
                 sites.setdefault(site.name, site)
                 self._pools.setdefault(site.name, found.pool(site))
                 if found.lines_up(site):
                     self._lined_up.add(site.name)
-        self.layers = LayerIndex(self.module, sites, rehearsals[0].ending, spec.model)
+        self.layers = LayerIndex(self.module, sites, endings[0], spec.model)
         self.why_in_step = _TALKS if self.lockstep else None
         if self.sharded:
             self.why_in_step = self._try_gathering()
@@ -107,13 +109,11 @@ class BoundModel(Runner):
     @contextmanager
     def apart(self) -> Iterator[None]:
         """Keeps a measure's own code from the loop's random numbers, and out of its autocast."""
+        device = device_of(self.root)
         with (
-            private_randomness(self.spec.seed, devices=[device := device_of(self.root)]),
-            ExitStack() as stack,
+            private_randomness(self.spec.seed, devices=[device]),
+            without_autocast([torch.device("cpu"), device]),
         ):
-            for kind in {"cpu", device.type}:
-                if torch.amp.is_autocast_available(kind):
-                    stack.enter_context(torch.autocast(kind, enabled=False))
             yield
 
     def micro_batches(self, group: str, start: int = 0, stride: int = 1) -> Iterator[MicroBatch]:

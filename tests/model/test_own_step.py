@@ -40,6 +40,13 @@ class Module(pl.LightningModule):
         return torch.optim.Adam(self.parameters(), 0.01)
 
 
+class WithoutValidation(Module):
+    validation_step = None
+
+    def forward(self, x):
+        return self.net(x)
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -228,17 +235,11 @@ def test_a_tensor_subclass_is_never_sliced():
 
 
 def test_augmentation_in_the_training_step_is_left_out_of_the_accuracy():
-    class Mixup(Module):
-        validation_step = None
-
-        def forward(self, x):
-            return self.net(x)
-
     def loss(m, x, y):
         logits = m(0.2 * x + 0.8 * x[(order := torch.randperm(len(x)))])
         return 0.2 * F.cross_entropy(logits, y) + 0.8 * F.cross_entropy(logits, y[order])
 
-    module, suite = Mixup(loss, net=small_mlp()), g.geometry_suite(g.HeldOut((X, Y)))
+    module, suite = WithoutValidation(loss, net=small_mlp()), g.geometry_suite(g.HeldOut((X, Y)))
     fit(suite, module, [DataLoader(blobs(), 16)])
     expected = (module(X).argmax(1) == Y).float().mean()
     assert last(suite[0].history, "heldout_accuracy/val") == close(expected)
@@ -328,12 +329,6 @@ def test_a_forecast_gets_its_score_or_none_and_is_no_embedding(outputs, loss, is
 
 
 def test_a_two_view_run_is_no_classifier_of_plain_labelled_examples():
-    class Siamese(Module):
-        validation_step = None
-
-        def forward(self, x):
-            return self.net(x)
-
     def loss(m, views, _):
         one, other = views
         return -F.cosine_similarity(m(one), m(other)).mean()
@@ -341,7 +336,7 @@ def test_a_two_view_run_is_no_classifier_of_plain_labelled_examples():
     views = [([x + torch.randn(8), x + torch.randn(8)], y) for x, y in blobs()]
     net = nn.Sequential(*small_mlp()[:4], nn.Linear(24, 6))
     suite = g.geometry_suite(g.HeldOut(blobs()), every=4)
-    fit(suite, Siamese(loss, net=net), [DataLoader(views, 32)], max_steps=60)
+    fit(suite, WithoutValidation(loss, net=net), [DataLoader(views, 32)], max_steps=60)
     history = suite[0].history
     assert "degenerate" in kinds(history) and "heldout_accuracy/val" not in history
     assert "probe_accuracy/val" in history

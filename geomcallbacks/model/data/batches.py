@@ -94,10 +94,9 @@ def count_examples(batch: Any) -> int:
 
 def segments_of(batch: Any) -> Tensor | None:
     """Returns the graph of each node, or the sequence of each token in a flattened batch."""
-    if isinstance(batch, Mapping) and "attention_mask" not in batch:
-        tokens, places = batch.get("input_ids"), batch.get("position_ids")
-        if isinstance(tokens, Tensor) and isinstance(places, Tensor) and len(tokens) == 1:
-            return (places[0] == places[0, 0]).cumsum(0) - 1 if places.ndim == 2 else None
+    if (packing := _packing(batch)) and len(packing[0]) == 1:
+        places = packing[1]
+        return (places[0] == places[0, 0]).cumsum(0) - 1 if places.ndim == 2 else None
     for part in batch if isinstance(batch, list | tuple) else [batch]:
         if is_graph(part) and isinstance(found := part.to_dict().get("batch"), Tensor):
             return found
@@ -106,16 +105,27 @@ def segments_of(batch: Any) -> Tensor | None:
 
 def packed_ends(batch: Any) -> Tensor | None:
     """Marks the last token of each sequence, in rows that hold several and may end in padding."""
-    if not isinstance(batch, Mapping) or "attention_mask" in batch:
+    if not (packing := _packing(batch)):
         return None
-    tokens, places = batch.get("input_ids"), batch.get("position_ids")
-    if not (isinstance(tokens, Tensor) and isinstance(places, Tensor)):
-        return None
+    tokens, places = packing
     if tokens.shape != places.shape or len(tokens) == 1:
         return None
     rest = (tokens != tokens[:, -1:]).flip(1).cumsum(1).flip(1)
     is_padding = ((rest == 0) & (places == 0)).cumsum(1) > 0  # a sequence of one repeated token
     return (places == 0).roll(-1, 1) & ~is_padding
+
+
+def is_flattened(batch: Any) -> bool:
+    """Whether all its sequences of tokens are in one row."""
+    return isinstance(batch, Mapping) and segments_of(batch) is not None
+
+
+def _packing(batch: Any) -> tuple[Tensor, Tensor] | None:
+    """Returns the tokens and their positions, if those alone tell the sequences apart."""
+    if not isinstance(batch, Mapping) or "attention_mask" in batch:
+        return None
+    tokens, places = batch.get("input_ids"), batch.get("position_ids")
+    return (tokens, places) if isinstance(tokens, Tensor) and isinstance(places, Tensor) else None
 
 
 def can_split(batch: Any, count: int, axes: Mapping[Leaf, int]) -> bool:

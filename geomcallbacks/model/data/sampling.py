@@ -39,8 +39,8 @@ from .batches import (
     fields_of,
     first_tensor,
     from_numpy,
+    is_flattened,
     leaves_of,
-    segments_of,
     take,
 )
 from .held_out import HeldOut
@@ -198,7 +198,7 @@ def _chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 
 def _from_batch(batch: Any, spec: HeldOut) -> Iterator[Drawn]:
     count = count_examples(batch)
-    if segments_of(batch) is not None and isinstance(batch, Mapping):
+    if is_flattened(batch):
         yield Drawn(batch, count)
         return
     chosen = _sample(range(count), spec.size, spec.seed)
@@ -276,12 +276,9 @@ def _read(
 def _by_sequence(drawn: Drawn) -> Drawn:
     """A collator may pack several sequences into an example, or make two of it."""
     count = None if drawn.axes else count_sequences(drawn.data)
-    is_flat = isinstance(drawn.data, Mapping) and segments_of(drawn.data) is not None
-    return (
-        drawn
-        if count in (None, drawn.examples) and not is_flat
-        else Drawn(drawn.data, count or drawn.examples, is_whole=True)
-    )
+    if count in (None, drawn.examples) and not is_flattened(drawn.data):
+        return drawn
+    return Drawn(drawn.data, count or drawn.examples, is_whole=True)
 
 
 def _with_axes(drawn: list[Drawn], collate: Callable[..., Any], more: list[Any]) -> list[Drawn]:

@@ -1,6 +1,6 @@
 """Running a model so that nothing about it, or about the process, is different afterwards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -54,9 +54,7 @@ def isolated(
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not keeps_tf32:
             stack.enter_context(without_tf32(older_cudnn_flag))
-        for kind in {device.type for device in devices}:
-            if torch.amp.is_autocast_available(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
+        stack.enter_context(without_autocast(devices))
         # The fast path skips the hooks of a TransformerEncoder's parts, or nests their tensors.
         mha = torch.backends.mha
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
@@ -72,6 +70,14 @@ def isolated(
         stack.enter_context(private_randomness(seed, snapshot.generators, devices))
         _set_modes(model, training)
         yield snapshot
+
+
+@contextmanager
+def without_autocast(devices: Iterable[torch.device]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind in filter(torch.amp.is_autocast_available, {device.type for device in devices}):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 @contextmanager
