@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -136,8 +137,9 @@ class TaskAccuracy(BaseMeasure):
             yield f"{self.split}_chance", metric.chance()
         elif kind == "classes" and targets is not None:
             predictions = shared.result(Predictions).all()
-            ours = accuracy(predictions, targets, self._unit(group))
-            doubt = self._disagreement(shared, [ours, accuracy(predictions, targets, "token")])
+            units: dict[Unit, None] = {self._unit(group): None, "token": None}
+            ours, *others = (accuracy(predictions, targets, unit) for unit in units)
+            doubt = self._disagreement(shared, [ours, *others])
             yield f"{self.split}_accuracy", Estimate(ours, doubt, getattr(ours, "note", None))
             yield f"{self.split}_chance", self._chance[group.name]
             if self._is_ranked(group):
@@ -157,15 +159,9 @@ class TaskAccuracy(BaseMeasure):
             loss, note = shared.result(MeanLoss).mean(), _COUPLED if group.coupled else None
             yield f"{self.split}_loss", Estimate(loss, note)
 
-    def _scores(self, group: Group) -> list[str]:
-        """Returns the names that the user's step logs, except those that mean something to us."""
-        names = group.objective.scores if self.split == "heldout" else []
-        is_taken = {f"{name}/{group.name}" for name in names}.intersection(names)
-        return [
-            n
-            for n in names
-            if not (METRICS.keys() & n.split("/") or f"{n}/{group.name}" in is_taken)
-        ]
+    def _scores(self, group: Group) -> tuple[str, ...]:
+        names = group.objective.scores if self.split == "heldout" else ()
+        return _recordable(tuple(names), group.name)
 
     def _disagreement(self, shared: SharedPass, ours: list[float]) -> str | None:
         """Returns a doubt if the step logs accuracies, and none of them is near ours."""
@@ -194,6 +190,16 @@ class TaskAccuracy(BaseMeasure):
 
     def _is_ranked(self, group: Group) -> bool:
         return self._kind(group) == "classes" and group.is_binary
+
+
+@cache  # keys are asked for at every step
+def _recordable(names: tuple[str, ...], group: str) -> tuple[str, ...]:
+    """Returns the names that the user's step logs, except those that mean something else."""
+    return tuple(
+        name
+        for name in names
+        if not (METRICS.keys() & name.split("/") or f"{name}/{group}" in names)
+    )
 
 
 class TrainingAccuracy(TaskAccuracy):
