@@ -1,11 +1,10 @@
-"""Binding the measures to a model, and telling the user what was inferred."""
+"""Binding the measures to a model."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
-from geomcallbacks.console import Console
 from geomcallbacks.errors import (
     NotApplicableError,
     SetupError,
@@ -13,7 +12,7 @@ from geomcallbacks.errors import (
     describe_error,
     is_meant_to_end_the_run,
 )
-from geomcallbacks.history import History, topics
+from geomcallbacks.history import History
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.measures.base import BaseMeasure
 from geomcallbacks.measures.schedules import Schedule
@@ -21,7 +20,6 @@ from geomcallbacks.model import BoundModel, HeldOut
 from geomcallbacks.model.data.held_out import is_the_loops
 from geomcallbacks.model.data.sampling import draw
 
-from .archive import Archive
 from .host import Examples, Host
 from .replacing import standing
 
@@ -145,20 +143,6 @@ class BoundMeasures:
                     f"{owner.label} and {bound.label} would both record {key!r}. Give one "
                     f"a prefix, as in {type(bound).__name__}(..., name='second')."
                 )
-
-
-def announce_doubts(measures: BoundMeasures, archive: Archive, step: int, console: Console) -> None:
-    """One warning for each thing that is unconfirmed, however many values rest on it."""
-    doubts = measures.unconfirmed()
-    if doubts or archive.history.info(topics.UNCONFIRMED):
-        archive.note(step, topics.UNCONFIRMED, {"keys": list(doubts)})
-    for doubt in dict.fromkeys(doubts.values()):
-        labels = dict.fromkeys(measures.owners[key].label for key in doubts if doubts[key] == doubt)
-        console.warn_once(
-            doubt,
-            f"Unconfirmed: {doubt}. The values of {', '.join(labels)} that rest on this carry a "
-            "note, and lead to no event, forecast or stop.",
-        )
 
 
 def _excused(error: Exception, measure: BaseMeasure, host: Host) -> UnmeasurableError:

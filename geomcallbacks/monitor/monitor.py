@@ -14,16 +14,17 @@ from geomcallbacks.console import Console
 from geomcallbacks.credentials import MASK
 from geomcallbacks.detection.forecast.prediction import is_forecast_key
 from geomcallbacks.errors import SetupError, describe_error, is_meant_to_end_the_run
-from geomcallbacks.history import History, Measurement, topics
-from geomcallbacks.history.metrics import METRICS, UNCONFIRMED
+from geomcallbacks.history import History, Measurement
+from geomcallbacks.history.metrics import METRICS
 from geomcallbacks.interrupts import signals_deferred
 from geomcallbacks.measures.base import BaseMeasure, Observer
 from geomcallbacks.measures.schedules import Tick
 
+from .announcing import announce_new_doubts, announce_setup
 from .archive import Archive
 from .backlog import PATIENCE, Backlog
 from .baselines import announce_changes, announce_halving, explain_first_values
-from .binding import BoundMeasures, announce_doubts
+from .binding import BoundMeasures
 from .host import Host
 from .measuring import Measurer
 from .phase_detector import BoundDetector, PhaseDetector
@@ -34,10 +35,6 @@ from .scheduler import Scheduler
 STATE_KEY = "geomcallbacks"
 """Under which a host keeps ``state_dict()`` in its checkpoints."""
 F = TypeVar("F", bound=Callable[..., None])
-_ON_TRAINING_DATA = (
-    "There is no validation data, so these are measured on training batches, as the group "
-    "'train'. For held-out values, write geometry_suite(HeldOut(dataset))."
-)
 
 
 def contained(method: F) -> F:
@@ -122,17 +119,7 @@ class Monitor:
         for observer in self.observers:
             observer.history = self.history
         self._publisher = Publisher(host, self.history, self.console)
-        if self.measures.inferred:
-            self.console.say(self.measures.describe(), once=True)
-            if host.lacks_validation:
-                self.console.say(_ON_TRAINING_DATA, once=True)
-            self.archive.note(step, topics.INFERRED, {"held_out": self.measures.inferred})
-        for reason, labels in self.measures.left_out.items():
-            text = f"{', '.join(labels)} can't run this model, and will measure nothing. {reason}"
-            self.console.warn_once(reason, text)
-        announce_doubts(self.measures, self.archive, step, self.console)
-        if declared := self.measures.declared():
-            self.archive.note(step, topics.TITLES, declared)
+        announce_setup(self.measures, host, self.archive, self.console)
         if host.is_training:
             changed = announce_changes(self.measures.active, self.archive, step, self.console)
             self.backlog.labels |= {measure.label for measure in changed}
@@ -218,7 +205,7 @@ class Monitor:
                 measurer.report(self.console, first)
                 for model in measurer.halved:
                     announce_halving(model, active, self.history, step, self.console)
-                self._warn_of_doubts(outcome.measurement)
+                announce_new_doubts(self.measures, outcome.measurement, self.console)
                 explain_first_values(outcome.measurement, self.history)
                 for curve in outcome.curves:
                     self.history.add(curve)
@@ -329,16 +316,6 @@ class Monitor:
             f"Measuring failed with {reason}, and has stopped. Training goes on. To see where, "
             "pass strict=True.",
         )
-
-    def _warn_of_doubts(self, measurement: Measurement) -> None:
-        """Warns of those that only a measurement could show."""
-        notes = {
-            key: note for key, note in measurement.notes.items() if note.startswith(UNCONFIRMED)
-        }
-        for key in notes.keys() - self.measures.unconfirmed().keys() if notes else ():
-            self.console.warn_once(
-                key, f"{key} is {notes[key].partition('; ')[0]}. Such values raise no event."
-            )
 
     def _sources_of(self, key: str) -> Sequence[str]:
         return self._detector.sources.get(key, ()) if self._detector else ()
