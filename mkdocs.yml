@@ -40,68 +40,41 @@ nav:
       - how-to/self-supervised-collapse.md
       - how-to/reach-a-target.md
       - how-to/fine-tuning.md
-      - how-to/post-training.md
       - how-to/prune-a-sweep.md
-      - how-to/add-a-measure.md
+      - callbacks/base-measure.md
   - Setting up:
       - guide/lightning.md
       - guide/hugging-face.md
       - guide/plain-loop.md
       - guide/your-model.md
       - guide/schedules.md
-      - guide/landscape.md
       - guide/distributed.md
-      - guide/precision.md
       - guide/safety.md
   - Reading a run:
       - guide/dashboards.md
       - guide/history.md
-      - guide/events.md
-      - guide/forecast.md
-      - guide/logs.md
+      - guide/replay.md
+      - guide/analyze.md
   - Callbacks:
       - callbacks/index.md
-      - callbacks/rankme.md
-      - callbacks/layerwise-collapse.md
-      - callbacks/task-accuracy.md
-      - callbacks/linear-probe.md
-      - callbacks/phase-detector.md
-      - callbacks/knn-probe.md
-      - callbacks/lidar.md
-      - callbacks/hessian-spectrum.md
-      - callbacks/llc.md
-      - callbacks/gradient-rank.md
+      - callbacks/rank.md
+      - callbacks/accuracy.md
+      - PhaseDetector and its events: callbacks/phase-detector.md
+      - callbacks/landscape.md
       - callbacks/subspace-pga.md
       - callbacks/attention-patterns.md
-      - callbacks/event-factorization.md
-      - callbacks/freeze-layers.md
-      - callbacks/measure.md
-      - callbacks/base-measure.md
-  - Commands:
-      - commands/report.md
-      - commands/replay.md
-      - commands/backtest.md
-      - commands/analyze.md
-      - commands/train.md
+      - callbacks/stages.md
   - Recipes:
       - recipes/index.md
       - recipes/algorithmic.md
-      - recipes/alchemy.md
       - recipes/language-models.md
-  - reference/api.md
-  - reference/file-format.md
+      - recipes/alchemy.md
   - Results:
-      - results/index.md
       - results/forecast.md
-      - results/degeneracy.md
       - results/libraries.md
       - results/benchmarks.md
-      - results/billa.md
-      - results/li.md
-      - results/hoogland.md
-      - results/saha.md
-      - results/xu.md
-      - results/thilak.md
+  - reference/api.md
+  - reference/file-format.md
   - Changelog: changelog.md
   - Contributing: contributing.md
   - architecture.md

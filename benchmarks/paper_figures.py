@@ -1,4 +1,4 @@
-"""The figures of docs/results/li.md and hoogland.md, from the runs that those pages make.
+"""The figures of docs/recipes/language-models.md, from the runs that the page makes.
 
 python benchmarks/paper_figures.py runs docs/figures
 """

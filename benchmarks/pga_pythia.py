@@ -1,4 +1,4 @@
-"""The table and the figure of docs/results/xu.md, from an analysis of several models.
+"""The table and the figure of docs/callbacks/subspace-pga.md, from an analysis of several models.
 
     geomcallbacks analyze EleutherAI/pythia-70m EleutherAI/pythia-160m EleutherAI/pythia-410m \\
         --data wikitext2_valid.txt --agreement --out pythia

@@ -151,23 +151,33 @@ def test_the_readme_leads_to_every_page():
     assert {*PAGES[1:], TUTORIAL} - linked == copies
 
 
-def test_every_callback_has_a_reference_page_with_its_arguments():
+def test_every_callback_has_a_reference_section_with_its_arguments():
     pages = [page.read_text("utf-8") for page in DOCS.glob("callbacks/*.md")]
     common = {*inspect.signature(geomcallbacks.BaseMeasure).parameters, "parameters"}
     for name in geomcallbacks.__all__:
         if inspect.isclass(kind := getattr(geomcallbacks, name)) and issubclass(kind, pl.Callback):
-            [page] = [text for text in pages if f"# {name}\n" in text]
+            section = re.compile(rf"(?ms)^(#+) {name}\n.*?(?=^\1 |\Z)")
+            [page] = [found[0] for found in map(section.search, pages) if found]
             own = inspect.signature(kind).parameters.keys() - common
             assert [each for each in own if not re.search(rf"[`(]{each}[`=]", page)] == [], name
 
 
-@pytest.mark.parametrize("command", ["analyze", "backtest", "replay", "report", "train"])
+COMMAND_PAGES = {
+    "analyze": "guide/analyze.md",
+    "backtest": "how-to/reach-a-target.md",
+    "replay": "guide/replay.md",
+    "report": "guide/dashboards.md",
+    "train": "recipes/index.md",
+}
+
+
+@pytest.mark.parametrize("command", COMMAND_PAGES)
 def test_every_option_is_on_its_commands_page(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    page = (DOCS / f"commands/{command}.md").read_text("utf-8")
-    if "(replay.md#options)" in page:
-        page += (DOCS / "commands/replay.md").read_text("utf-8")
+    page = (DOCS / COMMAND_PAGES[command]).read_text("utf-8")
+    if "replay.md#options)" in page:
+        page += (DOCS / COMMAND_PAGES["replay"]).read_text("utf-8")
     options = re.findall(r"\[(--[\w-]+)", capsys.readouterr().out)
     assert options and [option for option in options if option not in page] == []
 
