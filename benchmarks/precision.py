@@ -12,7 +12,9 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from geomcallbacks import HeldOut, LayerwiseCollapse, RankMe, TaskAccuracy
-from geomcallbacks.monitor import Host, Monitor
+from geomcallbacks.engine.adapter import ANALYSIS, StepInfo
+from geomcallbacks.engine.engine import Engine
+from geomcallbacks.model import Host
 
 MODELS = (
     "distilbert/distilgpt2",
@@ -35,11 +37,11 @@ def values(host: Host, batch: dict[str, torch.Tensor]) -> dict[str, float]:
         LayerwiseCollapse(held_out),
         TaskAccuracy(held_out, required=False),
     ]
-    monitor = Monitor(host, measures)
+    engine = Engine(host, measures, ANALYSIS)
     with contextlib.redirect_stdout(io.StringIO()):
-        monitor.open()
-    monitor.measure(first=True)
-    found = monitor.history.entries[-1].values
+        engine.open(StepInfo(0))
+    engine.measure_all(StepInfo(0), first=True)
+    found = engine.history.entries[-1].values
     return {key: value for key, value in found.items() if key.startswith(COMPARED) and value}
 
 

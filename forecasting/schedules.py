@@ -10,8 +10,8 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from geomcallbacks.detection.forecast.scoring import score
-from geomcallbacks.measures.schedules import LogSpaced
-from geomcallbacks.monitor.planning import plan
+from geomcallbacks.engine.planning import plan
+from geomcallbacks.engine.schedules import LogSpaced
 
 from .backtest import intervals
 from .cases import answered, said_in

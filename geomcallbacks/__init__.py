@@ -3,10 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .retired import install
+from .retired import install as _install
 
 if TYPE_CHECKING:
     from .api import *  # noqa: F403
+
+__version__ = "0.2.0"
 
 _LIGHT = {
     "Event": "detection",
@@ -15,19 +17,21 @@ _LIGHT = {
     "History": "history",
 }
 _PARTS = ("detection", "functional", "history", "measures", "reporting")
-install()
+_install()
 
 
 def __getattr__(name: str) -> Any:
     # On demand, so that histories, detection and the maths can be used without loading Lightning.
     if name in _PARTS:
         return import_module(f".{name}", __name__)
-    if name == "__all__" or not name.startswith("_"):
+    if name == "__all__":
+        return sorted(each for each in vars(import_module(".api", __name__)) if each[0] != "_")
+    if not name.startswith("_"):
         source = import_module(f".{_LIGHT.get(name, 'api')}", __name__)
-        if name == "__all__" or name in source.__all__:
+        if hasattr(source, name):
             return getattr(source, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__getattr__("__all__"), *_PARTS]
+    return [*__getattr__("__all__"), *_PARTS, "__version__"]

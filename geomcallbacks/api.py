@@ -1,64 +1,45 @@
-"""Everything that ``geomcallbacks`` exports."""
+"""Everything that ``geomcallbacks`` exports, a line each."""
 
-from .analysis import analyze
-from .detection import Event, Forecast, replay
-from .errors import MeasurementError, MeasurementWarning, SetupError
-from .history import History
-from .integrations.lightning.callbacks import (
-    LLC,
-    AttentionPatterns,
-    BaseMeasure,
-    EventFactorization,
-    GradientRank,
-    HessianSpectrum,
-    KNNProbe,
-    LayerwiseCollapse,
-    LiDAR,
-    LinearProbe,
-    Measure,
-    PhaseDetector,
-    RankMe,
-    SubspacePGA,
-    TaskAccuracy,
-    TrainingAccuracy,
-    geometry_suite,
-)
-from .integrations.lightning.freeze_layers import FreezeLayers
-from .integrations.loop import Monitor
-from .measures.schedules import Budget, Epochs, Every, LogSpaced
-from .model import HeldOut
+from torch.serialization import add_safe_globals as _add_safe_globals
 
-__all__ = [
-    "LLC",
-    "AttentionPatterns",
-    "BaseMeasure",
-    "Budget",
-    "Epochs",
-    "Event",
-    "EventFactorization",
-    "Every",
-    "Forecast",
-    "FreezeLayers",
-    "GradientRank",
-    "HeldOut",
-    "HessianSpectrum",
-    "History",
-    "KNNProbe",
-    "LayerwiseCollapse",
-    "LiDAR",
-    "LinearProbe",
-    "LogSpaced",
-    "Measure",
-    "MeasurementError",
-    "MeasurementWarning",
-    "Monitor",
-    "PhaseDetector",
-    "RankMe",
-    "SetupError",
-    "SubspacePGA",
-    "TaskAccuracy",
-    "TrainingAccuracy",
-    "analyze",
-    "geometry_suite",
-    "replay",
-]
+from . import retired as _retired
+from .analysis import analyze as analyze
+from .detection import Event as Event
+from .detection import Forecast as Forecast
+from .detection import replay as replay
+from .engine.schedules import Budget as Budget
+from .engine.schedules import Epochs as Epochs
+from .engine.schedules import Every as Every
+from .engine.schedules import LogSpaced as LogSpaced
+from .errors import MeasurementError as MeasurementError
+from .errors import MeasurementWarning as MeasurementWarning
+from .errors import SetupError as SetupError
+from .freeze_layers import FreezeLayers as FreezeLayers
+from .history import History as History
+from .integrations.loop import Monitor as Monitor
+from .measures.attention_patterns import AttentionPatterns as AttentionPatterns
+from .measures.base import BaseMeasure as BaseMeasure
+from .measures.event_factorization import EventFactorization as EventFactorization
+from .measures.function import Measure as Measure
+from .measures.landscape.gradient_rank import GradientRank as GradientRank
+from .measures.landscape.hessian_spectrum import HessianSpectrum as HessianSpectrum
+from .measures.landscape.llc import LLC as LLC
+from .measures.layerwise_collapse import LayerwiseCollapse as LayerwiseCollapse
+from .measures.lidar import LiDAR as LiDAR
+from .measures.probes.knn import KNNProbe as KNNProbe
+from .measures.probes.linear import LinearProbe as LinearProbe
+from .measures.rankme import RankMe as RankMe
+from .measures.subspace_pga import SubspacePGA as SubspacePGA
+from .measures.task_accuracy import TaskAccuracy as TaskAccuracy
+from .measures.task_accuracy import TrainingAccuracy as TrainingAccuracy
+from .model import HeldOut as HeldOut
+from .phase_detector import PhaseDetector as PhaseDetector
+from .suite import geometry_suite as geometry_suite
+
+# A pickle names a class by its module. So that it outlasts any move, it gets the public one.
+_SETTINGS = (BaseMeasure, PhaseDetector, FreezeLayers, HeldOut, Budget, Epochs, LogSpaced)
+_PICKLED = [x for x in globals().values() if isinstance(x, type) and issubclass(x, _SETTINGS)]
+for _each in _PICKLED:
+    _each.__module__ = "geomcallbacks"
+# A library may save its callbacks with the model, and ``torch.load`` takes only what is listed.
+_add_safe_globals([*_PICKLED, *_retired.by_old_path()])

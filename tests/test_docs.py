@@ -19,8 +19,9 @@ import geomcallbacks
 from geomcallbacks import History, MeasurementWarning
 from geomcallbacks.cli import main
 from geomcallbacks.cli.configs import bundled_configs
+from geomcallbacks.engine.adapter import ANALYSIS
+from geomcallbacks.engine.engine import Engine
 from geomcallbacks.measures import SharedPass
-from geomcallbacks.monitor import Host, Monitor
 
 TUTORIAL = DOCS / "tutorial.ipynb"
 PUBLIC = ["", ".detection", ".functional", ".history", ".measures", ".reporting"]
@@ -43,15 +44,15 @@ def brief_trainer(**options):
 
 
 def run_blocks(page, monkeypatch):
-    """Every Monitor that a block opens must measure, record and write."""
-    monitors, bind = [], Monitor.open
+    """Every engine that a block opens must measure, record and write."""
+    monitors, bind = [], Engine.open
 
-    def remembered(monitor):
-        if type(monitor.host) is not Host:  # that of a sweep, which records nothing
-            monitors.append(monitor)
-        bind(monitor)
+    def remembered(engine, now):
+        if engine.run.loop is not ANALYSIS:  # that of a sweep, which records nothing
+            monitors.append(engine)
+        bind(engine, now)
 
-    monkeypatch.setattr(Monitor, "open", remembered)
+    monkeypatch.setattr(Engine, "open", remembered)
     train_loader, val_loader = loaders()
     model, quiet = Classifier(), {"disable_tqdm": True, "use_cpu": True, "report_to": []}
     names = {
@@ -87,7 +88,7 @@ def test_python_blocks_run(page, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [(Monitor, "measure"), (Monitor, "start"), (SharedPass, "run")]
+    ("owner", "method"), [(Engine, "_measure"), (Engine, "start"), (SharedPass, "run")]
 )
 def test_they_fail_when_recording_is_broken(owner, method, monkeypatch):
     monkeypatch.setattr(owner, method, lambda *_, **__: None)

@@ -20,7 +20,7 @@ from torch.nn.functional import cross_entropy
 
 import geomcallbacks as g
 from geomcallbacks import interrupts
-from geomcallbacks.monitor import STATE_KEY
+from geomcallbacks.engine.engine import STATE_KEY
 
 STEPS, CHECKPOINTS, SIGNALS_A_RUN = 4, 8, 4
 TOKENS = torch.randint(6, (24, 5), generator=torch.Generator().manual_seed(1))
@@ -277,17 +277,18 @@ def test_a_function_that_never_polls_gives_way_and_a_plain_loop_makes_up_for_it(
     seen = []
 
     def stubborn(module, batches):
-        if monitor and monitor[0].host.step == 2:
+        if len(steps) == 2:
             os.kill(os.getpid(), signal.SIGUSR1)
             time.sleep(600)
         return {"one": 1}
 
-    monitor, model = [], small_mlp()
+    steps, model = [], small_mlp()
     measure = g.Measure(g.HeldOut(blobs()), function=stubborn, metrics="one", every=2)
     with handled(signal.SIGUSR1, lambda *_: seen.append(model.training)):
-        monitor.append(g.Monitor(model, measure))
-        for _ in range(4):
-            monitor[0].step()
+        monitor = g.Monitor(model, measure)
+        for step in range(4):
+            steps.append(step)
+            monitor.step()
     assert seen == [True]
     assert measure.history.series("one/val")[0] == [0, 3, 4]
 

@@ -19,7 +19,7 @@ from servers import ftp_server, webhook_server
 
 import geomcallbacks as g
 from geomcallbacks.cli import main
-from geomcallbacks.integrations.lightning.handover import Handover
+from geomcallbacks.engine.handover import Handover
 
 SECRET = "s3cr3t"
 

@@ -5,17 +5,19 @@ import io
 import math
 import time
 
+from geomcallbacks.engine.adapter import ANALYSIS, StepInfo
+from geomcallbacks.engine.engine import Engine
 from geomcallbacks.functional import Estimate
-from geomcallbacks.monitor import Host, Monitor
+from geomcallbacks.model import Host
 
 
 def measure_once(model, measure):
     """Values by metric. Drawing the examples and rehearsing the model are included."""
-    monitor = Monitor(Host(model), [measure])
+    engine = Engine(Host(model), [measure], ANALYSIS)
     with contextlib.redirect_stdout(io.StringIO()):
-        monitor.open()
-    monitor.measure(first=True)
-    found = monitor.history.entries[-1]
+        engine.open(StepInfo(0))
+    engine.measure_all(StepInfo(0), first=True)
+    found = engine.history.entries[-1]
     return {
         key.partition("/")[0]: Estimate(math.nan if value is None else value, found.notes.get(key))
         for key, value in found.values.items()

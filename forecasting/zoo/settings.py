@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.random import Generator
 
-from geomcallbacks.measures.schedules import LogSpaced
+from geomcallbacks.engine.schedules import LogSpaced
 
 from .tasks import FAMILIES, Array, log_uniform, pick
 

@@ -11,7 +11,7 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 from geomcallbacks.errors import SetupError
-from geomcallbacks.integrations.lightning.hooks import Hooks
+from geomcallbacks.integrations.lightning.callback import Callback as OwnCallback
 from geomcallbacks.integrations.lightning.idle import TREES, idle_trainer
 
 _BASES = {
@@ -25,7 +25,7 @@ _PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16
 class Experiment:
     module: Any
     datamodule: Any
-    callbacks: list[Hooks]
+    callbacks: list[OwnCallback]
     precision: str
     last_step: int | None
 
@@ -41,7 +41,7 @@ def load_experiment(
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--config", action="config")
     wanted = {"callbacks": _our_callbacks(trainer.get("callbacks") or [])}
-    parser.add_argument("--callbacks", type=list[Hooks])
+    parser.add_argument("--callbacks", type=list[OwnCallback])
     for name, given in (("model", model_class), ("data", data_class)):
         if section := _with_class(name, config.get(name), given, path):
             parser.add_subclass_arguments(_BASES[name], name, fail_untyped=False)
@@ -112,16 +112,18 @@ def _is_ours(class_path: str) -> bool:
         found = getattr(importlib.import_module(module or "geomcallbacks"), name, None)
     except ImportError:  # then it is of a package that isn't needed here
         return False
-    return isinstance(found, type) and issubclass(found, Hooks)
+    return isinstance(found, type) and issubclass(found, OwnCallback)
 
 
-def _merged(given: list[Hooks], module: Any, steps: int) -> list[Hooks]:
+def _merged(given: list[OwnCallback], module: Any, steps: int) -> list[OwnCallback]:
     """As in a fit, the module may add callbacks, and may look at the Trainer's to decide."""
     module.trainer = idle_trainer(
         module, accelerator="cpu", devices=1, max_steps=steps, callbacks=list(given)
     )
     own = module.configure_callbacks() or []
     own = [
-        each for each in (own if isinstance(own, Sequence) else [own]) if isinstance(each, Hooks)
+        each
+        for each in (own if isinstance(own, Sequence) else [own])
+        if isinstance(each, OwnCallback)
     ]
     return [*(each for each in given if type(each) not in set(map(type, own))), *own]

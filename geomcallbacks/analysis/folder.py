@@ -14,11 +14,11 @@ import geomcallbacks.reporting as reporting
 from geomcallbacks.console import Console
 from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
+from geomcallbacks.engine.measure import AnyMeasure
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History, Info, topics
 from geomcallbacks.history.files import FILE_NAME, PathLike, filesystem, is_written
 from geomcallbacks.history.journal import Journal
-from geomcallbacks.measures.base import BaseMeasure
 from geomcallbacks.model.bound import BoundModel
 from geomcallbacks.model.data.batches import tensors_in
 
@@ -26,7 +26,7 @@ from .pretrained import Pretrained
 from .series import Snapshot
 
 _ELSEWHERE = "Choose another folder with --out (in Python, out=...)."
-_NOT_SETTINGS = ("dirpath", "strict", "every", "groups", "data", "bound", "handover", "schedule")
+_NOT_SETTINGS = ("dirpath", "strict", "every", "groups", "data", "handover")
 _SAMPLED_PIECES, _PIECE_BYTES = 64, 4096
 
 
@@ -54,19 +54,23 @@ class AnalysisFolder:
                 )
         return [snapshot for snapshot in series if snapshot.step not in done]
 
-    def open(self, step: int, measures: Sequence[BaseMeasure], precision: str) -> None:
+    def open(self, step: int, measures: Sequence[AnyMeasure], precision: str) -> None:
         """Record the settings of bound measures, or check them against the recorded ones."""
         digests = {model: _digest(model) for model in {measure.model for measure in measures}}
         settings: dict[str, Any] = {"precision": precision}
         for measure in measures:
-            own = _plain(measure.held_out) | _plain(measure.settings)
+            own = _plain(vars(measure.held_out)) | _plain(measure.settings.__getstate__())
             own["data"] = digests[measure.model]
             settings |= {f"{measure.label}'s {name}": value for name, value in own.items()}
         if not self.history.info(topics.ANALYSIS):
             self.history.add(Info(step, topics.ANALYSIS, settings))
         known = self.history.info(topics.ANALYSIS)[0].data
-        # A setting that the folder lacks is newer than the release that wrote it.
-        compared = [*known, *(f"{measure.label}'s data" for measure in measures)]
+        # Every measure has data. Another setting that only one side has is of another release.
+        compared = [
+            name
+            for name in known | settings
+            if name.endswith("'s data") or (name in known and name in settings)
+        ]
         if changed := [name for name in compared if known.get(name) != settings.get(name)]:
             raise SetupError(
                 f"{self.path} holds an analysis with other settings, such as {changed[0]}. "
@@ -155,11 +159,11 @@ def _followed(plan: Plan) -> object:
     }
 
 
-def _plain(owner: object) -> dict[str, str]:
-    """The public attributes. Functions and other objects can't be compared between processes."""
+def _plain(settings: dict[str, Any]) -> dict[str, str]:
+    """Spells out the public ones. Functions and other objects can't be compared between runs."""
     return {
         name: repr(value) if _is_plain(value) else "given"
-        for name, value in vars(owner).items()
+        for name, value in settings.items()
         if not name.startswith("_") and name not in _NOT_SETTINGS
     }
 

@@ -1,7 +1,7 @@
 """Bringing the models of a series into memory, one at a time."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +14,8 @@ from geomcallbacks.checks import require
 from geomcallbacks.errors import SetupError
 from geomcallbacks.integrations.lightning.host import TrainerHost
 from geomcallbacks.integrations.lightning.idle import lend_trainer
-from geomcallbacks.integrations.lightning.loggers import adapt
-from geomcallbacks.model import BoundModel, HeldOut
+from geomcallbacks.model import Host
 from geomcallbacks.model.names import device_of
-from geomcallbacks.monitor.host import Examples, Host
-from geomcallbacks.reporting.dashboards.board import Logger
 
 from .checkpoints import build_module, load_weights, read_checkpoint
 from .pretrained import Pretrained
@@ -57,13 +54,11 @@ class Loading:
             raise SetupError(f"The device {self.device!r} can't be used: {error}") from error
 
 
-class SeriesHost(Host):
-    """Checkpoints take turns in one module. Other models are dropped before the next is loaded."""
+class Loader:
+    """Loads checkpoints in turn into one module. Other models are dropped before the next comes."""
 
-    def __init__(self, loading: Loading, last_step: int, logger: Any) -> None:
-        super().__init__(nn.Identity())
-        self._loading, self._last_step, self._logger = loading, last_step, logger
-        self._device, self._undo = loading.find_device(), ExitStack()
+    def __init__(self, loading: Loading) -> None:
+        self._loading, self._device, self._undo = loading, loading.find_device(), ExitStack()
         self._current: Host | None = None
         self._takes_checkpoints = self._data_is_set_up = False
 
@@ -71,13 +66,15 @@ class SeriesHost(Host):
         """Whether this model will be loaded into the module that is there already."""
         return self._takes_checkpoints and isinstance(snapshot.source, Path)
 
-    def load(self, snapshot: Snapshot) -> None:
+    def load(self, snapshot: Snapshot) -> Host:
         if not self.keeps_module(snapshot):
             self.close()
-        self.step, source = snapshot.step, snapshot.source
+        source = snapshot.source
         # Forked but not seeded: a random split must follow from the run's seed, as it did then.
         with torch.random.fork_rng(devices=[]):
             self._restore(source) if isinstance(source, Path) else self._load(source)
+        assert self._current is not None
+        return self._current
 
     def close(self) -> None:
         had_model = self._current is not None
@@ -85,16 +82,6 @@ class SeriesHost(Host):
         self._current, self._takes_checkpoints = None, False
         if had_model:
             gc.collect()  # a module with hooks or a Trainer is part of a cycle
-
-    def bind(self, spec: HeldOut, own: Examples) -> BoundModel:
-        assert self._current is not None, "a model is loaded first"
-        return self._current.bind(spec, own)
-
-    def horizon(self) -> int:
-        return self._last_step
-
-    def loggers(self) -> Sequence[Logger]:
-        return [] if self._logger is None else [adapt(self._logger)]
 
     def _load(self, source: Source) -> None:
         loading = self._loading

@@ -1,4 +1,4 @@
-"""A loop over the Monitor: load, measure, record, and on to the next model."""
+"""A loop over the engine: load, measure, record, and on to the next model."""
 
 import copy
 import os
@@ -11,14 +11,17 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from geomcallbacks.console import Console, printable
+from geomcallbacks.engine.adapter import ANALYSIS, StepInfo
+from geomcallbacks.engine.engine import Engine
+from geomcallbacks.engine.measure import AnyMeasure
+from geomcallbacks.engine.observer import Observer
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History, topics
-from geomcallbacks.measures.base import BaseMeasure, Observer
-from geomcallbacks.monitor import Monitor
-from geomcallbacks.monitor.archive import Archive
+from geomcallbacks.integrations.lightning.loggers import adapt
+from geomcallbacks.model import Host
 
 from .folder import AnalysisFolder
-from .loading import Loading, SeriesHost
+from .loading import Loader, Loading
 from .series import Models, Snapshot, find_series
 
 
@@ -35,7 +38,7 @@ def analyze(
     trust_code: bool = False,
     logger: Any = None,
 ) -> History:
-    """Take the callbacks' measurements on finished models, one at a time and in step order.
+    """Takes the callbacks' measurements on finished models, one at a time and in step order.
 
     Every callback measures every model, whatever its ``every``.
 
@@ -68,12 +71,12 @@ def run_series(
 ) -> History:
     listed = callbacks if isinstance(callbacks, Iterable) else [callbacks]
     observers = list({id(each): each for each in listed if isinstance(each, Observer)}.values())
-    if not any(isinstance(each, BaseMeasure) for each in observers):
+    if not any(isinstance(each, AnyMeasure) for each in observers):
         raise SetupError(
             "analyze takes callbacks that measure, and at most one PhaseDetector, as in "
             "analyze(models, geometry_suite(HeldOut(dataset)))."
         )
-    host, console = SeriesHost(loading, series[-1].step, logger), Console()
+    loader, console = Loader(loading), Console()
     folder = AnalysisFolder(out or next((each.dirpath for each in observers if each.dirpath), None))
     pending = folder.pending(series)
     if done := len(series) - len(pending):
@@ -83,26 +86,29 @@ def run_series(
     for observer in observers:
         if not observer.history.entries or observer.history.info(topics.ANALYSIS):
             observer.history, observer.bound = folder.history, None
-    monitor = Monitor(host, copies, Archive(console, folder.history))
+    loop = ANALYSIS._replace(loggers=lambda: [] if logger is None else [adapt(logger)])
+
+    def at(snapshot: Snapshot) -> StepInfo:
+        return StepInfo(snapshot.step, series[-1].step, has_logged_all=True)
+
     with ExitStack() as stack:
-        stack.callback(host.close)
-        stack.callback(monitor.measures.release)
+        stack.callback(loader.close)
         bar = tqdm(initial=done, total=len(series), miniters=0, leave=False, disable=None)
         stack.enter_context(bar)
-        monitor.on_activity = lambda text: _show(bar, text)
         # Even with nothing to do: only bound measures can tell if the data is the same.
-        host.load(first := (pending or series)[0])
-        monitor.open()
-        if not monitor.measures.active:
+        engine = Engine(loader.load(first := (pending or series)[0]), copies, loop)
+        stack.callback(_let_go, engine)
+        engine.run.history, engine.on_activity = folder.history, lambda text: _show(bar, text)
+        engine.open(at(first))
+        if not engine.measures.active:
             raise SetupError("All the callbacks are idle on this data, for the reasons above.")
-        folder.open(first.step, monitor.measures.active, loading.precision)
+        folder.open(first.step, engine.measures.active, loading.precision)
         for number, snapshot in enumerate(pending, start=done + 1):
             step = f"step {snapshot.step}: " if snapshot.in_training else ""
             console.say(f"[{number}/{len(series)}] {step}{snapshot.name}")
             if snapshot is not first:
-                _load(snapshot, host, monitor)
-            monitor.measure(first=snapshot is series[0])
-            monitor.update()
+                _load(snapshot, loader, engine)
+            engine.measure_all(at(snapshot), first=snapshot is series[0])
             folder.close_model(snapshot)
             if logger is not None:
                 logger.save()
@@ -111,15 +117,21 @@ def run_series(
     return folder.history
 
 
-def _load(snapshot: Snapshot, host: SeriesHost, monitor: Monitor) -> None:
-    if not host.keeps_module(snapshot):
-        monitor.measures.release()
-    host.load(snapshot)
-    if not monitor.measures.active:
-        monitor.measures.bind(host, monitor.history)
+def _load(snapshot: Snapshot, loader: Loader, engine: Engine) -> None:
+    if not loader.keeps_module(snapshot):
+        _let_go(engine)
+    engine.host = loader.load(snapshot)
+    if not engine.measures.active:
+        engine.measures.bind(engine.host)
+
+
+def _let_go(engine: Engine) -> None:
+    """Drops the engine's hold on its model, so that two are never in memory at once."""
+    engine.measures.release()
+    engine.host = Host(nn.Identity())
 
 
 def _show(bar: tqdm, activity: str) -> None:
-    """One model can take minutes, so the bar shows life within it."""
+    """Shows life within one model, which can take minutes."""
     bar.set_postfix_str(printable(activity), refresh=False)
     bar.update(0)

@@ -23,9 +23,10 @@ from geomcallbacks.detection import summarize
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History
 from geomcallbacks.history.metrics import groups_of
-from geomcallbacks.integrations.lightning.callbacks import PhaseDetector, RankMe
 from geomcallbacks.measures.base import BaseMeasure
+from geomcallbacks.measures.rankme import RankMe
 from geomcallbacks.model.data.held_out import HeldOut
+from geomcallbacks.phase_detector import PhaseDetector
 from geomcallbacks.reporting.terminal import closing_table
 
 _MEASURES = {

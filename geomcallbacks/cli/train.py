@@ -14,9 +14,9 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from geomcallbacks.engine.observer import Observer
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history.files import filesystem, is_written
-from geomcallbacks.integrations.lightning.hooks import Hooks
 from geomcallbacks.reporting import write_report
 
 from .configs import find_config
@@ -66,7 +66,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _write_report(trainer: Trainer, out: str) -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, Hooks) and callback.history.path:
+        if isinstance(callback, Observer) and callback.history.path:
             print(f"The report is {write_report(callback.history, Path(out, 'report.html'))}")
             return
 

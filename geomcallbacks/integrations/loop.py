@@ -1,26 +1,32 @@
-"""The Monitor for a training loop that is written by hand, with or without Fabric."""
+"""The adapter for a training loop that is written by hand, with or without Fabric."""
 
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from typing_extensions import Self
 
 from geomcallbacks.checks import require, require_count
-from geomcallbacks.measures.schedules import Epochs
-from geomcallbacks.model import Ranks
-from geomcallbacks.monitor.host import no_data
-from geomcallbacks.monitor.loop_host import LoopHost, all_ranks
-from geomcallbacks.monitor.measuring import as_number
-from geomcallbacks.monitor.monitor import Monitor as AnyMonitor
-from geomcallbacks.monitor.monitor import as_observers
+from geomcallbacks.console import Console
+from geomcallbacks.engine.adapter import Actions, Loop, StepInfo
+from geomcallbacks.engine.engine import Engine
+from geomcallbacks.engine.measuring import as_number
+from geomcallbacks.engine.observer import as_observers
+from geomcallbacks.engine.schedules import Epochs
+from geomcallbacks.history import History
+from geomcallbacks.model import Host, Ranks
+from geomcallbacks.model.host import no_data, unwrapped
+from geomcallbacks.model.parallel.waiting import until_all_have_come
 
-from .lightning.fabric import FabricHost, is_set_up_by_fabric
+from .lightning.host import FabricHost, is_set_up_by_fabric
 from .lightning.loggers import adapt, log_folder
 
+_SECONDS_BEFORE_HINT = 30.0
 
-class Monitor(AnyMonitor):
+
+class Monitor:
     """Measures a model in your own loop. Call ``step`` after each step of the optimizer.
 
     It measures step 0 as it is made. Leaving its ``with`` block, or ``close``, measures the last.
@@ -34,9 +40,11 @@ class Monitor(AnyMonitor):
         loggers: Lightning's or Fabric's. TensorBoard's and W&B's get the dashboards too.
         distributed: Share the work with the other ranks, which must all make the same calls.
             With ``False``, this process measures alone.
-    """
 
-    host: LoopHost
+    Attributes:
+        should_stop: True, on every rank, once the ``stop_on`` of a ``PhaseDetector`` has come.
+        should_save: True from a stop, or an event in ``checkpoint_on``, until the next step.
+    """
 
     def __init__(
         self,
@@ -49,85 +57,80 @@ class Monitor(AnyMonitor):
         distributed: bool = True,
     ) -> None:
         require("Monitor's model", type(model), isinstance(model, nn.Module), "a torch.nn.Module")
-        last = None if total_steps is None else require_count("total_steps", total_steps)
+        self._last = None if total_steps is None else require_count("total_steps", total_steps)
         self._loggers = (
             list(loggers) if isinstance(loggers, Iterable) else [loggers] * bool(loggers)
         )
         for logger in self._loggers:
             expected = "one of Lightning's, such as TensorBoardLogger('runs')"
             require("Each logger", logger, hasattr(logger, "log_metrics"), expected)
-        observers, ranks = as_observers(measures), all_ranks() if distributed else Ranks()
-        kind = FabricHost if is_set_up_by_fabric(model) else LoopHost
+        observers, ranks = as_observers(measures), _all_ranks() if distributed else Ranks()
         if dirpath is None and self._loggers and ranks.is_first:
             dirpath = log_folder(self._loggers, ".")
-        folder = None if dirpath is None else os.fspath(dirpath)
-        super().__init__(kind(model, ranks, last, folder, [*map(adapt, self._loggers)]), observers)
-        self._epochs, self._has_begun = 0, False
-        if self.measures.examples_wanted():
+        loop = Loop(
+            folder=lambda: None if dirpath is None else os.fspath(dirpath),
+            loggers=lambda: [adapt(logger) for logger in self._loggers],
+            should_stop=lambda: self.should_stop,
+        )
+        is_fabrics = is_set_up_by_fabric(model)
+        host = FabricHost(model, ranks) if is_fabrics else Host(unwrapped(model), ranks)
+        self._engine = Engine(host, observers, loop)
+        self._console, self._names = self._engine.run.console, dict[str, None]()
+        self._step = self._epochs = 0
+        self.should_stop = self.should_save = self._has_begun = False
+        if self._engine.measures.examples_wanted():
             raise no_data(training=False)
-        self.start()
+        self._engine.start(self._now())
 
     @property
-    def should_stop(self) -> bool:
-        """True, on every rank, once the ``stop_on`` of a ``PhaseDetector`` has come."""
-        return self.host.should_stop
-
-    @should_stop.setter
-    def should_stop(self, value: bool) -> None:
-        self.host.should_stop = value
-
-    @property
-    def should_save(self) -> bool:
-        """True from a stop, or an event in ``checkpoint_on``, until the next step."""
-        return self.host.should_save
+    def history(self) -> History:
+        """The records of the whole run, those before a resume included."""
+        return self._engine.history
 
     def step(self, metrics: Mapping[str, Any] | None = None) -> None:
-        """Count a step, and measure what is due.
+        """Counts a step, and measures what is due.
 
         Args:
             metrics: Your own numbers of this step, for the history and for ``PhaseDetector``.
         """
-        self.host.should_save = False
-        if self._take(metrics):
-            self.settle()
-            self.host.step += 1
-            is_last = self.host.step == self.host.horizon()
-            self.advance(also=self.measures.active if is_last else ())
+        self.should_save = False
+        if self._is_open():
+            self._apply(self._engine.before_step(self._now(may_measure=False)))
+            self._step += 1
+            self._apply(self._engine.on_step(self._now(metrics, is_last=self._step == self._last)))
 
     def end_epoch(self, metrics: Mapping[str, Any] | None = None) -> None:
-        """Count an epoch, for ``every=Epochs(n)``. ``metrics`` belong to the latest step."""
-        if self._take(metrics) and not self.is_waiting:
+        """Counts an epoch, for ``every=Epochs(n)``. ``metrics`` belong to the latest step."""
+        if self._is_open() and not self._engine.is_waiting:
             self._epochs += 1
-            self.advance(self._epochs)
+            self._apply(self._engine.on_step(self._now(metrics, finished_epochs=self._epochs)))
 
     def state_dict(self) -> dict[str, Any]:
-        """Builtins to keep in a checkpoint. Take them after ``step``, on the first rank."""
-        return super().state_dict() | {"step": self.host.step, "epochs": self._epochs}
+        """Returns builtins to keep in a checkpoint. Take them after ``step``, on the first rank."""
+        return self._engine.state_dict() | {"step": self._step, "epochs": self._epochs}
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        """Go on from a checkpoint's step and history. Every rank calls this."""
+        """Goes on from a checkpoint's step and history. Every rank calls this."""
         is_ours = isinstance(state, Mapping) and {"version", "history", "step"} <= state.keys()
         require("The state", type(state), is_ours, "what monitor.state_dict() returned")
         assert state is not None
-        super().load_state_dict(state)
-        self.host.step, self._epochs = state["step"] or 0, state.get("epochs", 0)
-        self.host.should_stop = self.host.should_save = False
-        if not self.is_waiting:
-            self.open()
+        self._engine.load_state_dict(state)
+        self._step, self._epochs = state["step"] or 0, state.get("epochs", 0)
+        self.should_stop = self.should_save = False
+        if not self._engine.is_waiting:
+            self._engine.open(self._now())
 
     def close(self) -> None:
-        """Measure the last step, print the summary, and write what is pending."""
-        by_epoch = [m.label for m in self.measures.active if isinstance(m.schedule, Epochs)]
-        self.finish()
+        """Measures the last step, prints the summary, and writes what is pending."""
+        active = self._engine.measures.active
+        by_epoch = [each.label for each in active if isinstance(each.schedule, Epochs)]
+        try:
+            self._apply(self._engine.finish(self._now()))
+        finally:
+            self._save_loggers()
         if by_epoch and not self._epochs:
             text = f"{', '.join(by_epoch)} saw no epoch end. Call monitor.end_epoch() after each."
-            self.console.warn_once("epochs", text)
-
-    def shut_down(self) -> None:
-        super().shut_down()
-        for logger in self._loggers if self.host.ranks.is_first else ():
-            with self.console.guarded(f"Saving {type(logger).__name__}"):
-                logger.save()
+            self._console.warn_once("epochs", text)
 
     def __enter__(self) -> Self:
         return self
@@ -135,19 +138,51 @@ class Monitor(AnyMonitor):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.close()
-        elif self.is_running:
-            self.shut_down()
+        elif self._engine.is_running:
+            self._engine.close()
+            self._save_loggers()
 
-    def _take(self, metrics: Mapping[str, Any] | None) -> bool:
-        """Hand the host the user's metrics, and say whether the Monitor is still open."""
-        if not (self.is_running or self.is_waiting):
-            self.console.warn_once("closed", "This Monitor is closed, and measures nothing more.")
+    def _is_open(self) -> bool:
+        if not (self._engine.is_running or self._engine.is_waiting):
+            self._console.warn_once("closed", "This Monitor is closed, and measures nothing more.")
             return False
         if not self._has_begun:  # until now, load_state_dict could still have replaced step 0
             self._has_begun = True
-            self.update()
-        with self.console.guarded("Reading the metrics", advice="Pass {name: number}."):
-            for name, value in () if metrics is None else metrics.items():
-                with self.console.guarded(f"Reading the metric {name!r}", advice="Pass a number."):
-                    self.host.logged[str(name)] = as_number(value)
+            self._apply(self._engine.update(self._now()))
         return True
+
+    def _now(self, metrics: Mapping[str, Any] | None = None, **facts: Any) -> StepInfo:
+        numbers, guarded = {}, self._console.guarded
+        with guarded("Reading the metrics", advice="Pass {name: number}."):
+            for name, value in () if metrics is None else metrics.items():
+                with guarded(f"Reading the metric {name!r}", advice="Pass a number."):
+                    numbers[str(name)] = as_number(value)
+        self._names |= dict.fromkeys(numbers)
+        now = StepInfo(self._step, self._last, metrics=numbers, metric_names=self._names, **facts)
+        now.has_logged_all = self._last is not None and 2 * self._step > self._last
+        return now
+
+    def _apply(self, actions: Actions) -> None:
+        self.should_save |= bool(actions.save)
+        self.should_stop |= actions.stop
+
+    def _save_loggers(self) -> None:
+        for logger in self._loggers if self._engine.run.ranks.is_first else ():
+            with self._console.guarded(f"Saving {type(logger).__name__}"):
+                logger.save()
+
+
+def _all_ranks() -> Ranks:
+    """Returns those of the default process group, once each of them has come here."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return Ranks()
+    ranks, console = Ranks(dist.get_rank(), dist.get_world_size()), Console()
+    # Through the store, since a collective could be mistaken for one of another rank's training.
+    for waited in until_all_have_come("monitors", ranks.size):
+        if waited > _SECONDS_BEFORE_HINT:
+            console.warn_once(
+                "waiting",
+                f"Rank {ranks.rank} is waiting for the others to make their Monitor. Make one on "
+                "every rank, or pass distributed=False to measure on this rank alone.",
+            )
+    return ranks

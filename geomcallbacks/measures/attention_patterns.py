@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from geomcallbacks.checks import require
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import Collector, SharedPass
 from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.functional import Estimate, prefix_matching, previous_token
 from geomcallbacks.functional.attention import Attended, even_attention
@@ -20,8 +22,7 @@ from geomcallbacks.model.activations.tracing import OUTPUT, hooked
 from geomcallbacks.model.data.batches import fields_of, first_tensor
 from geomcallbacks.model.huggingface import pretrained_models
 
-from .base import BaseMeasure, Readings
-from .shared_pass import Collector, SharedPass
+from .base import BaseMeasure
 
 PREVIOUS, PREFIX, CHANCE = "previous_token", "prefix_matching", "prefix_matching_chance"
 _FEW_QUERIES = 30

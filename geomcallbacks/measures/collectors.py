@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from geomcallbacks.engine.shared_pass import Collector, LayerCollector, SharedPass
 from geomcallbacks.functional import Estimate, rankme
 from geomcallbacks.functional.host import on_host
 from geomcallbacks.functional.precision import require_finite
@@ -18,8 +19,6 @@ from geomcallbacks.functional.spectrum import Spectrum, SpectrumAccumulator
 from geomcallbacks.model import Activation, MicroBatch
 from geomcallbacks.model.data.targets import has_target
 from geomcallbacks.model.rounding import Rounding
-
-from .shared_pass import Collector, LayerCollector, SharedPass
 
 _RANK_TOLERANCE = 0.005
 

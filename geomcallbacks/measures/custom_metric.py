@@ -8,11 +8,10 @@ from torch.nn.functional import one_hot
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
+from geomcallbacks.engine.shared_pass import Collector
 from geomcallbacks.errors import SetupError
 from geomcallbacks.model import MicroBatch, Ranks
 from geomcallbacks.model.data.targets import has_target
-
-from .shared_pass import Collector
 
 _EXACT = (dim_zero_sum, dim_zero_cat, dim_zero_max, dim_zero_min)
 

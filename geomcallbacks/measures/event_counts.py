@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from geomcallbacks.engine.shared_pass import Collector
 from geomcallbacks.errors import SetupError, describe_error
 from geomcallbacks.model import BoundModel, Group
 from geomcallbacks.model.data.batches import fields_of
 from geomcallbacks.model.data.targets import main_output
 from geomcallbacks.model.objective import MicroBatch
-
-from .shared_pass import Collector
 
 Predicate = Callable[[Any, Any], Any]
 """``predicate(output, batch)`` gives a truth value for each case, such as an example or a token."""

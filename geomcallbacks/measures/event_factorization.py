@@ -4,16 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from geomcallbacks.checks import require, require_count
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.errors import SetupError, near_matches
 from geomcallbacks.functional import Estimate
 from geomcallbacks.history.metrics import groups_of
 from geomcallbacks.model import Group
 
-from .base import BaseMeasure, Readings
+from .base import BaseMeasure
 from .event_counts import MOST_GUESSED_CLASSES, Chain, EventCounts, Predicate, count_guesses
-from .shared_pass import SharedPass
 
 _FEW_CASES = 20
 _NO_GUESS = (
@@ -55,11 +57,14 @@ class EventFactorization(BaseMeasure):
         holds = self.threshold is None or (_is_probability(self.threshold) and self.threshold > 0)
         require("threshold", self.threshold, holds, "in (0, 1] or None")
         require_count("patience", self.patience)
-        self.chain = Chain(dict(self.events), self.given)
         completions = (f"event_{name}_completed" for name in self.events)
         [(metric, uses)] = Counter([*self.metric_names(), *completions]).most_common(1)
         if uses > 1:
             raise SetupError(f"Two events would both record {metric!r}. Rename one.")
+
+    @cached_property
+    def chain(self) -> Chain:
+        return Chain(dict(self.events), self.given)
 
     def completed(self, group: str = "val") -> dict[str, int | None]:
         """By event, the step at which its stage was complete, or ``None`` if it isn't yet."""

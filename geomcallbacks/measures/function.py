@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from geomcallbacks.checks import require
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import Collector, SharedPass
 from geomcallbacks.errors import SetupError
 from geomcallbacks.interrupts import signals_deferred
 from geomcallbacks.model import Group, Ranks
 
-from .base import BaseMeasure, Readings
-from .shared_pass import Collector, SharedPass
+from .base import BaseMeasure
 
 
 @dataclass(eq=False, kw_only=True)

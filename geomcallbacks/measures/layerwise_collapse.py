@@ -4,13 +4,14 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass
 
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.functional import Estimate, top_down_score
 from geomcallbacks.functional.rank import SpectrumForm, is_centered
 from geomcallbacks.model import Group, Layers
 
-from .base import BaseMeasure, Readings
+from .base import BaseMeasure
 from .collectors import LayerSpectrum
-from .shared_pass import SharedPass
 
 _METRICS = ("rankme_layers", "rankme_floor", "rankme_floor_step")
 

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from geomcallbacks.checks import require, require_count
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import Collector, SharedPass
 from geomcallbacks.errors import SetupError
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.lidar import lidar_of_moments, view_moments
 from geomcallbacks.model import Group, Layer, MicroBatch, Site
 from geomcallbacks.model.isolation.datasets import undisturbed
 
-from .base import BaseMeasure, Readings
-from .shared_pass import Collector, SharedPass
+from .base import BaseMeasure
 
 
 @dataclass(eq=False, kw_only=True)

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.functional import Spectrum, fit_power_law, top_direction_share
 from geomcallbacks.functional.rank import SpectrumForm, is_centered
 from geomcallbacks.model import Group, Layer, Site
 from geomcallbacks.model.task import Kind
 
-from .base import BaseMeasure, Readings
+from .base import BaseMeasure
 from .collectors import LayerSpectrum
-from .shared_pass import SharedPass
 from .spread import Role, Spread
 
 _CURVE_POINTS = 24

@@ -7,12 +7,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from geomcallbacks.engine.shared_pass import LayerCollector
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.host import on_host
 from geomcallbacks.functional.spread import row_sums, spread_of_sums
 from geomcallbacks.model import Activation
-
-from .shared_pass import LayerCollector
 
 Role = Literal["layer", "embedding", "scores"]
 """Scores keep their sizes, and the others are normalised."""

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from torch import Tensor
 
 from geomcallbacks.checks import require_count
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import Collector, SharedPass
 from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.functional import Estimate, condition_number, isotropy
 from geomcallbacks.functional.pga import readout_agreement, subspace_pga
@@ -14,9 +16,8 @@ from geomcallbacks.model import Group, Layers, Ranks, Site
 from geomcallbacks.model.activations.tracing import INPUT_SUFFIX
 from geomcallbacks.model.unembedding import Unembedding, find_unembedding
 
-from .base import BaseMeasure, Readings
+from .base import BaseMeasure
 from .collectors import LayerSpectrum, RowSample
-from .shared_pass import Collector, SharedPass
 
 _METRICS = (
     "pga_layers",

@@ -9,6 +9,8 @@ import torch
 from torchmetrics import Metric
 
 from geomcallbacks.checks import require
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import Collector, SharedPass
 from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.functional import Estimate, accuracy, chance_level
 from geomcallbacks.functional.accuracy import Unit, average_precision, check_unit, prevalence
@@ -22,10 +24,9 @@ from geomcallbacks.model.data.targets import class_logits, has_target
 from geomcallbacks.model.logged import combined, is_accuracy
 from geomcallbacks.model.task import Kind
 
-from .base import BaseMeasure, Readings
+from .base import BaseMeasure
 from .collectors import NO_TARGETS, Predictions
 from .custom_metric import CustomMetric
-from .shared_pass import Collector, SharedPass
 
 _FEW_EXAMPLES = 30  # with fewer, an accuracy's standard error can pass 0.09
 _RARE = 0.8  # the accuracy of guessing, above which accuracy says little

@@ -5,6 +5,7 @@ from .activations.tracing import Site
 from .bound import BoundModel
 from .data.held_out import HeldOut
 from .group import Group
+from .host import Host
 from .names import Layer, Layers
 from .objective import MicroBatch
 from .parallel.ranks import Ranks
@@ -14,6 +15,7 @@ __all__ = [
     "BoundModel",
     "Group",
     "HeldOut",
+    "Host",
     "Layer",
     "Layers",
     "MicroBatch",

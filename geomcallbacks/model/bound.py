@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -19,9 +19,10 @@ from .activations.tracing import Site, hooked, packed_in
 from .data.batches import first_tensor, plain
 from .data.fingerprints import fingerprint
 from .data.held_out import HeldOut
-from .data.sampling import Drawn, halved, largest_batch
+from .data.sampling import halved, largest_batch
 from .data.targets import IGNORE
 from .group import Group
+from .host import Examples, Host
 from .isolation.modules import without_autocast
 from .isolation.randomness import private_randomness
 from .isolation.writes import WriteWatch
@@ -30,7 +31,7 @@ from .objective import MicroBatch
 from .parallel.gathering import Gathering
 from .parallel.ranks import Ranks
 from .rehearsal import Rehearsal
-from .runner import Runner, Setting
+from .runner import Runner
 
 _TALKS = "it talks to other processes as it runs"
 
@@ -48,10 +49,8 @@ class BoundModel(Runner):
 
     was_halved = False
 
-    def __init__(
-        self, root: nn.Module, spec: HeldOut, drawn: Mapping[str, list[Drawn]], setting: Setting
-    ) -> None:
-        super().__init__(root, spec, drawn, setting)
+    def __init__(self, host: Host, spec: HeldOut, drawn: Examples, needs_autocast: bool) -> None:
+        super().__init__(host, spec, drawn, needs_autocast)
         self.groups: dict[str, Group] = {}
         self._padding = PaddingWatch(self.module)
         self._pools: dict[str, Pool] = {}

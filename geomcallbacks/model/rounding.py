@@ -43,8 +43,8 @@ class Rounding(NamedTuple):
 def is_worth_rounding(model: BoundModel, group: str) -> bool:
     """Whether training is faster than float32, and a pass in float32 can check on it."""
     real = {each.dtype for each in model.root.parameters() if each.is_floating_point()}
-    is_faster = bool(model.setting.autocast) or uses_tf32(model.root)
-    has_choice = real == {torch.float32} and not model.setting.needs_autocast
+    is_faster = bool(model.autocast) or uses_tf32(model.root)
+    has_choice = real == {torch.float32} and not model.needs.autocast
     return is_faster and has_choice and len(model.drawn[group]) >= _FEWEST_BATCHES
 
 
@@ -62,7 +62,7 @@ class RoundingWatch:
         self._first: MicroBatch | None = None
 
     def autocast(self) -> AbstractContextManager[Any]:
-        half = self._model.setting.autocast
+        half = self._model.autocast
         return (
             torch.autocast(self._device.type, half, cache_enabled=False) if half else nullcontext()
         )

@@ -11,7 +11,7 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from geomcallbacks.interrupts import give_way, signals_deferred
 from .data.batches import copied as copy_of
 from .data.held_out import HeldOut
 from .data.sampling import Drawn, halved
+from .host import Examples, Host
 from .huggingface import count_positions_from_mask, is_causal_lm, without_padded_labels
 from .isolation.modules import in_training_mode, isolated
 from .isolation.places import Place
@@ -40,32 +41,6 @@ from .task import Loss
 
 _OWN_STREAM = 1_000_003
 
-StepFunction = Callable[[int, Any], Any]
-"""Takes the index of a group, and a batch of it."""
-
-
-@dataclass(frozen=True)
-class Setting:
-    """What the training loop does around a forward pass."""
-
-    transfer: Callable[[Any, int | None], Any]
-    """Moves a batch to the model's device, through the hooks for the group with this index."""
-    evaluating: Callable[[], AbstractContextManager[Any]]
-    """Entered inside the isolation, to tell the user's code that this is not training."""
-    steps: Mapping[str, StepFunction]
-    """The user's code that computes the loss, by name. The training's comes first."""
-    training_batch: Callable[[], Drawn]
-    """Draws a small one, for a step that fails on the held-out examples."""
-    stepping: Callable[[], AbstractContextManager[Any]]
-    """Entered inside the isolation before one of those runs."""
-    helpers: Callable[[], Sequence[Any]]
-    """The objects whose state is restored along with the model's."""
-    sets_default_dtype: bool
-    autocast: torch.dtype | None
-    """Training's."""
-    needs_autocast: bool
-    """Whether the model fails without it. ``evaluating`` then enters it."""
-
 
 @dataclass
 class Needs:
@@ -75,6 +50,8 @@ class Needs:
     """The parameters and large tensors that it writes to, by id."""
     diverts: bool = False
     """Whether it writes to the real weights, past their stand-ins."""
+    autocast: bool = False
+    """Whether the model fails without training's."""
     older_cudnn_flag: bool = False
     positions_from_mask: bool = False
 
@@ -84,6 +61,8 @@ class Runner:
 
     Attributes:
         root: The user's module, of which ``module`` is the part that is measured.
+        user_steps: The user's code that computes the loss, by name.
+        autocast: The dtype of training's.
         lockstep: Whether a pass talks to the other processes, so that all must make it together.
         generators: The model's own, as of the latest isolation.
         kinds: The classes of all that it holds, likewise.
@@ -91,10 +70,10 @@ class Runner:
         ran_out_of_memory: Whether the user's code ever did, even where that was caught.
     """
 
-    def __init__(
-        self, root: nn.Module, spec: HeldOut, drawn: Mapping[str, list[Drawn]], setting: Setting
-    ) -> None:
-        self.root, self.spec, self.drawn, self.setting = root, spec, drawn, setting
+    def __init__(self, host: Host, spec: HeldOut, drawn: Examples, needs_autocast: bool) -> None:
+        root = self.root = host.module
+        self.host, self.spec, self.drawn = host, spec, drawn
+        self.user_steps, self.autocast = host.steps(), host.half_precision()
         self.module = _submodule(root, spec.model)
         require_supported(root)
         require_whole_unit(root, self.module)
@@ -102,7 +81,7 @@ class Runner:
         self.lockstep = bool(self.sharded)
         # Not the seed itself, with which a user may have made the data: noise would equal it.
         self.noise_seed = spec.seed + _OWN_STREAM
-        self.needs = Needs()
+        self.needs = Needs(autocast=needs_autocast)
         self.generators: list[Any] = []
         self.kinds: Collection[type] = ()
         self.flags: Collection[Place] = ()
@@ -122,7 +101,7 @@ class Runner:
         needs, private = self.needs, self.needs.written | set(map(id, copied))
         isolation = isolated(
             self.root,
-            *self.setting.helpers(),
+            *self.host.helpers(),
             seed=self.spec.seed,
             copies=lambda parameter: id(parameter) in private,
             older_cudnn_flag=needs.older_cudnn_flag,
@@ -137,10 +116,13 @@ class Runner:
             snapshot = stack.enter_context(isolation)
             self.generators, self.kinds = snapshot.generators, snapshot.kinds
             self.flags = snapshot.code.flags
-            if self.setting.steps:
-                stack.enter_context(self.setting.stepping())
+            if self.user_steps:
+                stack.enter_context(self.host.stepping())
             stack.enter_context(resharded(self.sharded))  # while FSDP still sees the stand-ins
-            stack.enter_context(self.setting.evaluating())
+            stack.enter_context(self.host.evaluating(self.spec))
+            if needs.autocast:  # cached casts would hide that a sampler has moved the weights
+                kind = device_of(self.root).type
+                stack.enter_context(torch.autocast(kind, self.autocast, cache_enabled=False))
             for name, value in self._buffers.items():
                 self.root.get_buffer(name).copy_(value)
             if needs.positions_from_mask:
@@ -208,7 +190,7 @@ class Runner:
                     stack.enter_context(in_training_mode(self.root))
                 if training or self.spec.training:
                     stack.enter_context(torch.enable_grad())
-                if self.setting.sets_default_dtype:
+                if self.host.sets_default_dtype:
                     stack.callback(torch.set_default_dtype, default := torch.get_default_dtype())
                     # That of the weights as they are now: a pass with derivatives widens them.
                     real = (each for each in self.module.parameters() if each.is_floating_point())
@@ -232,7 +214,7 @@ class Runner:
         """A fresh copy, since a forward pass may modify its batch. Call when isolated."""
         # Random batch-transfer hooks give the same result, whatever else was measured.
         reseed(self.noise_seed + first, device_of(self.root))
-        data = self.setting.transfer(
+        data = self.host.transfer(
             copy_of(drawn.data), None if drawn.is_transferred else group_index
         )
         if self._masks_labels and isinstance(data, MutableMapping) and "labels" in data:

@@ -43,7 +43,7 @@ from geomcallbacks import (
 )
 from geomcallbacks.analysis import pretrained
 from geomcallbacks.analysis.series import find_series
-from geomcallbacks.monitor import Monitor
+from geomcallbacks.engine.engine import Engine
 
 CHEAP = (RankMe, LayerwiseCollapse, TaskAccuracy, LinearProbe)
 STEPS = [0, 10, 20, 30, 40]
@@ -151,15 +151,15 @@ def test_hugging_face_folders_give_the_live_values(tmp_path):
 
 def test_a_broken_analysis_resumes_to_the_same_history(checkpoints, monkeypatch):
     whole = analyze(checkpoints, cheap(), module=TinyLM)
-    measure, measured = Monitor.measure, []
+    measure, measured = Engine.measure_all, []
 
-    def until_interrupted(self, due=None, first=False):
-        measured.extend([self.host.step] * (due is None))
-        if len(measured) == 4 and due is None:
+    def until_interrupted(self, now, first):
+        measured.append(now.step)
+        if len(measured) == 4:
             raise KeyboardInterrupt
-        measure(self, due, first)
+        measure(self, now, first)
 
-    monkeypatch.setattr(Monitor, "measure", until_interrupted)
+    monkeypatch.setattr(Engine, "measure_all", until_interrupted)
     with pytest.raises(KeyboardInterrupt):
         analyze(checkpoints, cheap(), module=TinyLM, out="out")
     with Path("out/geometry.jsonl").open("a") as file:

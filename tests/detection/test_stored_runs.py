@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 from detection.curves import through
+from engine.test_goals import Reciting
 from kit import fit
-from monitor.test_goals import Reciting
 
 from geomcallbacks import History, MeasurementWarning, PhaseDetector, replay
 from geomcallbacks.detection import Forecaster, summarize

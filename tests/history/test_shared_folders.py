@@ -7,8 +7,8 @@ import pytest
 from kit import Classifier, blobs, fit, loaders, small_mlp
 
 import geomcallbacks as g
+from geomcallbacks.engine.handover import Handover
 from geomcallbacks.history.files import find_runs
-from geomcallbacks.integrations.lightning.handover import Handover
 
 
 def monitor(folder, state=None, every=2):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from kit import fit
 
 from geomcallbacks import Epochs, LogSpaced, RankMe
-from geomcallbacks.measures.schedules import Tick, as_schedule
+from geomcallbacks.engine.schedules import Tick, as_schedule
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 log_spaced = st.builds(LogSpaced, st.integers(1, 30), st.integers(1, 300), st.integers(1, 20))
@@ -15,6 +15,10 @@ schedules = st.integers(1, 50) | st.lists(st.integers(0, 200)) | log_spaced
 
 def marks(schedule, last):
     return [step for step in range(1, last + 1) if schedule.is_due(Tick(step - 1, step))]
+
+
+def test_log_spaced_steps_become_even():
+    assert marks(LogSpaced(per_decade=2, max_gap=100), 399) == [1, 3, 10, 32, 100, 200, 300]
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from geomcallbacks import HeldOut, MeasurementWarning, SetupError, SubspacePGA, analyze
+from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.functional.pga import readout_agreement
 from geomcallbacks.functional.readout import random_subspaces
 from geomcallbacks.measures import RowSample
-from geomcallbacks.measures.shared_pass import SharedPass
 from geomcallbacks.model.parallel.ranks import Ranks
 
 DATA = pairs(40, 1)

@@ -9,12 +9,12 @@ from geomcallbacks.errors import SetupError
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.model import HeldOut
 from geomcallbacks.model.data.sampling import Drawn, draw_batches
+from geomcallbacks.model.host import OWN_DATA, Examples, no_data
 from geomcallbacks.model.isolation.modules import isolated
-from geomcallbacks.monitor.host import OWN_DATA, Examples, no_data
 
 
 def draw_from_trainer(trainer: Any, training: bool, spec: HeldOut) -> Examples:
-    """Not from the loaders that Lightning holds: those have this rank's sampler."""
+    """Draws from the loaders' sources, since those that Lightning holds are split by rank."""
     validation = trainer.fit_loop.epoch_loop.val_loop
     validation = validation if trainer.state.fn == "fit" else trainer.validate_loop
     source = (trainer.fit_loop if training else validation)._data_source
@@ -54,7 +54,7 @@ def is_stream(loaders: Any) -> bool:
 
 
 def batch_size_of(loaders: Any) -> int | None:
-    """Of the batches that one loader or several give together, if each of them tells it."""
+    """Returns the size of the batches that the loaders give together, if each tells its own."""
     found = _by_name(loaders, "train").values()
     sizes: list[Any] = [getattr(getattr(x, "batch_sampler", x), "batch_size", None) for x in found]
     return sum(sizes) if sizes and all(isinstance(size, int) for size in sizes) else None

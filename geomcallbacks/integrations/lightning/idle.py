@@ -14,7 +14,7 @@ TREES: tuple[Any, ...] = (lightning.pytorch, pytorch_lightning)
 
 
 def idle_trainer(module: object, **options: Any) -> Any:
-    """One of the module's own Lightning package, as if in a fit. ``None`` for a plain module."""
+    """Returns a Trainer of the module's own package, as if in a fit. A plain module has none."""
     tree = next((tree for tree in TREES if isinstance(module, tree.LightningModule)), None)
     if tree is None:
         return None
@@ -38,7 +38,7 @@ def idle_trainer(module: object, **options: Any) -> Any:
 def lend_trainer(
     module: Any, datamodule: Any, device: torch.device, precision: str, undo: ExitStack
 ) -> TrainerHost | None:
-    """A host with a LightningModule's data and batch-transfer hooks, until ``undo`` is closed."""
+    """Returns a host with a LightningModule's data and hooks, which lasts until ``undo`` ends."""
     devices = 1 if device.index is None else [device.index]
     trainer = idle_trainer(module, accelerator=device.type, devices=devices, precision=precision)
     if trainer is None:
@@ -48,4 +48,4 @@ def lend_trainer(
         undo.callback(setattr, datamodule, "trainer", datamodule.trainer)
     trainer.strategy.connect(module)
     trainer._data_connector.attach_data(module, datamodule=datamodule)
-    return TrainerHost(trainer, is_training=False)
+    return TrainerHost(trainer)

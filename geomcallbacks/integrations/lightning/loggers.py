@@ -28,7 +28,7 @@ def adapt(logger: Any) -> Logger:
 
 
 def mlflow_key(key: str) -> str:
-    """Lightning would drop the other characters, and MLflow refuses what isn't a plain path.
+    """Spells out what Lightning would drop, and what MLflow refuses as no plain path.
 
     Examples:
         >>> mlflow_key("rankme/a+b"), mlflow_key("rankme/加"), mlflow_key("rankme/..")
@@ -42,7 +42,7 @@ def mlflow_key(key: str) -> str:
 
 
 def log_folder(loggers: Sequence[Any], root: str) -> str:
-    """The run's own folder, where ``ModelCheckpoint`` would put its ``checkpoints`` too."""
+    """Returns the run's own folder, where ``ModelCheckpoint`` would put ``checkpoints`` too."""
     for logger in loggers:
         if logger.log_dir:
             return os.fspath(logger.log_dir)

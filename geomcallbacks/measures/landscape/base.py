@@ -5,6 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.schedules import LogSpaced
+from geomcallbacks.engine.shared_pass import Collector
 from geomcallbacks.errors import SetupError
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.landscape.vectors import WHOLE, Space
@@ -18,9 +21,7 @@ from geomcallbacks.model.derivatives.parameters import (
 from geomcallbacks.model.names import uncompiled
 from geomcallbacks.model.parallel.sharding import WAY_OUT
 
-from ..base import BaseMeasure, Readings
-from ..schedules import LogSpaced
-from ..shared_pass import Collector
+from ..base import BaseMeasure
 
 GIB = 2**30
 _ASSUMED = "the loss is assumed to be {}; if it isn't, give HeldOut(loss=lambda module, batch: ...)"

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from geomcallbacks.checks import is_within, require
 from geomcallbacks.console import progress
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.errors import SetupError
 from geomcallbacks.functional import Estimate, gradient_covariance_rank, gradient_rank
 from geomcallbacks.functional.landscape.gradients import CountSketch
@@ -16,8 +18,6 @@ from geomcallbacks.model import Group
 from geomcallbacks.model.derivatives.landscape import Landscape, Part, landscape_of
 from geomcallbacks.model.parallel.ranks import is_first_rank
 
-from ..base import Readings
-from ..shared_pass import SharedPass
 from .base import GIB, LandscapeMeasure, Teamwork, space_of, with_caveats
 
 _NARROWEST_SKETCH, _WIDEST_SKETCH = 2**10, 2**18

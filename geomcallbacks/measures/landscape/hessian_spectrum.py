@@ -10,6 +10,8 @@ from torch import Tensor
 
 from geomcallbacks.checks import require
 from geomcallbacks.console import progress
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.errors import SetupError
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.landscape.hessian import (
@@ -22,8 +24,6 @@ from geomcallbacks.model.derivatives.curvature import CurvatureName, CurvatureOf
 from geomcallbacks.model.derivatives.landscape import Landscape, Part
 from geomcallbacks.model.parallel.ranks import is_first_rank
 
-from ..base import Readings
-from ..shared_pass import SharedPass
 from .base import GIB, LandscapeMeasure, Teamwork, space_of, with_caveats
 
 

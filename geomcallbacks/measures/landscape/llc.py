@@ -1,14 +1,21 @@
 """How degenerate the loss is around the weights: the local learning coefficient."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from geomcallbacks.checks import is_within, require
 from geomcallbacks.console import progress
+from geomcallbacks.engine.adapter import ANALYSIS, StepInfo
+from geomcallbacks.engine.engine import Engine
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import Collector, SharedPass
+from geomcallbacks.errors import SetupError, near_matches
 from geomcallbacks.functional import Estimate, LearningCoefficient
 from geomcallbacks.functional.landscape import calibration
 from geomcallbacks.functional.landscape.langevin import Langevin, SamplerName, Sampling
@@ -20,16 +27,17 @@ from geomcallbacks.functional.landscape.learning_coefficient import (
     stabilised,
     summarise,
 )
-from geomcallbacks.model import Group, Ranks
+from geomcallbacks.model import Group, Host, Ranks
 from geomcallbacks.model.derivatives.chain_losses import ChainLosses
 from geomcallbacks.model.derivatives.landscape import landscape_of
 from geomcallbacks.model.parallel.ranks import is_first_rank
 
-from ..base import Readings
-from ..shared_pass import Collector, SharedPass
 from .base import LandscapeMeasure, space_of, with_caveats
+from .llc_sweep import Sweep
 
 _CURVE_POINTS = 100
+_STEP_FACTORS = (0.1, 0.3, 1, 3)
+_LOCALIZATION_FACTORS = (0.1, 1, 10)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -73,6 +81,33 @@ class LLC(LandscapeMeasure):
         assert self.held_out
         self.burn_in = self.draws // 2 if self.burn_in is None else self.burn_in
         self.seed = self.held_out.seed if self.seed is None else self.seed
+
+    def sweep(
+        self,
+        step_sizes: Sequence[float] | None = None,
+        localizations: Sequence[float] | None = None,
+        *,
+        model: nn.Module | None = None,
+        group: str | None = None,
+    ) -> Sweep:
+        """Estimates the LLC on a grid of ε × γ, with this measure's other settings.
+
+        Args:
+            step_sizes: Default to a range around the calibrated one.
+            localizations: Default to a tenth of this measure's, its own, and ten times that.
+            model: Any module, such as a checkpoint's. Defaults to the one that was trained.
+            group: Defaults to the first.
+        """
+        _check_grid("step_sizes", step_sizes, least=1e-300)
+        _check_grid("localizations", localizations, least=0)
+        measure = self if model is None else copy.copy(self)
+        if model is not None:
+            Engine(Host(model), [measure], ANALYSIS).open(StepInfo(0))
+        if (llc := measure.bound) is None:
+            raise SetupError("This LLC has seen no model. Call sweep after fit, or pass model=.")
+        if group is not None and group not in llc.groups:
+            raise SetupError(f"There is no group {group!r}. {near_matches(group, llc.groups)}")
+        return _sweep(llc, llc.groups[group or next(iter(llc.groups))], step_sizes, localizations)
 
     def prepare(self) -> str:
         return f"{super().prepare()}; {self.chains} chains of {self.burn_in} + {self.draws} steps"
@@ -186,6 +221,36 @@ class SampledChains(Collector):
                 chains = replace(chains, excess=chains.excess | added.excess)
                 chains = stabilised(sampler, chains, width, self._earlier) if adapts else chains
         return summarise(chains, self.sampling)
+
+
+def _sweep(
+    llc: LLC,
+    group: Group,
+    step_sizes: Sequence[float] | None,
+    localizations: Sequence[float] | None,
+) -> Sweep:
+    own = llc.sampling_of(group)
+    if localizations is None:
+        localizations = [own.localization * factor for factor in _LOCALIZATION_FACTORS]
+    if step_sizes is None:
+        with llc.sampler_of(group, own, 0) as (sampler, _):
+            middle = llc.step_size_for(sampler, group)
+        step_sizes = [float(f"{middle * factor:.3g}") for factor in _STEP_FACTORS]
+    steps, pulls = (sorted(set(map(float, values))) for values in (step_sizes, localizations))
+    estimates = {}
+    for localization in pulls:
+        sampling = replace(own, localization=localization)
+        with llc.sampler_of(group, sampling, llc.chains * len(steps)) as (sampler, width):
+            for step_size in steps:
+                found = run_chains(sampler, range(llc.chains), step_size, width)
+                estimates[step_size, localization] = summarise(found, sampling)
+    return Sweep(steps, pulls, estimates, own.nbeta, own.burn_in)
+
+
+def _check_grid(name: str, values: object, least: float) -> None:
+    listed = list(values) if hasattr(values, "__iter__") else []
+    holds = values is None or (bool(listed) and all(is_within(each, least) for each in listed))
+    require(name, values, holds, "a list of positive numbers")
 
 
 def _thinned(traces: Tensor) -> dict[str, list[float]]:

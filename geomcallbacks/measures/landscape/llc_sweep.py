@@ -1,29 +1,16 @@
 """The LLC over a grid of step sizes and localizations, to find where it is insensitive to both."""
 
-import dataclasses
 import math
 import os
 import statistics
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from geomcallbacks.checks import is_within, require
-from geomcallbacks.errors import SetupError, near_matches
-from geomcallbacks.functional.landscape.learning_coefficient import (
-    LearningCoefficient,
-    run_chains,
-    summarise,
-)
-
-from .llc import LLC
+from geomcallbacks.functional import LearningCoefficient
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-_STEP_FACTORS = (0.1, 0.3, 1, 3)
-_LOCALIZATION_FACTORS = (0.1, 1, 10)
 
 
 @dataclass(frozen=True)
@@ -85,39 +72,3 @@ class Sweep:
         axes.set_xscale("log")
         axes.set_xlim(min(self.step_sizes) / 2, max(self.step_sizes) * 2)
         axes.set_title("LLC", fontsize=9)
-
-
-def run_sweep(
-    llc: LLC,
-    name: str | None,
-    step_sizes: Sequence[float] | None,
-    localizations: Sequence[float] | None,
-) -> Sweep:
-    """Of a bound measure, on the group of this name or else the first."""
-    _check_grid("step_sizes", step_sizes, least=1e-300)
-    _check_grid("localizations", localizations, least=0)
-    if name is not None and name not in llc.groups:
-        raise SetupError(f"There is no group {name!r}. {near_matches(name, llc.groups)}")
-    group = llc.groups[name or next(iter(llc.groups))]
-    own = llc.sampling_of(group)
-    if localizations is None:
-        localizations = [own.localization * factor for factor in _LOCALIZATION_FACTORS]
-    if step_sizes is None:
-        with llc.sampler_of(group, own, 0) as (sampler, _):
-            middle = llc.step_size_for(sampler, group)
-        step_sizes = [float(f"{middle * factor:.3g}") for factor in _STEP_FACTORS]
-    steps, pulls = (sorted(set(map(float, values))) for values in (step_sizes, localizations))
-    estimates = {}
-    for localization in pulls:
-        sampling = dataclasses.replace(own, localization=localization)
-        with llc.sampler_of(group, sampling, llc.chains * len(steps)) as (sampler, width):
-            for step_size in steps:
-                found = run_chains(sampler, range(llc.chains), step_size, width)
-                estimates[step_size, localization] = summarise(found, sampling)
-    return Sweep(steps, pulls, estimates, own.nbeta, own.burn_in)
-
-
-def _check_grid(name: str, values: object, least: float) -> None:
-    listed = list(values) if hasattr(values, "__iter__") else []
-    holds = values is None or (bool(listed) and all(is_within(each, least) for each in listed))
-    require(name, values, holds, "a list of positive numbers")

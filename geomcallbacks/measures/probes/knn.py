@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from geomcallbacks.checks import require_count
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.functional import knn_accuracy
 from geomcallbacks.model import Group, Layer
 
-from ..base import BaseMeasure, Readings
+from ..base import BaseMeasure
 from ..collectors import NO_LABELS
-from ..shared_pass import SharedPass
 from .rows import ProbeRows, choose_rows
 
 

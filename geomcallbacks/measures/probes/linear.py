@@ -8,6 +8,8 @@ from torch import Tensor
 from typing_extensions import Self
 
 from geomcallbacks.checks import is_within, require, require_count
+from geomcallbacks.engine.measure import Readings
+from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.errors import NotApplicableError
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.precision import require_finite
@@ -15,9 +17,8 @@ from geomcallbacks.functional.probes.linear import probe_scores, r_squared
 from geomcallbacks.functional.probes.ridge import ridge_readout
 from geomcallbacks.model import Group, Layers
 
-from ..base import BaseMeasure, Readings
+from ..base import BaseMeasure
 from ..collectors import NO_LABELS, Predictions
-from ..shared_pass import SharedPass
 from .rows import ProbeRows, RowChoice, choose_rows
 
 _RIDGE_ROWS = 512  # as in the runs that the forecast was fitted on

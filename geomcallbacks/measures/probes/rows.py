@@ -6,13 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from geomcallbacks.engine.shared_pass import LayerCollector
 from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.probes.linear import Probe, probe_scores, usual_l2
 from geomcallbacks.model import Activation, HeldOut, MicroBatch
 from geomcallbacks.model.data.targets import has_target
-
-from ..shared_pass import LayerCollector
 
 _TRAIN_SHARE = 0.7
 _FEWEST_EXAMPLES = 4

@@ -76,7 +76,7 @@ class Study:
         own = forward.as_run if reporter is forward else replace(forward.as_run, loss=None)
         steps[forward] = reading(own, forward, output)
         task = match.fit.task if match else self._misfit()
-        names = self._observer.runner.setting.steps
+        names = self._observer.runner.user_steps
         evaluates = scoring.step.name != "training_step"  # that logs rates and rewards too
         objective = Objective(
             steps[forward],

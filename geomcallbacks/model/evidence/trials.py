@@ -14,6 +14,7 @@ from geomcallbacks.errors import SetupError, UnmeasurableError, describe_error, 
 from ..activations.flow import Origin
 from ..calling import DefaultForward
 from ..data.batches import fields_of
+from ..data.held_out import HeldOut
 from ..runner import explained
 from ..steps import GIVE_FORWARD, GIVE_LOSS, Report, Step
 from .observing import HiddenStateError, Number, Observation, Observer
@@ -35,7 +36,7 @@ class Trials:
         self._observer, self._runner, self._spec = observer, observer.runner, observer.runner.spec
         self._data, self._targets = data, targets
         self.failures: dict[str, Exception] = {}
-        if isinstance(loss := self._spec.loss, str) and loss not in self._runner.setting.steps:
+        if isinstance(loss := self._spec.loss, str) and loss not in self._runner.user_steps:
             raise SetupError(f"The module has no {loss}. Give HeldOut({GIVE_LOSS}).")
         self.training = self._own_loss(loss) if callable(loss) else self._training()
         self.validation = self._validation()
@@ -83,10 +84,10 @@ class Trials:
     def on_training_batch(self) -> Observation | None:
         """Returns the training step's run, on a training batch if it fails on the held-out one."""
         if self.training is None and _TRAINING in self.failures:
-            setting = self._runner.setting
+            runner = self._runner
             with suppress(Exception):
-                step = self._runner.step(_TRAINING, partial(setting.steps[_TRAINING], 0))
-                return self._observer.run(step, setting.training_batch())
+                step = runner.step(_TRAINING, partial(runner.user_steps[_TRAINING], 0))
+                return self._observer.run(step, runner.host.training_batches(HeldOut(size=8))[0])
         return self.training
 
     def refuse(self) -> NoReturn:
@@ -111,7 +112,7 @@ class Trials:
         return seen
 
     def _training(self) -> Observation | None:
-        name = next((each for each in self._runner.setting.steps if each != _VALIDATION), None)
+        name = next((each for each in self._runner.user_steps if each != _VALIDATION), None)
         # A sharded model has no stand-ins for a training step to write to.
         if name is None or (self._runner.sharded and name == _TRAINING and not self._spec.loss):
             return None
@@ -129,7 +130,7 @@ class Trials:
 
     def _validation(self) -> Observation | None:
         training, is_given = self.training, self._spec.loss == _VALIDATION
-        if _VALIDATION not in self._runner.setting.steps or callable(self._spec.loss):
+        if _VALIDATION not in self._runner.user_steps or callable(self._spec.loss):
             return None
         layers = len(training.trace.writers) if training and not is_given else 0
         attempt = partial(self._try_step, _VALIDATION, most_layers=_DEARER * layers or math.inf)
@@ -152,7 +153,7 @@ class Trials:
         self, name: str, training: bool = False, prepares: bool = False, **options: Any
     ) -> Observation | None:
         """Inputs that are held out alone may come in a list of one when they are trained on."""
-        function = partial(self._runner.setting.steps[name], self._observer.index)
+        function = partial(self._runner.user_steps[name], self._observer.index)
         if prepares:
             function = partial(_after_epoch_start, self._runner.root, function)
         for each in [lambda data: function([data])] * isinstance(self._data, Tensor) + [function]:
