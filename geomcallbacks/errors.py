@@ -45,10 +45,9 @@ def is_meant_to_end_the_run(error: BaseException) -> bool:
     return is_handlers or isinstance(error, (MeasurementWarning, pruned))
 
 
-def is_out_of_memory(error: BaseException | str) -> bool:
-    """By its text, which is all that is left of an error of another rank."""
-    text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
-    return any(sign in text for sign in _OUT_OF_MEMORY)
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tells by the text, since torch's allocators and other ranks raise no class of their own."""
+    return any(sign in f"{type(error).__name__}: {error}" for sign in _OUT_OF_MEMORY)
 
 
 def without_locals(error: E) -> E:

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from geomcallbacks.history import Entry, Event, History, Info, Measurement, topics
-from geomcallbacks.history.metrics import SCORES, UNCONFIRMED
+from geomcallbacks.history.metrics import SCORES
+from geomcallbacks.notes import UNCONFIRMED, reason_in
 
 from .forecast import Forecast, Forecaster
 from .forecast.alarms import ALARM_KINDS
@@ -107,7 +108,7 @@ class Detector:
         return self._measured(entry) if isinstance(entry, Measurement) else []
 
     def _measured(self, entry: Measurement) -> list[Event]:
-        doubted = {key for key, note in entry.notes.items() if note.startswith(UNCONFIRMED)}
+        doubted = {key for key, note in entry.notes.items() if reason_in(note, UNCONFIRMED)}
         readings = self._router.readings(
             {k: x for k, x in entry.values.items() if k not in doubted}
         )

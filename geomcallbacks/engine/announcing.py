@@ -1,7 +1,7 @@
 """Telling the user, and the history, what was inferred, left out or unconfirmed."""
 
 from geomcallbacks.history import Measurement, topics
-from geomcallbacks.history.metrics import UNCONFIRMED
+from geomcallbacks.notes import UNCONFIRMED, reason_in
 
 from .binding import BoundMeasures
 from .run import Run
@@ -32,10 +32,11 @@ def announce_setup(measures: BoundMeasures, run: Run) -> None:
 
 def announce_new_doubts(measures: BoundMeasures, found: Measurement, run: Run) -> None:
     """Warns of the doubts that only a measurement could show."""
-    notes = {key: note for key, note in found.notes.items() if note.startswith(UNCONFIRMED)}
-    for key in notes.keys() - measures.unconfirmed().keys() if notes else ():
-        doubt = notes[key].partition("; ")[0]
-        run.console.warn_once(key, f"{key} is {doubt}. Such values raise no event.")
+    doubts = {
+        key: why for key, note in found.notes.items() if (why := reason_in(note, UNCONFIRMED))
+    }
+    for key in doubts.keys() - measures.unconfirmed().keys() if doubts else ():
+        run.console.warn_once(key, f"{key} is {doubts[key]}. Such values raise no event.")
 
 
 def _announce_doubts(measures: BoundMeasures, run: Run) -> None:

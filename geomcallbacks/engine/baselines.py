@@ -8,6 +8,7 @@ from geomcallbacks.history import History, Info, Measurement, topics
 from geomcallbacks.model import BoundModel
 from geomcallbacks.model.data.fingerprints import are_alike
 from geomcallbacks.model.data.sampling import largest_batch
+from geomcallbacks.notes import Note, NoteKind
 
 from .measure import AnyMeasure
 from .run import Run
@@ -16,6 +17,9 @@ Definition = Mapping[str, Any]
 """A measure's ``label``, its ``settings``, and the fingerprints of its ``groups``."""
 
 _EXAMPLES = "the examples, or their padding, changed"
+_NEW_BASELINE = NoteKind(
+    "new_baseline", "a new baseline: {change}", "Compare only the values from that step on."
+)
 
 
 def announce_changes(measures: Sequence[AnyMeasure], run: Run) -> set[str]:
@@ -69,8 +73,8 @@ def explain_first_values(measurement: Measurement, history: History) -> None:
     }
     for key in reasons.keys() & measurement.values.keys():
         if measurement.values[key] is not None and history.baseline(key) is None:
-            notes = (f"a new baseline: {reasons[key]}", measurement.notes.get(key))
-            measurement.notes[key] = "; ".join(filter(None, notes))
+            note = _NEW_BASELINE(change=reasons[key])
+            measurement.notes[key] = Note(note, measurement.notes.get(key))
 
 
 def _define(measure: AnyMeasure) -> Definition:

@@ -15,6 +15,7 @@ from geomcallbacks.history import History, Measurement
 from geomcallbacks.history.metrics import METRICS
 from geomcallbacks.interrupts import signals_deferred
 from geomcallbacks.model import Host
+from geomcallbacks.notes import NoteKind
 
 from .adapter import Actions, Loop, StepInfo
 from .agenda import Agenda
@@ -30,6 +31,8 @@ from .run import Run
 
 STATE_KEY = "geomcallbacks"
 """The key under which an adapter keeps ``state_dict()`` in its checkpoints."""
+
+_NOT_FINITE = NoteKind("logged_not_finite", "logged as NaN or infinity", "Check what was logged.")
 
 
 class Engine:
@@ -157,7 +160,7 @@ class Engine:
         found, self._metrics = self._metrics | dict(now.metrics), {}
         found = self.run.ranks.from_first(found) if self.followed else found
         if found := {key: found[key] for key in found if key not in self.measures.owners}:
-            notes = {k: "logged as NaN or infinity" for k in found if not math.isfinite(found[k])}
+            notes: dict[str, str] = {k: _NOT_FINITE() for k in found if not math.isfinite(found[k])}
             values = {key: None if key in notes else value for key, value in found.items()}
             self.history.add(Measurement(now.step, values, notes))
             self._publisher.foreign.update(values)

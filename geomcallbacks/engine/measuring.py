@@ -17,9 +17,9 @@ from geomcallbacks.errors import (
     without_locals,
 )
 from geomcallbacks.history import Curve, Measurement
-from geomcallbacks.history.metrics import UNCONFIRMED
 from geomcallbacks.interrupts import GaveWay, give_way
 from geomcallbacks.model import BoundModel
+from geomcallbacks.notes import UNCONFIRMED, Note, NoteKind, reason_in
 
 from .announcing import announce_new_doubts
 from .baselines import announce_halving, explain_first_values
@@ -29,6 +29,13 @@ from .run import Run
 from .shared_pass import SharedPass
 
 _CURVE_DIGITS = 5
+OUT_OF_MEMORY = NoteKind("out_of_memory", "{error}", "Lower HeldOut's batch_size.")
+_NO_VALUE = NoteKind(
+    "no_value", "the measure yielded no value", "Have compute yield each of its metric_names."
+)
+_NOT_A_NUMBER = NoteKind(
+    "not_a_number", "the value is {value}", "Check what it is computed from, and the learning rate."
+)
 
 Task = tuple[int, str]
 """A measure's index, and a group."""
@@ -136,7 +143,7 @@ class Measurer:
 
     def _out_of_memory(self, model: BoundModel) -> list[Failure]:
         own = (f for f in self._outcome.failures if self._measures[f.measure].model is model)
-        return [failure for failure in own if is_out_of_memory(failure.reason)]
+        return [failure for failure in own if reason_in(failure.reason, OUT_OF_MEMORY)]
 
     def _forget(self, failure: Failure) -> None:
         self._outcome.failures.remove(failure)
@@ -166,7 +173,7 @@ class Measurer:
                 key = measure.key(name, group)
                 self._record(key, value, measure.doubt_about(name, shared.group))
                 give_way()
-        self._leave_gaps(measure, group, "the measure yielded no value")
+        self._leave_gaps(measure, group, _NO_VALUE())
 
     @contextmanager
     def _attempt(self, index: int, group: str) -> Iterator[None]:
@@ -178,7 +185,7 @@ class Measurer:
         except Exception as error:
             in_setup = isinstance(error, SetupError) and not is_out_of_memory(error)
             kind = type(error).__name__
-            reason = str(error) if in_setup else describe_error(error)
+            reason = _note_of(error, str(error) if in_setup else describe_error(error))
             self._outcome.failures.append(Failure(index, group, kind, reason, in_setup))
             if measure.strict:
                 self._errors[index, group] = without_locals(error)
@@ -203,11 +210,19 @@ class Measurer:
             raise SetupError(
                 f"{key!r} must be one number, or a mapping of columns of numbers ({error})."
             ) from error
-        measurement, note = self._outcome.measurement, getattr(value, "note", None)
-        note = "; ".join(filter(None, (doubt and UNCONFIRMED + doubt, note)))
+        measurement = self._outcome.measurement
+        note = Note(doubt and UNCONFIRMED(doubt=doubt), getattr(value, "note", None))
         measurement.values[key] = number if math.isfinite(number) else None
         if note or not math.isfinite(number):
-            measurement.notes[key] = note or f"the value is {number}"
+            measurement.notes[key] = note or _NOT_A_NUMBER(value=number)
+
+
+def _note_of(error: Exception, text: str) -> str:
+    """Returns the note for a gap. An error that was raised with a note passes on its remedy."""
+    if error.args and isinstance(own := error.args[0], Note) and own:
+        kind = own.reasons[0].kind
+        return NoteKind(kind.code, "{error}", kind.remedy)(error=text)
+    return OUT_OF_MEMORY(error=text) if is_out_of_memory(error) else text
 
 
 def as_number(value: Any) -> float:

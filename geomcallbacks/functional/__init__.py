@@ -1,7 +1,9 @@
 """Tensors in, numbers out. Nothing here needs a model or Lightning."""
 
+from geomcallbacks.notes import NoteKind
+
 from .accuracy import accuracy, chance_level
-from .anisotropy import condition_number, isotropy
+from .anisotropy import condition_number, isotropy, top_direction_share
 from .attention import prefix_matching, previous_token, repeated_tokens
 from .estimate import Estimate
 from .landscape.gradients import gradient_covariance_rank, gradient_rank
@@ -12,7 +14,7 @@ from .pga import Agreement, Alignment, readout_agreement, subspace_pga
 from .power_law import PowerLawFit, alpha_req, fit_power_law
 from .probes.linear import probe_accuracy, probe_r2
 from .probes.neighbours import knn_accuracy
-from .rank import rankme, top_direction_share, top_down_score
+from .rank import rankme, top_down_score
 from .readout import random_subspaces
 from .spectrum import Spectrum, spectrum_of
 from .spread import spread
@@ -23,6 +25,7 @@ __all__ = [
     "Eigenspectrum",
     "Estimate",
     "LearningCoefficient",
+    "NoteKind",
     "PowerLawFit",
     "Spectrum",
     "accuracy",

@@ -10,12 +10,18 @@ from torchmetrics.functional.classification import (
     multiclass_exact_match,
 )
 
+from geomcallbacks.notes import NoteKind
+
 from .estimate import Estimate
 
 Unit = Literal["token", "sequence"]
 
 IGNORE = -100
-_ONE_VALUE = "no label has both a yes and a no among these examples"
+_ONE_VALUE = NoteKind(
+    "one_sided_labels",
+    "no label has both a yes and a no among these examples",
+    "Use examples of both.",
+)
 
 
 def check_unit(unit: Unit) -> Unit:
@@ -97,13 +103,13 @@ def average_precision(scores: Tensor, labels: Tensor) -> Estimate:
         # Ranks, since torchmetrics would pass scores through a sigmoid, where large ones tie.
         ranks = scores[counts, column].unique(return_inverse=True)[1].double()
         found.append(binary_average_precision(ranks / len(ranks), labels[counts, column]))
-    return Estimate(float(torch.stack(found).mean())) if found else Estimate.gap(_ONE_VALUE)
+    return Estimate(float(torch.stack(found).mean())) if found else Estimate.gap(_ONE_VALUE())
 
 
 def prevalence(labels: Tensor) -> Estimate:
     """The average precision of scores that are all the same: the mean share of yes."""
     shares = ((labels == 1).sum(0) / (labels != IGNORE).sum(0))[_varying(labels)]
-    return Estimate(float(shares.mean())) if len(shares) else Estimate.gap(_ONE_VALUE)
+    return Estimate(float(shares.mean())) if len(shares) else Estimate.gap(_ONE_VALUE())
 
 
 def _varying(labels: Tensor) -> Tensor:

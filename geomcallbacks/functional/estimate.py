@@ -2,9 +2,16 @@
 
 import math
 
+from geomcallbacks.notes import Note
+
+MORE_EXAMPLES = "Raise HeldOut(size=...) if the group has more examples, or else add some to it."
+MORE_ROWS = f"{MORE_EXAMPLES} For sequences, pool='tokens' gives a row for each token."
+
 
 class Estimate(float):
-    """A float with a ``note``, which is ``None`` unless the value is in doubt.
+    """Holds a float with a ``note``, which is ``None`` unless the value is in doubt.
+
+    Each of ``notes`` is plain text, or is made by a ``NoteKind``.
 
     Examples:
         >>> Estimate(2.0) + 1
@@ -17,7 +24,7 @@ class Estimate(float):
 
     def __new__(cls, value: float, *notes: str | None) -> "Estimate":
         estimate = super().__new__(cls, value)
-        estimate.note = "; ".join(note for note in notes if note) or None
+        estimate.note = Note(*notes) or None
         return estimate
 
     @classmethod

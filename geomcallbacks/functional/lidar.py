@@ -3,13 +3,23 @@
 import torch
 from torch import Tensor
 
+from geomcallbacks.notes import NoteKind
+
 from .estimate import Estimate
-from .precision import as_float64, require_finite
-from .rank import effective_rank
+from .rank import CAPPED, effective_rank
+from .tensors import as_float64, require_finite
 
 _RIDGE = 1e-4  # of the mean variance, so that the scale of the embeddings doesn't matter
 _CLEAR = 2.0
 _NO_VARIATION = 1e-12  # of the mean square: float32's rounding
+_NOISE = NoteKind(
+    "alike_examples",
+    "examples hardly differ by more than their views, so it counts noise",
+    "Use more views or a weaker augment, or check whether the layer has collapsed.",
+)
+_SAME_VIEWS = NoteKind(
+    "same_views", "the views of an example are all the same", "Check that augment is random."
+)
 
 
 def lidar(views: Tensor) -> Estimate:
@@ -51,10 +61,9 @@ def lidar_of_moments(means: Tensor, scatter: Tensor, views: int) -> Estimate:
     ratios = torch.linalg.svdvals(whitened).square() / max(1, examples - 1)
     # A mean of so many views has this much of their variance, even if all examples are alike.
     is_noise = ratios.sum() < _CLEAR * (ratios > _RIDGE).sum() / views
-    few = f"rank is capped by the sample count ({examples} rows for {columns} columns)"
     return Estimate(
         effective_rank(ratios.cpu()),
-        "examples hardly differ by more than their views, so it counts noise" if is_noise else None,
-        few if examples <= columns else None,
-        "the views of an example are all the same" if within.trace() <= rounding else None,
+        _NOISE() if is_noise else None,
+        CAPPED(rows=examples, columns=columns) if examples <= columns else None,
+        _SAME_VIEWS() if within.trace() <= rounding else None,
     )

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from geomcallbacks.checks import is_count
+from geomcallbacks.notes import NoteKind
 
 from .distances import DistanceRanks
-from .estimate import Estimate
-from .precision import as_float64
+from .estimate import MORE_ROWS, Estimate
 from .readout import Dimensions, Readout, random_subspaces
 from .spectrum import spectrum_of
+from .tensors import as_float64
 
 DETOUR_BELOW = -2.0
 """A z-score below this marks a detour. An unrelated readout gets there once in 40 times."""
@@ -22,6 +23,18 @@ _FEW_ROWS = 30
 _FEW_SUBSPACES = 30
 _SAME_DIRECTION = 1 - 1e-8
 _CONTROL_SUBSPACES = 10
+_SMALL_NULL = NoteKind("few_subspaces", "the null has only {count} subspaces", "Raise subspaces.")
+_FEW_STATES = NoteKind("few_states", "from only {count} distinct states", MORE_ROWS)
+_NO_ORDER = NoteKind(
+    "no_order",
+    "the distances have no order that differs between subspaces",
+    "Read the layer's RankMe.",
+)
+_FLAT = NoteKind(
+    "few_directions",
+    "the {rows} states vary in {directions} directions, and removing {removed} must leave two",
+    "Lower remove_components, or check whether the layer has collapsed.",
+)
 
 
 class Alignment(Estimate):
@@ -96,8 +109,8 @@ def subspace_pga(
     null = torch.stack([full @ ranks(states @ b.to(states)) for b in bases.to(states.device)])
     mean, spread = float(null.mean()), float(null.std())
     if not (spread > 1e-12 and math.isfinite(own)):
-        return Alignment(math.nan, "the distances have no order that differs between subspaces")
-    few = f"the null has only {len(bases)} subspaces" if len(bases) < _FEW_SUBSPACES else None
+        return Alignment(math.nan, _NO_ORDER())
+    few = _SMALL_NULL(count=len(bases)) if len(bases) < _FEW_SUBSPACES else None
     result = Alignment((own - mean) / spread, readout.note, _sample_note(states), few)
     result.readout, result.null_mean, result.null_std = own, mean, spread
     result.top_in_readout = float((top @ basis).square().sum())
@@ -136,7 +149,7 @@ def readout_agreement(
         notes += [readout.note, _sample_note(states)]
     inside, outside, *random = (sides[0] * sides[1].to(sides[0])).sum(1).tolist()
     found = (inside, outside, sum(random) / len(random))
-    return Agreement(*(Estimate(value, *dict.fromkeys(notes)) for value in found))
+    return Agreement(*(Estimate(value, *notes) for value in found))
 
 
 def _ranks_by_subspace(states: Tensor, readout: Readout, seed: int) -> Tensor:
@@ -180,10 +193,7 @@ def _why_no_geometry(hidden: Tensor, removed: int) -> str | None:
     directions = len(spectrum_of(hidden, centered=True).resolved)
     if directions >= removed + 2:
         return None
-    return (
-        f"the {len(hidden)} states vary in {directions} directions, and removing {removed} "
-        "must leave two"
-    )
+    return _FLAT(rows=len(hidden), directions=directions, removed=removed)
 
 
 def _without_top_components(hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -201,4 +211,4 @@ def _sample_note(states: Tensor) -> str | None:
     unit = normalize(states, dim=1, eps=torch.finfo(states.dtype).tiny)
     repeats = int((unit @ unit.T > _SAME_DIRECTION).tril(-1).any(1).sum())
     distinct = len(states) - repeats
-    return f"from only {distinct} distinct states" if distinct < _FEW_ROWS else None
+    return _FEW_STATES(count=distinct) if distinct < _FEW_ROWS else None

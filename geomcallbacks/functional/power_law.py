@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from geomcallbacks.notes import NoteKind
+
 from .estimate import Estimate
 from .spectrum import Spectrum, spectrum_of
 
@@ -12,6 +14,19 @@ _FIRST_RANK, _LAST_RANK = 12, 100
 _FULL_LENGTH = 127  # shorter spectra scale the range down, away from their ragged end
 _FEWEST_POINTS = 4
 _GOOD_FIT = 0.9
+POOR_FIT = NoteKind(
+    "poor_fit", "poor power-law fit (R² = {r2:.2f})", "Read the eigenspectrum, and not α."
+)
+_TOO_SMALL = NoteKind(
+    "few_eigenvalues",
+    "a {rows} x {columns} matrix has too few eigenvalues for a power law",
+    "Use more rows or a wider layer, whichever is the smaller.",
+)
+_COLLAPSED = NoteKind(
+    "unresolved_eigenvalues",
+    "only {found} eigenvalues stand above rounding noise, and the fit needs {needed}",
+    "None: the layer is too collapsed to have a slope. Read its RankMe.",
+)
 
 
 @dataclass(frozen=True)
@@ -42,18 +57,15 @@ def fit_power_law(z: Tensor | Spectrum) -> PowerLawFit:
     variance = float(weights @ y.square())
     residual = float(weights @ (y - slope * x).square())
     r_squared = 1 - residual / variance if variance > 1e-12 else 1.0  # flat is a power law too
-    note = f"poor power-law fit (R² = {r_squared:.2f})" if r_squared < _GOOD_FIT else None
+    note = POOR_FIT(r2=r_squared) if r_squared < _GOOD_FIT else None
     return PowerLawFit(Estimate(-float(slope), note), Estimate(r_squared), (first, last))
 
 
 def _why_unfit(found: Spectrum, first: int, last: int) -> str | None:
     if last - first + 1 < _FEWEST_POINTS:
-        return f"a {found.rows} x {found.columns} matrix has too few eigenvalues for a power law"
+        return _TOO_SMALL(rows=found.rows, columns=found.columns)
     if len(found.resolved) < last:
-        return (
-            f"only {len(found.resolved)} eigenvalues stand above rounding noise, "
-            f"and the fit needs {last}"
-        )
+        return _COLLAPSED(found=len(found.resolved), needed=last)
     return None
 
 

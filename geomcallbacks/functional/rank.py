@@ -8,12 +8,24 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .estimate import Estimate
+from geomcallbacks.notes import NoteKind
+
+from .estimate import MORE_ROWS, Estimate
 from .spectrum import Spectrum, spectrum_of
 
 SpectrumForm = Literal["singular", "covariance"]
 
-_NO_VARIATION = "the activations are all the same"
+CAPPED = NoteKind(
+    "rank_capped",
+    "rank is capped by the sample count ({rows} rows for {columns} columns)",
+    MORE_ROWS,
+)
+_NOISY = NoteKind(
+    "rounding_noise",
+    "rounding noise may inflate the rank ({rank:.3g} without it)",
+    "Read the lower rank that it gives, or keep weights in float32.",
+)
+_ONE_LAYER = NoteKind("one_layer", "a top-down score needs at least two layers", "Add layers.")
 
 
 def is_centered(spectrum: SpectrumForm) -> bool:
@@ -56,11 +68,9 @@ def rankme(z: Tensor | Spectrum, spectrum: SpectrumForm = "singular") -> Estimat
     notes = [found.note]
     fills_its_rows = len(found.resolved) >= found.rows - centered and rank > found.rows / 10
     if found.rows < found.columns and fills_its_rows:
-        notes.append(
-            f"rank is capped by the sample count ({found.rows} rows for {found.columns} columns)"
-        )
+        notes.append(CAPPED(rows=found.rows, columns=found.columns))
     if rank > 1.05 * without_noise:
-        notes.append(f"rounding noise may inflate the rank ({without_noise:.3g} without it)")
+        notes.append(_NOISY(rank=without_noise))
     return Estimate(rank, *notes)
 
 
@@ -68,20 +78,6 @@ def noise_in_rank(spectrum: Spectrum, error: float) -> float:
     """The share of singular RankMe that independent errors of this size in each entry explain."""
     squares = spectrum.values.square() - error**2 * max(spectrum.rows, spectrum.columns)
     return 1 - effective_rank(squares.clamp_min(0).sqrt()) / effective_rank(spectrum.values)
-
-
-def top_direction_share(z: Tensor | Spectrum) -> Estimate:
-    """The share of the variance that lies along the first principal component.
-
-    Examples:
-        >>> round(top_direction_share(torch.tensor([[2.0, 0], [-2, 0], [0, 1], [0, -1]])), 6)
-        0.8
-    """
-    found = spectrum_of(z, centered=True)
-    if not len(found.resolved):
-        return Estimate.gap(_NO_VARIATION)
-    variances = found.values.square()
-    return Estimate(float(variances[0] / variances.sum()))
 
 
 def top_down_score(kept: Sequence[float]) -> Estimate:
@@ -99,5 +95,5 @@ def top_down_score(kept: Sequence[float]) -> Estimate:
     """
     pairs = list(itertools.combinations(kept, 2))
     if not pairs:
-        return Estimate.gap("a top-down score needs at least two layers")
+        return Estimate.gap(_ONE_LAYER())
     return Estimate(sum((deep < early) - (deep > early) for early, deep in pairs) / len(pairs))

@@ -7,14 +7,20 @@ import torch
 from torch import Tensor
 
 from geomcallbacks.checks import is_count
+from geomcallbacks.notes import NoteKind
 
-from .precision import as_float64, require_finite
+from .tensors import as_float64, require_finite
 
 Dimensions = int | Literal["auto"]
 
 _PAPER_K = 100
 _ROWS_AT_ONCE = 4096  # a whole vocabulary in float64 can take gigabytes
 _RESOLUTION = 1e-6  # of the largest singular value; below it lies float32's rounding
+_TIED = NoteKind(
+    "tied_readout",
+    "singular values {k} and {next} of the unembedding tie, so its top {k} is arbitrary",
+    "Choose another k.",
+)
 
 
 def choose_k(k: Dimensions, vocabulary: int, width: int) -> int:
@@ -63,10 +69,7 @@ class Readout:
                 "still at a zero initialisation, pass a smaller k."
             )
         tied = values[k - 1] - values[k] <= _RESOLUTION * values[0]
-        note = (
-            f"singular values {k} and {k + 1} of the unembedding tie, so its top {k} is arbitrary"
-        )
-        return cls(axes[:, :k].contiguous(), note if tied else None)
+        return cls(axes[:, :k].contiguous(), _TIED(k=k, next=k + 1) if tied else None)
 
 
 def _right_singular(weight: Tensor) -> tuple[Tensor, Tensor]:

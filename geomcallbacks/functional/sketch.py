@@ -8,10 +8,15 @@ import torch
 from torch import Tensor
 
 from geomcallbacks.interrupts import give_way
+from geomcallbacks.notes import NoteKind
 
-from .precision import as_float64
+from .tensors import as_float64
 
-SKETCHED = "estimated from a sketch of a wide layer, to about 1%"
+SKETCHED = NoteKind(
+    "sketched",
+    "estimated from a sketch of a wide layer, to about 1%",
+    "None, if 1% is close enough.",
+)
 
 _LEADING, _ITERATIONS = 256, 3
 _PROBES, _NODES = 32, 40

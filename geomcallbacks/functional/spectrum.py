@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .host import on_host
-from .precision import NOT_FINITE, as_float64
 from .sketch import SKETCHED, sketched_values
+from .tensors import NOT_FINITE, as_float64, on_host
 
 # Even float64 activations are rarely better than a few float32 roundings.
 _FINEST_RESOLUTION = 8 * torch.finfo(torch.float32).eps
@@ -134,7 +133,7 @@ class SpectrumAccumulator:
             raise ValueError("There are no rows to decompose.")
         self.decompose_together([self], centered)
         if (found := self._spectra[centered]) is None:
-            raise ValueError(f"The activations {NOT_FINITE}")
+            raise ValueError(NOT_FINITE(what="The activations"))
         return found
 
     @classmethod
@@ -207,7 +206,7 @@ class SpectrumAccumulator:
             return
         scale = math.sqrt(energy / math.prod(self._shape())) or 1  # or float32 could overflow
         for centered, values in sketched_values(torch.cat(self._pending).float() / scale).items():
-            self._keep(values * scale, energy, centered, SKETCHED)
+            self._keep(values * scale, energy, centered, SKETCHED())
 
     def _keep(self, values: Tensor, energy: float, centered: bool, note: str | None = None) -> None:
         rows, columns = self._shape()

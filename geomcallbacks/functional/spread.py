@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .estimate import Estimate
-from .precision import as_float64
+from .tensors import NOT_FINITE, as_float64
 
 
 def spread(z: Tensor) -> Estimate:
@@ -34,6 +34,6 @@ def row_sums(z: Tensor, each: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 def spread_of_sums(count: Tensor, total: Tensor, squares: Tensor, scale: Tensor) -> Estimate:
     if not squares.isfinite():
-        return Estimate.gap("the activations contain NaN or infinity; has the model diverged?")
+        return Estimate.gap(NOT_FINITE(what="the activations"))
     share = float((squares - total.square().sum() / count) / scale) if scale else 0.0
     return Estimate(max(0.0, round(share, 14)) ** 0.5)

@@ -3,10 +3,13 @@
 import json
 import time
 import warnings
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from geomcallbacks.credentials import redacted
+from geomcallbacks.notes import PLAIN, Note, NoteKind, Reason
 
 from .entries import Curve, Entry, Event, Info, Measurement
 
@@ -30,6 +33,47 @@ class Header:
     run: str
     created: float
     """When this file was begun. A resumed run has a newer file with the same ``run``."""
+
+
+class NoteTable:
+    """Knows the reasons behind the texts of a history's notes, from its ``notes`` entries.
+
+    Such an entry lists the notes that are new, and describes a kind only where it is new too.
+    """
+
+    def __init__(self) -> None:
+        self.by_text: dict[str, Note] = {}
+        self._kinds: dict[str, NoteKind] = {}
+
+    def describe(self, notes: Iterable[str]) -> list[list[dict[str, Any]]]:
+        """Returns what an entry has to list for these notes. Plain text needs nothing."""
+        kinds, listed = dict(self._kinds), list[list[dict[str, Any]]]()
+        for note in dict.fromkeys(
+            n for n in notes if isinstance(n, Note) and n not in self.by_text
+        ):
+            if any(kind != PLAIN for kind, _ in note.reasons):
+                listed.append([])
+                for kind, figures in note.reasons:
+                    known = kinds.get(kind.code) == kind
+                    listed[-1].append(
+                        ({"code": kind.code} if known else vars(kind)) | {"figures": figures}
+                    )
+                    kinds[kind.code] = kind
+        return listed
+
+    def read(self, listed: list[list[dict[str, Any]]]) -> None:
+        for reasons in listed:
+            # A note stays plain text if the line that described its kind is damaged or deleted.
+            with suppress(LookupError, TypeError, ValueError):
+                note = Note(*map(self._reason, reasons))
+                self.by_text[note] = note
+
+    def _reason(self, fields: dict[str, Any]) -> Reason:
+        code = fields["code"]
+        if "text" in fields:
+            text, remedy, inline = fields["text"], fields["remedy"], fields["inline"]
+            self._kinds[code] = NoteKind(code, text, remedy, inline=inline)
+        return Reason(self._kinds[code], fields["figures"])
 
 
 def encode_header(run: str) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from geomcallbacks.credentials import Secret, redacted
 
 from . import topics
-from .encoding import decode_entries
+from .encoding import NoteTable, decode_entries
 from .entries import Curve, Entry, Event, Info, Measurement
 from .files import PathLike, locate, read_file
 
@@ -45,6 +45,7 @@ class History:
         self._curves: defaultdict[str, list[Curve]] = defaultdict(list)
         self._info: defaultdict[str, list[Info]] = defaultdict(list)
         self._baseline_at: dict[str, int] = {}
+        self._notes = NoteTable()
         for entry in entries:
             self.add(entry)
 
@@ -58,15 +59,21 @@ class History:
         return history
 
     def add(self, entry: Entry) -> None:
-        """Append an entry, in memory alone."""
+        """Appends an entry in memory, after an ``Info`` that describes any notes that are new."""
+        if isinstance(entry, Measurement) and (new := self._notes.describe(entry.notes.values())):
+            self.add(Info(entry.step, topics.NOTES, {"notes": new}))
         self.entries.append(entry)
         if isinstance(entry, Measurement):
+            for key, text in entry.notes.items():
+                entry.notes[key] = self._notes.by_text.get(text) or str(text)
             for key in entry.values:
                 self._by_key[key].append(entry)
         elif isinstance(entry, Curve):
             self._curves[entry.key].append(entry)
         elif isinstance(entry, Info):
             self._info[entry.topic].append(entry)
+            if entry.topic == topics.NOTES:
+                self._notes.read(entry.data.get("notes", []))
             for key in entry.data["reasons"] if entry.topic == topics.BASELINE else ():
                 self._baseline_at[key] = len(self._by_key.get(key, ()))
         else:
@@ -100,7 +107,7 @@ class History:
 
     def notes(self, key: str) -> dict[int, str]:
         """By step, why a key has a gap or why its value is in doubt."""
-        return {each.step: each.notes[key] for each in self._known(key) if key in each.notes}
+        return {each.step: str(each.notes[key]) for each in self._known(key) if key in each.notes}
 
     def first(self, key: str) -> tuple[int, float] | None:
         """The earliest step and value of a key, if it has any."""
@@ -148,10 +155,11 @@ class History:
         import pandas as pd
 
         rows = [
-            (key, entry.step, math.nan if value is None else value, entry.notes.get(key))
+            (key, entry.step, math.nan if value is None else value, note and str(note))
             for entry in self.entries
             if isinstance(entry, Measurement)
             for key, value in entry.values.items()
+            for note in [entry.notes.get(key)]
         ]
         return pd.DataFrame(rows, columns=["key", "step", "value", "note"])
 

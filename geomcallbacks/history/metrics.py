@@ -61,8 +61,6 @@ METRICS = {
 }
 """The most telling first."""
 CURVES = ("eigenspectrum", "hessian_density", "llc_traces")
-UNCONFIRMED = "unconfirmed: "
-"""Begins the note of a value that is to lead to no event."""
 SCORES = ("heldout_accuracy", "heldout_r2", "heldout_average_precision")
 """At most 1, and higher is better. The first that is measured is the default behaviour."""
 STAND_INS = {"probe_r2": "probe_accuracy", "train_r2": "train_accuracy"}

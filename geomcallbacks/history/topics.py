@@ -2,6 +2,6 @@
 
 INFERRED, TITLES, DETECTOR, ALERT, STOPPED = "inferred", "titles", "detector", "alert", "stopped"
 DEFINITIONS, BASELINE, UNCONFIRMED = "definitions", "baseline", "unconfirmed"
-ANALYSIS, MODEL = "analysis", "model"
+ANALYSIS, MODEL, NOTES = "analysis", "model", "notes"
 READING = "reading"
 """How another program's log was read. It is never stored."""

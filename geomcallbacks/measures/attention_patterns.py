@@ -14,8 +14,10 @@ from geomcallbacks.checks import require
 from geomcallbacks.engine.measure import Readings
 from geomcallbacks.engine.shared_pass import Collector, SharedPass
 from geomcallbacks.errors import NotApplicableError, SetupError
-from geomcallbacks.functional import Estimate, prefix_matching, previous_token
+from geomcallbacks.functional import Estimate, NoteKind, prefix_matching, previous_token
 from geomcallbacks.functional.attention import Attended, even_attention
+from geomcallbacks.functional.estimate import MORE_EXAMPLES
+from geomcallbacks.functional.tensors import NOT_FINITE
 from geomcallbacks.model import Activation, BoundModel, Group, Layers, MicroBatch, Ranks, Site
 from geomcallbacks.model.activations.attention import AttentionWatch, plain_attention
 from geomcallbacks.model.activations.tracing import OUTPUT, hooked
@@ -26,9 +28,16 @@ from .base import BaseMeasure
 
 PREVIOUS, PREFIX, CHANCE = "previous_token", "prefix_matching", "prefix_matching_chance"
 _FEW_QUERIES = 30
+_FEW = NoteKind("few_queries", "a mean over only {queries} positions", MORE_EXAMPLES)
+_NOT_FINITE = NoteKind("attention_not_finite", "attention is not finite", NOT_FINITE.remedy)
 _NO_QUERIES = {
-    PREVIOUS: "no sequence has two tokens",
-    PREFIX: "no token occurs twice in a sequence; add a group of functional.repeated_tokens(...)",
+    PREVIOUS: NoteKind("one_token", "no sequence has two tokens", "Use longer sequences."),
+    PREFIX: NoteKind(
+        "no_repeats",
+        "no token occurs twice in a sequence",
+        "Add a group of functional.repeated_tokens(...).",
+        inline=True,
+    ),
 }
 _NO_ATTENTION = (
     "Found no self-attention in {}. AttentionPatterns sees scaled_dot_product_attention, "
@@ -126,10 +135,10 @@ def _estimates(sums: Attended | None, metric: str) -> list[Estimate]:
         )
     queries = int(sums.queries)
     if not queries:
-        return [Estimate.gap(_NO_QUERIES[metric])] * len(sums.total)
-    note = f"a mean over only {queries} positions" if queries < _FEW_QUERIES else None
+        return [Estimate.gap(_NO_QUERIES[metric]())] * len(sums.total)
+    note = _FEW(queries=queries) if queries < _FEW_QUERIES else None
     return [
-        Estimate(score, note) if math.isfinite(score) else Estimate.gap("attention is not finite")
+        Estimate(score, note) if math.isfinite(score) else Estimate.gap(_NOT_FINITE())
         for score in sums.score.tolist()
     ]
 

@@ -11,16 +11,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from geomcallbacks.engine.shared_pass import Collector, LayerCollector, SharedPass
-from geomcallbacks.functional import Estimate, rankme
-from geomcallbacks.functional.host import on_host
-from geomcallbacks.functional.precision import require_finite
+from geomcallbacks.functional import Estimate, NoteKind, rankme
 from geomcallbacks.functional.rank import SpectrumForm, is_centered, noise_in_rank
 from geomcallbacks.functional.spectrum import Spectrum, SpectrumAccumulator
+from geomcallbacks.functional.tensors import on_host, require_finite
 from geomcallbacks.model import Activation, MicroBatch
 from geomcallbacks.model.data.targets import has_target
 from geomcallbacks.model.rounding import Rounding
 
 _RANK_TOLERANCE = 0.005
+_REPEATED = NoteKind(
+    "repeated_layer",
+    "the layer runs {calls} times a pass, and all rows count",
+    "Choose a layer that runs once, if the calls shouldn't be mixed.",
+)
 
 NO_TARGETS = "The data has no targets. If it does, write HeldOut(targets=lambda batch: ...)."
 NO_LABELS = (
@@ -66,7 +70,7 @@ class LayerSpectrum(LayerCollector):
     def rankme(self, form: SpectrumForm) -> Estimate:
         """The layer's RankMe in either form."""
         rank, calls = rankme(self.spectrum(is_centered(form)), form), self.site.calls
-        note = f"the layer runs {calls} times a pass, and all rows count" if calls > 1 else None
+        note = _REPEATED(calls=calls) if calls > 1 else None
         return Estimate(rank, rank.note, note)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from geomcallbacks.engine.shared_pass import Collector
 from geomcallbacks.errors import SetupError, describe_error
+from geomcallbacks.functional.tensors import NOT_FINITE
 from geomcallbacks.model import BoundModel, Group
 from geomcallbacks.model.data.batches import fields_of
 from geomcallbacks.model.data.targets import main_output
@@ -71,7 +72,7 @@ class EventCounts(Collector):
         """As from ``Chain.count``."""
         *counts, broken = torch.stack([part.cpu() for part in self.in_order()]).sum(0).tolist()
         if broken:  # an argmax would take it for a prediction
-            raise FloatingPointError("The model's outputs contain NaN.")
+            raise FloatingPointError(replace(NOT_FINITE, text="The model's outputs contain NaN.")())
         return counts
 
 

@@ -10,7 +10,8 @@ from geomcallbacks.checks import require, require_count
 from geomcallbacks.engine.measure import Readings
 from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.errors import SetupError, near_matches
-from geomcallbacks.functional import Estimate
+from geomcallbacks.functional import Estimate, NoteKind
+from geomcallbacks.functional.estimate import MORE_EXAMPLES
 from geomcallbacks.history.metrics import groups_of
 from geomcallbacks.model import Group
 
@@ -18,9 +19,23 @@ from .base import BaseMeasure
 from .event_counts import MOST_GUESSED_CLASSES, Chain, EventCounts, Predicate, count_guesses
 
 _FEW_CASES = 20
-_NO_GUESS = (
+_FEW = NoteKind("few_cases", "rests on only {cases} cases", MORE_EXAMPLES)
+_NO_CASE = NoteKind(
+    "no_case",
+    "no case meets the condition",
+    "Wait for the earlier stages, or check the predicates.",
+)
+_NOT_NESTED = NoteKind(
+    "not_nested",
+    "not nested: {event} holds in {cases} more cases",
+    "Order the events so that each implies those before it.",
+)
+_NO_GUESS = NoteKind(
+    "no_guess",
     f"the output isn't logits of up to {MOST_GUESSED_CLASSES} target classes on its last axis, or "
-    "no guess meets the condition; pass chance={name: level}"
+    "no guess meets the condition",
+    "Pass chance={name: level}.",
+    inline=True,
 )
 
 
@@ -103,12 +118,12 @@ class EventFactorization(BaseMeasure):
                 yield f"event_{name}_completed", step
         if len(names) > 1:
             joint, strays = _share(counts[-1], counts[0]), last_alone - counts[-1]
-            note = f"not nested: {names[-1]} holds in {strays} more cases" if strays else None
+            note = _NOT_NESTED(event=names[-1], cases=strays) if strays else None
             yield f"event_{names[-1]}_joint", Estimate(joint, joint.note, note)
 
     def _chance_levels(self, group: Group) -> dict[str, float]:
         names = list(self.chain.events)
-        levels: dict[str, float] = dict.fromkeys(names, Estimate.gap(_NO_GUESS))
+        levels: dict[str, float] = dict.fromkeys(names, Estimate.gap(_NO_GUESS()))
         given = dict(self.chance or {})
         if len(given) < len(names) and (counts := count_guesses(self.model, group, self.chain)):
             pairs = zip(names, counts, counts[1:], strict=False)
@@ -119,7 +134,10 @@ class EventFactorization(BaseMeasure):
         """The history is all the state there is, so a streak carries on across a resume."""
         key, result = (self.key(f"event_{name}{p}", group) for p in ("", "_completed"))
         if known := self.history.baseline(result):
-            return Estimate(known[1], self.history.notes(result).get(known[0]))
+            first = next(
+                each for each in self.history.measurements(result) if each.step == known[0]
+            )
+            return Estimate(known[1], first.notes.get(result))
         if self.threshold is None or not factor >= self.threshold:
             return None
         readings: dict[int, float] = {step: factor}
@@ -134,8 +152,8 @@ class EventFactorization(BaseMeasure):
 
 def _share(hits: int, cases: int) -> Estimate:
     if not cases:
-        return Estimate.gap("no case meets the condition")
-    return Estimate(hits / cases, f"rests on only {cases} cases" if cases < _FEW_CASES else None)
+        return Estimate.gap(_NO_CASE())
+    return Estimate(hits / cases, _FEW(cases=cases) if cases < _FEW_CASES else None)
 
 
 def _check_predicates(events: object, given: object) -> None:

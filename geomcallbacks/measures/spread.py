@@ -9,8 +9,8 @@ from torch import Tensor
 
 from geomcallbacks.engine.shared_pass import LayerCollector
 from geomcallbacks.functional import Estimate
-from geomcallbacks.functional.host import on_host
 from geomcallbacks.functional.spread import row_sums, spread_of_sums
+from geomcallbacks.functional.tensors import on_host
 from geomcallbacks.model import Activation
 
 Role = Literal["layer", "embedding", "scores"]

@@ -9,7 +9,7 @@ from geomcallbacks.checks import require_count
 from geomcallbacks.engine.measure import Readings
 from geomcallbacks.engine.shared_pass import Collector, SharedPass
 from geomcallbacks.errors import NotApplicableError, SetupError
-from geomcallbacks.functional import Estimate, condition_number, isotropy
+from geomcallbacks.functional import Estimate, NoteKind, condition_number, isotropy
 from geomcallbacks.functional.pga import readout_agreement, subspace_pga
 from geomcallbacks.functional.readout import Dimensions, Readout, choose_k, random_subspaces
 from geomcallbacks.model import Group, Layers, Ranks, Site
@@ -30,6 +30,11 @@ _METRICS = (
     "condition_number",
 )
 _AGREEMENTS = ("inside", "outside", "random")
+_NOTHING_BEFORE = NoteKind(
+    "nothing_to_compare",
+    "the measurement before failed, or its states were lost in a resume",
+    "None: the next measurement is compared with this one.",
+)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -148,7 +153,7 @@ class SubspacePGA(BaseMeasure):
     def _compare(
         self, layers: list[Tensor], readout: Readout, earlier: tuple[list[Tensor], Readout] | None
     ) -> Readings:
-        unknown = Estimate.gap("the measurement before failed, or its states were lost in a resume")
+        unknown = Estimate.gap(_NOTHING_BEFORE())
         options = {"remove_components": self.remove_components, "seed": self.model.spec.seed}
         for depth, (site, rows) in enumerate(zip(self._sites, layers, strict=True), start=1):
             found = dict.fromkeys(_AGREEMENTS, unknown)

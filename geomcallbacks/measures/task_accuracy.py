@@ -12,17 +12,18 @@ from geomcallbacks.checks import require
 from geomcallbacks.engine.measure import Readings
 from geomcallbacks.engine.shared_pass import Collector, SharedPass
 from geomcallbacks.errors import NotApplicableError, SetupError
-from geomcallbacks.functional import Estimate, accuracy, chance_level
+from geomcallbacks.functional import Estimate, NoteKind, accuracy, chance_level
 from geomcallbacks.functional.accuracy import Unit, average_precision, check_unit, prevalence
-from geomcallbacks.functional.host import on_host
-from geomcallbacks.functional.precision import require_finite
+from geomcallbacks.functional.estimate import MORE_EXAMPLES
 from geomcallbacks.functional.probes.linear import r_squared
-from geomcallbacks.history.metrics import METRICS, UNCONFIRMED
+from geomcallbacks.functional.tensors import on_host, require_finite
+from geomcallbacks.history.metrics import METRICS
 from geomcallbacks.model import Group, HeldOut, MicroBatch
 from geomcallbacks.model.data.batches import plain
 from geomcallbacks.model.data.targets import class_logits, has_target
 from geomcallbacks.model.logged import combined, is_accuracy
 from geomcallbacks.model.task import Kind
+from geomcallbacks.notes import UNCONFIRMED
 
 from .base import BaseMeasure
 from .collectors import NO_TARGETS, Predictions
@@ -31,7 +32,19 @@ from .custom_metric import CustomMetric
 _FEW_EXAMPLES = 30  # with fewer, an accuracy's standard error can pass 0.09
 _RARE = 0.8  # the accuracy of guessing, above which accuracy says little
 _AGREES = 0.05  # a mean over batches or classes differs a little from one over targets
-_COUPLED = "the loss couples examples, so it is defined per fixed micro-batch"
+_FEW = NoteKind("few_examples", "scored on only {examples} examples", MORE_EXAMPLES)
+_COUPLED = NoteKind(
+    "coupled_loss",
+    "the loss couples examples, so it is defined per fixed micro-batch",
+    "Compare it only at the same batch_size.",
+)
+_NOT_LOGGED = NoteKind("not_logged", "the step didn't log it", "Log it for every batch.")
+_DISAGREES = NoteKind(
+    UNCONFIRMED.code,
+    "unconfirmed: it is {ours:.3g}, and your step's {name} is {theirs:.3g}. Follow that with "
+    "PhaseDetector(behavior={name!r})",
+    "Follow your step's accuracy, or give HeldOut your own targets.",
+)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -123,7 +136,7 @@ class TaskAccuracy(BaseMeasure):
 
     def compute(self, shared: SharedPass) -> Readings:
         examples = shared.group.examples
-        few = f"scored on only {examples} examples" if examples < _FEW_EXAMPLES else None
+        few = _FEW(examples=examples) if examples < _FEW_EXAMPLES else None
         for name, value in self._readings(shared):
             is_score = not name.endswith(("_chance", "_loss"))
             yield name, Estimate(value, getattr(value, "note", None), few if is_score else None)
@@ -157,7 +170,7 @@ class TaskAccuracy(BaseMeasure):
         if group.gives_probabilities:
             yield f"{self.split}_r2", shared.result(Probabilities).r_squared()
         if group.has_loss:
-            loss, note = shared.result(MeanLoss).mean(), _COUPLED if group.coupled else None
+            loss, note = shared.result(MeanLoss).mean(), _COUPLED() if group.coupled else None
             yield f"{self.split}_loss", Estimate(loss, note)
 
     def _scores(self, group: Group) -> tuple[str, ...]:
@@ -174,10 +187,7 @@ class TaskAccuracy(BaseMeasure):
         if not theirs or any(abs(a - b) <= _AGREES for a in ours for b in shares):
             return None
         name, value = next(iter(theirs.items()))
-        return (
-            f"{UNCONFIRMED}it is {ours[0]:.3g}, and your step's {name} is {value:.3g}. Follow that "
-            f"with PhaseDetector(behavior={name!r})"
-        )
+        return _DISAGREES(ours=ours[0], name=name, theirs=value)
 
     def _unit(self, group: Group) -> Unit:
         return "sequence" if group.objective.task and group.objective.task.is_joint else self.unit
@@ -259,7 +269,7 @@ class Scores(Collector):
     def value(self, name: str) -> float:
         assert self.group.objective.scoring
         if not (found := [part[name] for part in self.in_order() if name in part]):
-            return Estimate.gap("the step didn't log it")
+            return Estimate.gap(_NOT_LOGGED())
         states, weights = zip(*found, strict=True)
         return combined(states, weights, self.group.objective.scoring.metrics.get(name))
 

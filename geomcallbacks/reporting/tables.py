@@ -12,7 +12,6 @@ from geomcallbacks.history.metrics import is_forecast, is_supporting
 from . import wording
 from .alarms import Alarm
 from .notes import Concern
-from .remedies import remedy, without_advice
 from .view import RunView
 
 Cell = str | float | None
@@ -125,8 +124,8 @@ def notes_table(view: RunView, concerns: Iterable[Concern], by_group: bool = Tru
         rows.append(
             [
                 "missing" if concern.is_gap else "in doubt",
-                without_advice(concern.merged),
-                remedy(next(iter(concern.texts)), concern.is_gap),
+                concern.why,
+                concern.remedy,
                 wording.listing(dict.fromkeys(filter(None, groups)), 12) or None,
                 wording.listing(dict.fromkeys(metrics)),
                 wording.span([concern.first, concern.last]),

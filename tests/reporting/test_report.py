@@ -11,6 +11,8 @@ from PIL import Image
 from reporting.made_up_runs import AWKWARD, LEARNED, RANK, STEPS, made_up_run, saved
 
 from geomcallbacks.cli import main
+from geomcallbacks.engine.measuring import OUT_OF_MEMORY
+from geomcallbacks.functional.power_law import POOR_FIT
 from geomcallbacks.history import Curve, History, Info, Measurement
 from geomcallbacks.reporting import write_report
 from geomcallbacks.reporting.contents import group_sections
@@ -56,8 +58,8 @@ def test_it_begins_with_what_happened_and_lists_the_doubts():
     for step, fit in ((1500, 0.85), (2000, 0.61)):
         values = {"alpha_req/add": 1.0, "alpha_req/mul": None}
         notes = {
-            "alpha_req/add": f"poor power-law fit (R² = {fit})",
-            "alpha_req/mul": "out of memory",
+            "alpha_req/add": POOR_FIT(r2=fit),
+            "alpha_req/mul": OUT_OF_MEMORY(error="out of memory"),
         }
         history.add(Measurement(step, values, notes))
     history.add(Measurement(0, {"forecast_low/add": None}, {"forecast_low/add": "abstains"}))

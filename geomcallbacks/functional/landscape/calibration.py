@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ..tensors import NOT_FINITE
 from .langevin import Langevin, Walk
 
 # Step size times stiffness. At 4 the stiffest direction blows up.
@@ -51,7 +52,7 @@ def settle_step_size(sampler: Langevin, held: float | None) -> float:
     """The ``held`` step size while it is stable at the centre, or else a calibrated one."""
     stiffness = sampler.stiffness(sampler.center)
     if not math.isfinite(stiffness):
-        raise ValueError("The gradients next to the weights contain NaN or infinity.")
+        raise ValueError(NOT_FINITE(what="The gradients next to the weights"))
     if held is not None and held * stiffness <= _TOLERATED:
         return held
     step_size = round_down(_AIM / stiffness, _STEP_DIGITS)

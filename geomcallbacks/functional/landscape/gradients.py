@@ -3,12 +3,38 @@
 import torch
 from torch import Tensor
 
-from ..estimate import Estimate
-from ..precision import as_float64, require_finite
+from geomcallbacks.notes import NoteKind
+
+from ..estimate import MORE_EXAMPLES, Estimate
 from ..rank import effective_rank
+from ..tensors import as_float64, require_finite
 from .vectors import WHOLE, Space
 
 _COLUMNS_AT_ONCE = 2**13
+_ONE_BATCH = NoteKind(
+    "one_batch",
+    "a covariance needs at least two batches",
+    "Lower HeldOut's batch_size.",
+    inline=True,
+)
+_FEW_EXAMPLES = NoteKind(
+    "few_gradients", "rank is capped by the sample count ({count} examples)", MORE_EXAMPLES
+)
+_FEW_BATCHES = NoteKind(
+    "few_batches",
+    "rank is capped by the sample count ({count} batches)",
+    "Lower HeldOut's batch_size, or use more examples.",
+)
+_ZERO = NoteKind(
+    "zero_gradients",
+    "the gradients are all zero",
+    "Check whether the model has died, or fits the data exactly.",
+)
+_SAME = NoteKind(
+    "same_gradients",
+    "the gradients are all the same",
+    "Check that the examples differ, and that the model hasn't died.",
+)
 
 
 def gradient_rank(gradients: Tensor, *, space: Space = WHOLE) -> Estimate:
@@ -41,7 +67,7 @@ def gradient_covariance_rank(
         2.0
     """
     if len(gradients) < 2:
-        return Estimate.gap("a covariance needs at least two batches; lower HeldOut's batch_size")
+        return Estimate.gap(_ONE_BATCH())
     weights = torch.ones(len(gradients)) if weights is None else weights
     return _rank(gradients, (weights / weights.sum()).to(gradients.device), "batches", space)
 
@@ -78,16 +104,16 @@ def _rank(gradients: Tensor, shares: Tensor | None, rows: str, space: Space) -> 
     largest = space.total(ends.abs().max())
     require_finite(largest, "The gradients")
     if largest == 0:
-        return Estimate.gap("the gradients are all zero")
+        return Estimate.gap(_ZERO())
     tall = space.slices == 1 and len(gradients) > columns
     gram = space.total(_gram(gradients, largest, shares, tall))
     eigenvalues = torch.linalg.eigvalsh(gram).clamp(min=0)
     if eigenvalues.sum() <= 1e-12:  # of the largest entry squared: only rounding is left
-        return Estimate.gap("the gradients are all the same")
+        return Estimate.gap(_SAME())
     rank, most = effective_rank(eigenvalues.cpu()), len(gradients) - (shares is not None)
     capped = most < columns and rank > most / 2
-    note = f"rank is capped by the sample count ({len(gradients)} {rows})"
-    return Estimate(rank, note if capped else None)
+    kind = _FEW_EXAMPLES if shares is None else _FEW_BATCHES
+    return Estimate(rank, kind(count=len(gradients)) if capped else None)
 
 
 def _gram(gradients: Tensor, scale: Tensor, shares: Tensor | None, tall: bool) -> Tensor:

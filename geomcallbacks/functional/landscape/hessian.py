@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from geomcallbacks.checks import is_count, is_within, require, require_count
+from geomcallbacks.notes import NoteKind
 
 from ..estimate import Estimate
 from .lanczos import SPARE_VECTORS, Extremes, Search, extreme_eigenpairs
@@ -18,6 +19,18 @@ from .vectors import WHOLE, Product, Space, recombine
 _LARGEST_BASIS = 64
 _QUADRATURE_STEPS = 24
 _NOTABLE_ASYMMETRY = 1e-3
+_UNCONVERGED = NoteKind(
+    "lanczos_unconverged",
+    "Lanczos has not converged (residual {residual:.2g})",
+    "Raise max_products.",
+    inline=True,
+)
+_ASYMMETRIC = NoteKind(
+    "asymmetric",
+    "the products are off from a symmetric matrix by {share:.1g} of the largest eigenvalue: the "
+    "model computes in low precision, or its backward is not a true gradient",
+    "Run the model in float32, or choose other parameters.",
+)
 
 
 @dataclass(frozen=True)
@@ -154,9 +167,10 @@ def _merged(first: Extremes, second: Extremes) -> Extremes:
 
 
 def _estimates(found: Extremes) -> list[Estimate]:
-    unconverged = "Lanczos has not converged (residual {:.2g}); raise max_products"
     return [
-        Estimate(value, None if converged else unconverged.format(residual), _asymmetry_note(found))
+        Estimate(
+            value, None if converged else _UNCONVERGED(residual=residual), _asymmetry_note(found)
+        )
         for value, residual, converged in zip(
             found.values.tolist(), found.residuals.tolist(), found.converged.tolist(), strict=True
         )
@@ -166,7 +180,4 @@ def _estimates(found: Extremes) -> list[Estimate]:
 def _asymmetry_note(found: Extremes) -> str | None:
     if found.asymmetry <= _NOTABLE_ASYMMETRY:
         return None
-    return (
-        f"the products are off from a symmetric matrix by {found.asymmetry:.1g} of the largest "
-        "eigenvalue: the model computes in low precision, or its backward is not a true gradient"
-    )
+    return _ASYMMETRIC(share=found.asymmetry)

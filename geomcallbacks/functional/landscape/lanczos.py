@@ -1,11 +1,12 @@
 """The extreme eigenvalues of a symmetric operator, by Lanczos with thick restarts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from ..tensors import NOT_FINITE
 from .vectors import WHOLE, Product, Space, recombine
 
 SPARE_VECTORS = 7
@@ -13,6 +14,9 @@ SPARE_VECTORS = 7
 
 # Eigenvalues near zero lie in a dense bulk, so they are resolved against the largest one instead.
 _FLOOR_OF_TOP, _FLOOR_OF_SMALLEST = 0.01, 0.1
+_NOT_FINITE = replace(
+    NOT_FINITE, text="The curvature contains NaN or infinity; has the model diverged?"
+)
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ class _Basis:
         leftover = float(self._space.project_out(image, rows[: j + 1]).norm())
         length = self._space.norm(image)
         if not math.isfinite(length):
-            raise ValueError("The curvature contains NaN or infinity; has the model diverged?")
+            raise ValueError(_NOT_FINITE())
         self.asymmetry = max(self.asymmetry, leftover)
         self._first_coupled = j
         if length > 10 * torch.finfo(image.dtype).eps * projected.abs().max():

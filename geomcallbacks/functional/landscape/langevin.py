@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..precision import require_finite
+from ..tensors import require_finite
 from .vectors import WHOLE, Space
 
 Losses = Callable[[Tensor, int], tuple[Tensor, Tensor]]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from geomcallbacks.checks import is_count, is_within, require, require_count
+from geomcallbacks.notes import NoteKind
 
 from ..estimate import Estimate
 from . import calibration
@@ -18,6 +19,42 @@ from .langevin import Langevin, SamplerName, Sampling
 _MIXED = 1.1
 _NOTABLE_DRIFT = 0.15  # as a share of the value
 _RETRIES = 4
+_ALL_DIVERGED = NoteKind(
+    "all_chains_diverged",
+    "all chains diverged at step size {step_size:g}",
+    "Lower it or raise the localization.",
+    inline=True,
+)
+_SOME_DIVERGED = NoteKind(
+    "chains_diverged",
+    "{lost} of {chains} chains diverged at step size {step_size:g} and are left out",
+    "Lower step_size, or raise the localization.",
+)
+_UNSTABLE = NoteKind(
+    "unstable_chains",
+    "step size {step_size:g} is at the edge of stability, which inflates the loss",
+    "Lower it.",
+    inline=True,
+)
+_NOISY = NoteKind(
+    "minibatch_noise",
+    "minibatch noise may add about {heat:.2g}",
+    "Raise the batch size, or lower the step size or momentum.",
+    inline=True,
+)
+_UNMIXED = NoteKind(
+    "unmixed_chains",
+    "the chains have not mixed (R-hat {r_hat:.2f}, drift {drift:+.2g}), so the value depends on "
+    "their length",
+    "Raise draws or the localization.",
+    inline=True,
+)
+_NEGATIVE = NoteKind(
+    "negative_llc",
+    "negative: the weights are not at a minimum of this loss",
+    "Sample on training data or raise the localization.",
+    inline=True,
+)
 
 
 @dataclass(frozen=True)
@@ -172,10 +209,7 @@ def stabilised(
 def summarise(chains: Chains, sampling: Sampling) -> LearningCoefficient:
     traces = torch.stack([chains.excess[number] for number in sorted(chains.excess)])
     if not chains.survivors:
-        gap = Estimate.gap(
-            f"all chains diverged at step size {chains.step_size:g}; lower it or raise the "
-            "localization"
-        )
+        gap = Estimate.gap(_ALL_DIVERGED(step_size=chains.step_size))
         return LearningCoefficient(gap, gap, gap, chains.step_size, traces)
     draws, stderr = chains.draws()
     draws, stderr = sampling.nbeta * draws, sampling.nbeta * stderr
@@ -185,27 +219,18 @@ def summarise(chains: Chains, sampling: Sampling) -> LearningCoefficient:
 
 
 def _doubts(chains: Chains, draws: Tensor, stderr: float, r_hat: float) -> Iterator[str]:
-    value, step = float(draws.mean()), f"step size {chains.step_size:g}"
+    value, step_size = float(draws.mean()), chains.step_size
     scale = max(abs(value), 1)
     if lost := len(chains.excess) - len(draws):
-        yield f"{lost} of {len(chains.excess)} chains diverged at {step} and are left out"
+        yield _SOME_DIVERGED(lost=lost, chains=len(chains.excess), step_size=step_size)
     elif not chains.stable:
-        yield f"{step} is at the edge of stability, which inflates the loss; lower it"
+        yield _UNSTABLE(step_size=step_size)
     if not lost and chains.heat > calibration.NOTABLE_HEAT * scale:
-        yield (
-            f"minibatch noise may add about {chains.heat:.2g}; raise the batch size, or lower the "
-            "step size or momentum"
-        )
+        yield _NOISY(heat=chains.heat)
     if r_hat > _MIXED or abs(drift(draws)) > max(_NOTABLE_DRIFT * scale, 4 * stderr):
-        yield (
-            f"the chains have not mixed (R-hat {r_hat:.2f}, drift {drift(draws):+.2g}), so the "
-            "value depends on their length; raise draws or the localization"
-        )
+        yield _UNMIXED(r_hat=r_hat, drift=drift(draws))
     if value < 0:
-        yield (
-            "negative: the weights are not at a minimum of this loss; sample on training data "
-            "or raise the localization"
-        )
+        yield _NEGATIVE()
 
 
 def check_settings(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..precision import as_float64
+from ..tensors import as_float64
 
 Product = Callable[[Tensor], Tensor]
 """A symmetric matrix times a vector. The result is new, and may be modified."""

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..estimate import Estimate
-from ..host import on_host
-from ..precision import NOT_FINITE, as_float64, require_finite
+from geomcallbacks.notes import NoteKind
+
+from ..estimate import MORE_EXAMPLES, Estimate
+from ..tensors import NOT_FINITE, as_float64, on_host, require_finite
 from .logistic import LogisticFits, solve
 
 _FEW_TEST_ROWS = 30
@@ -17,6 +18,13 @@ _WIDE = 256
 # Entries in one batch of probes. On a CPU they should stay in the cache.
 _TOGETHER = {"cpu": 2**20}
 _TOGETHER_ELSEWHERE = 2**27
+VARIED_TARGETS = "Use examples whose targets differ."
+_FEW_ROWS = NoteKind("few_rows", "scored on only {rows} rows", MORE_EXAMPLES)
+_ONE_CLASS = NoteKind("one_class", "the training rows hold a single class", VARIED_TARGETS)
+_CONSTANT = NoteKind("undefined_r2", "the targets are constant, so R² is undefined", VARIED_TARGETS)
+_UNCONVERGED = NoteKind(
+    "probe_unconverged", "the probe did not converge", "Raise LinearProbe's l2."
+)
 
 
 class Probe(NamedTuple):
@@ -50,7 +58,7 @@ def probe_scores(probes: Sequence[Probe], test_labels: Tensor) -> list[Estimate]
     return [
         Estimate(score, score.note, few)
         if is_finite
-        else Estimate.gap(f"The activations {NOT_FINITE}")
+        else Estimate.gap(NOT_FINITE(what="The activations"))
         for score, is_finite in map(scores.__getitem__, range(len(probes)))
     ]
 
@@ -98,9 +106,9 @@ def _classify(batches: Sequence[_Together], test_labels: Tensor) -> list[Estimat
     solve(fits)
     answers = [f.logits(each.test.float()).max(1)[1] for f, each in zip(fits, batches, strict=True)]
     shares = (classes[torch.cat(on_host(answers))] == test_labels.cpu()).double().mean(1)
-    single = "the training rows hold a single class" if len(classes) < 2 else None
+    single = _ONE_CLASS() if len(classes) < 2 else None
     return [
-        Estimate(share, None if converged else "the probe did not converge", single)
+        Estimate(share, None if converged else _UNCONVERGED(), single)
         for share, converged in zip(
             shares.numpy(), (done for each in fits for done in each.converged), strict=True
         )
@@ -128,7 +136,7 @@ def _solved(gram: Tensor, l2: float, right: Tensor) -> Tensor:
 
 
 def few_rows_note(rows: int) -> str | None:
-    return f"scored on only {rows} rows" if rows < _FEW_TEST_ROWS else None
+    return _FEW_ROWS(rows=rows) if rows < _FEW_TEST_ROWS else None
 
 
 def r_squared(predictions: Tensor, targets: Tensor) -> Estimate:
@@ -137,7 +145,7 @@ def r_squared(predictions: Tensor, targets: Tensor) -> Estimate:
     require_finite(predictions, "The predictions")
     total = float((targets - targets.mean(0)).square().sum())
     if total == 0:
-        return Estimate.gap("the targets are constant, so R² is undefined")
+        return Estimate.gap(_CONSTANT())
     return Estimate(1 - float((predictions - targets).square().sum()) / total)
 
 

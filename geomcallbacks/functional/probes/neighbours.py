@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from ..estimate import Estimate
-from ..precision import as_float64, require_finite
+from ..tensors import as_float64, require_finite
 from .linear import few_rows_note
 
 _TEMPERATURE = 0.07

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from geomcallbacks.notes import NoteKind
+
 from ..estimate import Estimate
-from ..precision import as_float64, require_finite
-from .linear import few_rows_note
+from ..tensors import as_float64, require_finite
+from .linear import VARIED_TARGETS, few_rows_note
 
 _PENALTY_PER_ROW = 0.1
+_CONSTANT = NoteKind("constant_targets", "the targets are all the same", VARIED_TARGETS)
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ def ridge_readout(z: Tensor, y: Tensor) -> RidgeReadout:
     require_finite(z, "The activations")
     y = y.reshape(len(y), -1) if real else one_hot(y.unique(return_inverse=True)[1])
     if not (y != y[0]).any():
-        same = Estimate.gap("the targets are all the same")
+        same = Estimate.gap(_CONSTANT())
         return RidgeReadout(same, None if real else same, same)
     z, y = (z - z.mean(0)) / z.std(0).clamp(min=1e-6), y.to(z)
     centered, is_wide = y - y.mean(0), len(z) < z.shape[1]

@@ -9,7 +9,7 @@ from geomcallbacks.engine.measure import Readings
 from geomcallbacks.engine.schedules import LogSpaced
 from geomcallbacks.engine.shared_pass import Collector
 from geomcallbacks.errors import SetupError
-from geomcallbacks.functional import Estimate
+from geomcallbacks.functional import Estimate, NoteKind
 from geomcallbacks.functional.landscape.vectors import WHOLE, Space
 from geomcallbacks.model import Group, Layers, Ranks
 from geomcallbacks.model.derivatives.landscape import Landscape
@@ -24,7 +24,17 @@ from geomcallbacks.model.parallel.sharding import WAY_OUT
 from ..base import BaseMeasure
 
 GIB = 2**30
-_ASSUMED = "the loss is assumed to be {}; if it isn't, give HeldOut(loss=lambda module, batch: ...)"
+_ASSUMED = NoteKind(
+    "assumed_loss",
+    "the loss is assumed to be {loss}",
+    "If it isn't, give HeldOut(loss=lambda module, batch: ...).",
+    inline=True,
+)
+_COUPLED = NoteKind(
+    "coupled_landscape",
+    "the loss couples examples, so it is that of these fixed micro-batches",
+    "Compare it only at the same batch_size.",
+)
 _NO_LOSS = (
     "There is no loss to differentiate: the data has no targets and the output has no loss. Write "
     "HeldOut(targets=lambda batch: ...) or HeldOut(loss=lambda module, batch: ...), or "
@@ -102,8 +112,7 @@ def space_of(landscape: Landscape) -> Space:
 
 def with_caveats(value: float, group: Group, *notes: str | None) -> Estimate:
     """A value with what is doubtful about the group's loss."""
-    coupled = "the loss couples examples, so it is that of these fixed micro-batches"
     is_assumed = group.has_assumed_loss and not group.loss_doubt
-    assumed = _ASSUMED.format(group.objective.describe()["loss"]) if is_assumed else None
+    assumed = _ASSUMED(loss=group.objective.describe()["loss"]) if is_assumed else None
     own = getattr(value, "note", None)
-    return Estimate(value, own, *notes, assumed, coupled if group.coupled else None)
+    return Estimate(value, own, *notes, assumed, _COUPLED() if group.coupled else None)

@@ -12,7 +12,7 @@ from geomcallbacks.console import progress
 from geomcallbacks.engine.measure import Readings
 from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.errors import SetupError
-from geomcallbacks.functional import Estimate, gradient_covariance_rank, gradient_rank
+from geomcallbacks.functional import Estimate, NoteKind, gradient_covariance_rank, gradient_rank
 from geomcallbacks.functional.landscape.gradients import CountSketch
 from geomcallbacks.model import Group
 from geomcallbacks.model.derivatives.landscape import Landscape, Part, landscape_of
@@ -23,6 +23,12 @@ from .base import GIB, LandscapeMeasure, Teamwork, space_of, with_caveats
 _NARROWEST_SKETCH, _WIDEST_SKETCH = 2**10, 2**18
 _ROWS_COMPARED, _COUPLING = 4, 0.05
 _CPU = torch.device("cpu")
+_BLURRED = NoteKind(
+    "sketched_gradients",
+    "the sketch lowers the rank by about {share:.0%}",
+    "Raise memory_gb.",
+    inline=True,
+)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -131,9 +137,7 @@ class GradientRank(LandscapeMeasure):
 def _blur(rank: Estimate, columns: int) -> str | None:
     # A random projection to m columns lowers a rank r by a factor of about exp(-r / 2m).
     loss = 1 - math.exp(-rank / (2 * columns))
-    if loss > 0.01:
-        return f"the sketch lowers the rank by about {loss:.0%}; raise memory_gb"
-    return None
+    return _BLURRED(share=loss) if loss > 0.01 else None
 
 
 def _means(sums: Tensor, weights: Tensor) -> Tensor:

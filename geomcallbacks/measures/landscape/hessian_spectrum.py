@@ -13,7 +13,7 @@ from geomcallbacks.console import progress
 from geomcallbacks.engine.measure import Readings
 from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.errors import SetupError
-from geomcallbacks.functional import Estimate
+from geomcallbacks.functional import Estimate, NoteKind
 from geomcallbacks.functional.landscape.hessian import (
     Eigenspectrum,
     check_settings,
@@ -25,6 +25,11 @@ from geomcallbacks.model.derivatives.landscape import Landscape, Part
 from geomcallbacks.model.parallel.ranks import is_first_rank
 
 from .base import GIB, LandscapeMeasure, Teamwork, space_of, with_caveats
+
+_INEXACT = NoteKind("finite_differences", "{method}", "None, if that accuracy is enough.")
+_ONE_BATCH = NoteKind(
+    "no_halves", "the data can't be halved", "Lower HeldOut's batch_size.", inline=True
+)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -95,7 +100,8 @@ class HessianSpectrum(LandscapeMeasure):
         names, memory = self.weight_names, self.memory_gb * GIB / 2
         curvature = CurvatureOf(self.model, group.name, names, self.curvature, memory, is_shared)
         with progress(f"{self.label} of {group.name}", "product", shown=is_first_rank()) as tick:
-            (found, spread), note = curvature.apply(partial(self._decompose, group, tick))
+            (found, spread), method = curvature.apply(partial(self._decompose, group, tick))
+        note = method and _INEXACT(method=method)
         values = [*found.top, found.smallest, found.trace, found.trace_stderr, spread]
         asked = [with_caveats(value, group, note) for value in values if value is not None]
         yield from zip(self.metric_names(group), asked, strict=True)
@@ -136,7 +142,7 @@ class HessianSpectrum(LandscapeMeasure):
             first, second = (spectrum(half, in_full=False).top[0] for half in halves)
             spread = Estimate(abs(first - second), first.note or second.note)
         elif self.halves:
-            spread = Estimate.gap("the data can't be halved; lower HeldOut's batch_size")
+            spread = Estimate.gap(_ONE_BATCH())
         return spectrum(landscape.whole, in_full=True), spread
 
 

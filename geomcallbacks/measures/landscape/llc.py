@@ -16,7 +16,7 @@ from geomcallbacks.engine.engine import Engine
 from geomcallbacks.engine.measure import Readings
 from geomcallbacks.engine.shared_pass import Collector, SharedPass
 from geomcallbacks.errors import SetupError, near_matches
-from geomcallbacks.functional import Estimate, LearningCoefficient
+from geomcallbacks.functional import Estimate, LearningCoefficient, NoteKind
 from geomcallbacks.functional.landscape import calibration
 from geomcallbacks.functional.landscape.langevin import Langevin, SamplerName, Sampling
 from geomcallbacks.functional.landscape.learning_coefficient import (
@@ -38,6 +38,11 @@ from .llc_sweep import Sweep
 _CURVE_POINTS = 100
 _STEP_FACTORS = (0.1, 0.3, 1, 3)
 _LOCALIZATION_FACTORS = (0.1, 1, 10)
+_CHANGED = NoteKind(
+    "llc_setting_changed",
+    "{setting} changed from {before:g} to {now:g}, so earlier values may not compare",
+    "Compare only the values from that step on.",
+)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -184,7 +189,7 @@ class LLC(LandscapeMeasure):
         _, before = self.history.last(self.key(f"llc_{setting}", group.name)) or (None, None)
         if before is None or abs(before - now) <= 1e-5 * now:
             return None
-        return f"{setting} changed from {before:g} to {now:g}, so earlier values may not compare"
+        return _CHANGED(setting=setting, before=before, now=now)
 
 
 @dataclass(eq=False)

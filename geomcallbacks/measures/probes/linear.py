@@ -11,10 +11,10 @@ from geomcallbacks.checks import is_within, require, require_count
 from geomcallbacks.engine.measure import Readings
 from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.errors import NotApplicableError
-from geomcallbacks.functional import Estimate
-from geomcallbacks.functional.precision import require_finite
+from geomcallbacks.functional import Estimate, NoteKind
 from geomcallbacks.functional.probes.linear import probe_scores, r_squared
 from geomcallbacks.functional.probes.ridge import ridge_readout
+from geomcallbacks.functional.tensors import require_finite
 from geomcallbacks.model import Group, Layers
 
 from ..base import BaseMeasure
@@ -22,6 +22,9 @@ from ..collectors import NO_LABELS, Predictions
 from .rows import ProbeRows, RowChoice, choose_rows
 
 _RIDGE_ROWS = 512  # as in the runs that the forecast was fitted on
+_LATE_START = NoteKind(
+    "late_start", "first measured at step {step}, not 0", "Read it as the value at that step."
+)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -109,7 +112,7 @@ class LinearProbe(BaseMeasure):
         score = layer.probed(self.l2)
         yield (headline := f"probe_{choice.score}"), score
         step, first = self.history.baseline(self.key(headline, group)) or (shared.step, score)
-        note = f"first measured at step {step}, not 0" if step else None
+        note = _LATE_START(step=step) if step else None
         yield "probe_initial", Estimate(first, note)
         if shared.group.probes_its_task:
             own = _model_score(shared.result(Predictions).all(), choice)
