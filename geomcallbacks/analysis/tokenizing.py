@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from geomcallbacks.errors import SetupError
-from geomcallbacks.model.data.targets import IGNORE
+from geomcallbacks.model.task import IGNORE
 
 from .examples import Problem
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from geomcallbacks.history import History, Info, Measurement, topics
 from geomcallbacks.model import BoundModel
-from geomcallbacks.model.data.fingerprints import are_alike
-from geomcallbacks.model.data.sampling import largest_batch
+from geomcallbacks.model.data.drawn import are_alike, largest_batch
 from geomcallbacks.notes import Note, NoteKind
 
 from .measure import AnyMeasure

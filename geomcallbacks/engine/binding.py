@@ -16,8 +16,7 @@ from geomcallbacks.errors import (
 )
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.model import BoundModel, HeldOut, Host
-from geomcallbacks.model.data.fingerprints import common_examples
-from geomcallbacks.model.data.sampling import halved
+from geomcallbacks.model.data.drawn import common_examples, halved
 from geomcallbacks.model.host import Examples
 
 from .adapter import Loop
@@ -166,7 +165,7 @@ class BoundMeasures:
         except Exception as error:
             failure = None if is_out_of_memory(error) else error
         own = (result is not None, failure and describe_error(failure))
-        outcomes = self._run.ranks.everyones(own)
+        outcomes = self._run.ranks.all_gather(own)
         if failure:
             raise failure
         for reason in (reason for _, reason in outcomes if reason):

@@ -10,8 +10,9 @@ from geomcallbacks.errors import SetupError, UnmeasurableError
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.model import HeldOut, Host
 from geomcallbacks.model.data.batches import copied, count_examples
-from geomcallbacks.model.data.held_out import is_the_loops
-from geomcallbacks.model.data.sampling import Drawn, draw
+from geomcallbacks.model.data.drawn import DrawnBatch
+from geomcallbacks.model.data.held_out import is_loop_data
+from geomcallbacks.model.data.sampling import draw
 from geomcallbacks.model.host import Examples, moved
 
 _MOST_KEPT, _USUAL_BATCH = 32, 32
@@ -28,13 +29,13 @@ class ExampleSource:
     def __init__(self, is_training: bool) -> None:
         self._is_training, self.lacks_validation = is_training, False
         self._own: dict[Hashable, Examples] = {}
-        self._kept: list[Drawn] = []
+        self._kept: list[DrawnBatch] = []
         self._wanted: int | None = None
 
     def draw(self, spec: HeldOut, host: Host) -> Examples:
         if (identity := spec.identity()) not in self._own:
             sources = (spec.groups or {DEFAULT_GROUP: spec.data}).items()
-            self._own[identity] = {n: draw(x, spec) for n, x in sources if not is_the_loops(x)}
+            self._own[identity] = {n: draw(x, spec) for n, x in sources if not is_loop_data(x)}
         found = dict(self._own[identity])
         if spec.groups is None:
             return found or self._usual(spec, host)
@@ -56,7 +57,7 @@ class ExampleSource:
         """Copies a batch that is about to be trained on. Reading a stream could use it up."""
         if len(self._kept) < (self._wanted or 0):
             data = moved(copied(batch), torch.device("cpu"))
-            self._kept.append(Drawn(data, count_examples(data), is_transferred=True))
+            self._kept.append(DrawnBatch(data, count_examples(data), is_transferred=True))
 
     def _usual(self, spec: HeldOut, host: Host) -> Examples:
         try:

@@ -14,7 +14,7 @@ from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.history import History
 from geomcallbacks.history.metrics import key_of
 from geomcallbacks.model import BoundModel, Group, HeldOut, Site
-from geomcallbacks.model.parallel.sharding import WAY_OUT
+from geomcallbacks.model.parallel.fsdp import WAY_OUT
 
 from .observer import Observer
 from .schedules import Every, Planned, Schedule, as_schedule
@@ -134,7 +134,7 @@ class AnyMeasure(Observer):
                 f"other processes as it runs. {WAY_OUT}"
             )
         bound = copy.copy(self)
-        with model.apart():
+        with model.outside_training():
             bound._attach(self, model, history, memory)
         return bound
 

@@ -79,7 +79,7 @@ class Measurer:
         In the ``first`` round of a run, a mistake in the setup is an error and not a gap.
         """
         run = self._run
-        with run.ranks.patient() as self._ranks:
+        with run.ranks.with_heartbeat() as self._ranks:
             self._take([(index, group) for index in due for group in self._measures[index].groups])
             models = dict.fromkeys(self._measures[index].model for index in due)
             halved = [model for model in models if self._retry_in_halves(model)]
@@ -120,7 +120,7 @@ class Measurer:
         for (model, _), cohort in passes.items():
             # BatchNorm's statistics differ by rank, and the first rank's are those that get saved.
             buffers = ranks.from_first(model.buffers()) if ranks.size > 1 else {}
-            with model.using_buffers(buffers), model.apart():
+            with model.using_buffers(buffers), model.outside_training():
                 for name, group in model.groups.items():
                     with closing(SharedPass(model, group, self._step)) as shared:
                         self._measure_group(shared, [n for n, wanted in cohort if wanted == name])

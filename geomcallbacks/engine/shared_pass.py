@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from geomcallbacks.errors import describe_error, without_locals
 from geomcallbacks.interrupts import GaveWay
 from geomcallbacks.model import Activation, BoundModel, Group, MicroBatch, Ranks, Site
-from geomcallbacks.model.parallel.team import OtherRankError
+from geomcallbacks.model.parallel.communicator import OtherRankError
 from geomcallbacks.model.rounding import Rounding, RoundingWatch, is_worth_rounding
 
 
@@ -163,7 +163,7 @@ class SharedPass:
 
     def _is_shared(self, collector: Collector) -> bool:
         """If not, every rank does all of its work."""
-        if self.model.sharded and not self.model.why_in_step:
+        if self.model.sharded and not self.model.why_lockstep:
             return collector.needs_forward and collector.can_merge
         return not self.model.lockstep
 

@@ -18,7 +18,7 @@ from geomcallbacks.engine.schedules import Epochs
 from geomcallbacks.history import History
 from geomcallbacks.model import Host, Ranks
 from geomcallbacks.model.host import no_data, unwrapped
-from geomcallbacks.model.parallel.waiting import until_all_have_come
+from geomcallbacks.model.parallel.ranks import wait_for_all
 
 from .lightning.host import FabricHost, is_set_up_by_fabric
 from .lightning.loggers import adapt, log_folder
@@ -178,7 +178,7 @@ def _all_ranks() -> Ranks:
         return Ranks()
     ranks, console = Ranks(dist.get_rank(), dist.get_world_size()), Console()
     # Through the store, since a collective could be mistaken for one of another rank's training.
-    for waited in until_all_have_come("monitors", ranks.size):
+    for waited in wait_for_all("monitors", ranks.size):
         if waited > _SECONDS_BEFORE_HINT:
             console.warn_once(
                 "waiting",

@@ -16,8 +16,8 @@ from geomcallbacks.functional.rank import SpectrumForm, is_centered, noise_in_ra
 from geomcallbacks.functional.spectrum import Spectrum, SpectrumAccumulator
 from geomcallbacks.functional.tensors import on_host, require_finite
 from geomcallbacks.model import Activation, MicroBatch
-from geomcallbacks.model.data.targets import has_target
 from geomcallbacks.model.rounding import Rounding
+from geomcallbacks.model.task import has_target
 
 _RANK_TOLERANCE = 0.005
 _REPEATED = NoteKind(

@@ -11,7 +11,7 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min
 from geomcallbacks.engine.shared_pass import Collector
 from geomcallbacks.errors import SetupError
 from geomcallbacks.model import MicroBatch, Ranks
-from geomcallbacks.model.data.targets import has_target
+from geomcallbacks.model.task import has_target
 
 _EXACT = (dim_zero_sum, dim_zero_cat, dim_zero_max, dim_zero_min)
 

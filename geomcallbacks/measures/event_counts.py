@@ -13,8 +13,8 @@ from geomcallbacks.errors import SetupError, describe_error
 from geomcallbacks.functional.tensors import NOT_FINITE
 from geomcallbacks.model import BoundModel, Group
 from geomcallbacks.model.data.batches import fields_of
-from geomcallbacks.model.data.targets import main_output
 from geomcallbacks.model.objective import MicroBatch
+from geomcallbacks.model.task import main_output
 
 Predicate = Callable[[Any, Any], Any]
 """``predicate(output, batch)`` gives a truth value for each case, such as an example or a token."""

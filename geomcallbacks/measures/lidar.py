@@ -15,7 +15,7 @@ from geomcallbacks.errors import SetupError
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.lidar import lidar_of_moments, view_moments
 from geomcallbacks.model import Group, Layer, MicroBatch, Site
-from geomcallbacks.model.isolation.datasets import undisturbed
+from geomcallbacks.model.isolation.contexts import isolated_data
 
 from .base import BaseMeasure
 
@@ -64,7 +64,7 @@ class ViewMoments(Collector):
 
     def score(self, batch: MicroBatch, output: Any) -> None:
         batch, augment = self.model.fresh_copy(batch), self.settings.augment
-        with undisturbed(augment, seed=self.model.spec.seed + batch.first):
+        with isolated_data(augment, seed=self.model.spec.seed + batch.first):
             views = [self._rows(self._view(batch)) for _ in range(self.settings.views)]
         self.parts[batch.index], scatter = view_moments(torch.stack(views, 1))
         self.scatter += scatter

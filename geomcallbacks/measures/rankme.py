@@ -9,7 +9,7 @@ from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.functional import Spectrum, fit_power_law, top_direction_share
 from geomcallbacks.functional.rank import SpectrumForm, is_centered
 from geomcallbacks.model import Group, Layer, Site
-from geomcallbacks.model.task import Kind
+from geomcallbacks.model.task import TargetKind
 
 from .base import BaseMeasure
 from .collectors import LayerSpectrum
@@ -72,7 +72,7 @@ class RankMe(BaseMeasure):
         """Such states share a large mean, so their uncentred rank has little to fall from."""
         has_several = group.targets is not None and group.targets.shape[1] > 1
         is_at_tokens = self.model.pool(self._site) in ("answer", "prompt", "last")
-        return group.kind is Kind.CLASSES and has_several and is_at_tokens
+        return group.kind is TargetKind.CLASSES and has_several and is_at_tokens
 
     def _spreads(self, group: Group) -> dict[str, tuple[Site, Role]]:
         """An output with a row for each token is left out. It is as wide as a vocabulary."""

@@ -20,9 +20,8 @@ from geomcallbacks.functional.tensors import on_host, require_finite
 from geomcallbacks.history.metrics import METRICS
 from geomcallbacks.model import Group, HeldOut, MicroBatch
 from geomcallbacks.model.data.batches import plain
-from geomcallbacks.model.data.targets import class_logits, has_target
 from geomcallbacks.model.logged import combined, is_accuracy
-from geomcallbacks.model.task import Kind
+from geomcallbacks.model.task import TargetKind, class_logits, has_target
 from geomcallbacks.notes import UNCONFIRMED
 
 from .base import BaseMeasure
@@ -197,7 +196,7 @@ class TaskAccuracy(BaseMeasure):
             return "loss"
         if self.metric is not None:
             return "metric"
-        return "values" if group.kind is Kind.VALUES else "classes"
+        return "values" if group.kind is TargetKind.VALUES else "classes"
 
     def _is_ranked(self, group: Group) -> bool:
         return self._kind(group) == "classes" and group.is_binary
@@ -245,7 +244,7 @@ class Probabilities(Collector):
     def score(self, batch: MicroBatch, output: Any) -> None:
         assert batch.exact is not None
         logits, known = batch.logits(output).float(), has_target(batch.exact)
-        own = logits.sigmoid() if self.group.kind is Kind.LABELS else logits.softmax(-1)
+        own = logits.sigmoid() if self.group.kind is TargetKind.LABELS else logits.softmax(-1)
         self.parts[batch.index] = own.reshape(batch.exact.shape)[known], batch.exact[known]
 
     def r_squared(self) -> Estimate:
@@ -260,7 +259,7 @@ class Scores(Collector):
 
     def score(self, batch: MicroBatch, output: Any) -> None:
         assert batch.objective.scoring
-        logged = self.model.report(batch, batch.objective.scoring).logged
+        logged = self.model.result_of(batch, batch.objective.scoring).logged
         self.parts[batch.index] = {
             name: (state or plain(value).detach().float().reshape(()), weight or batch.examples)
             for name, (value, weight, state) in logged.items()

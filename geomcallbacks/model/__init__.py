@@ -4,10 +4,9 @@ from .activations.pooling import Activation
 from .activations.tracing import Site
 from .bound import BoundModel
 from .data.held_out import HeldOut
-from .group import Group
 from .host import Host
 from .names import Layer, Layers
-from .objective import MicroBatch
+from .objective import Group, MicroBatch
 from .parallel.ranks import Ranks
 
 __all__ = [

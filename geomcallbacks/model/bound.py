@@ -17,23 +17,21 @@ from .activations.padding import PaddingWatch, own_masks
 from .activations.pooling import Activation, Pool
 from .activations.tracing import Site, hooked, packed_in
 from .data.batches import first_tensor, plain
-from .data.fingerprints import fingerprint
+from .data.drawn import fingerprint, halved, largest_batch
 from .data.held_out import HeldOut
-from .data.sampling import halved, largest_batch
-from .data.targets import IGNORE
-from .group import Group
 from .host import Examples, Host
-from .isolation.modules import without_autocast
+from .inspection.dry_run import DryRun
+from .isolation.contexts import without_autocast
 from .isolation.randomness import private_randomness
-from .isolation.writes import WriteWatch
+from .isolation.tensors import WriteWatch
 from .names import device_of
-from .objective import MicroBatch
+from .objective import Group, MicroBatch
 from .parallel.gathering import Gathering
 from .parallel.ranks import Ranks
-from .rehearsal import Rehearsal
 from .runner import Runner
+from .task import IGNORE
 
-_TALKS = "it talks to other processes as it runs"
+_COMMUNICATES = "it talks to other processes as it runs"
 
 
 class BoundModel(Runner):
@@ -57,36 +55,36 @@ class BoundModel(Runner):
         self._lined_up: set[str] = set()
         self._fingerprints: dict[str, float] = {}
         sites: dict[str, Site] = {}
-        found, endings = None, []
+        found, endpoints = None, []
         for name in drawn:
             try:
-                found = Rehearsal(self, self._padding, name, found)
+                found = DryRun(self, self._padding, name, found)
             finally:
                 # A trial that failed for that reason would pass for a fact about the model.
                 if self.ran_out_of_memory and halved(drawn) is not drawn:
                     raise MemoryError
             self.groups[name] = found.group
-            endings.append(found.ending)
+            endpoints.append(found.endpoint)
             for site in found.trace.sites.values():
                 sites.setdefault(site.name, site)
                 self._pools.setdefault(site.name, found.pool(site))
                 if found.lines_up(site):
                     self._lined_up.add(site.name)
-        self.layers = LayerIndex(self.module, sites, endings[0], spec.model)
-        self.why_in_step = _TALKS if self.lockstep else None
+        self.layers = LayerIndex(self.module, sites, endpoints[0], spec.model)
+        self.why_lockstep = _COMMUNICATES if self.lockstep else None
         if self.sharded:
-            self.why_in_step = self._try_gathering()
+            self.why_lockstep = self._try_gathering()
 
     def _try_gathering(self) -> str | None:
         try:
-            with self.teamwork(is_shared=True) as team, Gathering(self.root, team, []):
-                before = team.collectives
+            with self.isolated_together(is_shared=True) as comm, Gathering(self.root, comm, []):
+                before = comm.collectives
                 with WriteWatch(nn.Module()) as watch:
                     for group in self.groups.values():
                         batch = next(self.micro_batches(group.name))
                         batch.forward()
-                        self.report(batch, batch.objective.differentiated)
-                return _TALKS if watch.collectives > team.collectives - before else None
+                        self.result_of(batch, batch.objective.differentiated)
+                return _COMMUNICATES if watch.collectives > comm.collectives - before else None
         except SetupError as error:
             return str(error)
         except Exception as error:
@@ -100,13 +98,13 @@ class BoundModel(Runner):
                 yield
             return
         with (
-            self.teamwork(is_shared=True, keeps_tf32=keeps_tf32) as team,
-            Gathering(self.root, team, []),
+            self.isolated_together(is_shared=True, keeps_tf32=keeps_tf32) as comm,
+            Gathering(self.root, comm, []),
         ):
             yield
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
+    def outside_training(self) -> Iterator[None]:
         """Keeps a measure's own code from the loop's random numbers, and out of its autocast."""
         device = device_of(self.root)
         with (

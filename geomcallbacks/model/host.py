@@ -13,14 +13,14 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from geomcallbacks.errors import SetupError
 
+from .data.drawn import DrawnBatch
 from .data.held_out import HeldOut
-from .data.sampling import Drawn
-from .isolation.steps import quietly, steps_contained
+from .isolation.contexts import quietly, steps_contained
 from .logged import catch_logging
 from .names import device_of, named_modules
 from .parallel.ranks import Ranks
 
-Examples = Mapping[str, list[Drawn]]
+Examples = Mapping[str, list[DrawnBatch]]
 """The micro-batches of each group."""
 StepFunction = Callable[[int, Any], Any]
 """Takes the index of a group, and a batch of it."""
@@ -60,13 +60,13 @@ class Host:
         """Draws from the loop's validation data, or from its training data."""
         raise no_data(training)
 
-    def training_batches(self, spec: HeldOut) -> list[Drawn]:
+    def training_batches(self, spec: HeldOut) -> list[DrawnBatch]:
         """Draws from the loop's training data, in batches as its step gets them."""
         if self.trains_on_a_stream():
             raise no_data(training=False)
         return self.joined(self.examples(True, spec))
 
-    def joined(self, by_loader: Examples) -> list[Drawn]:
+    def joined(self, by_loader: Examples) -> list[DrawnBatch]:
         """Makes the training step's batches of those of the training loaders."""
         return next(iter(by_loader.values()))
 

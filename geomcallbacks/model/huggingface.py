@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from geomcallbacks.checks import is_a
 
-from .data.targets import IGNORE
+from .task import IGNORE
 
 
 def pretrained_models(model: nn.Module) -> list[Any]:

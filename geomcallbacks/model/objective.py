@@ -9,8 +9,8 @@ from torch import Tensor
 
 from geomcallbacks.errors import NotApplicableError
 
-from .steps import Report, Step
-from .task import CRITERIA, Kind, Loss, Targets, Task
+from .steps import Step, StepResult
+from .task import CRITERIA, Loss, TargetKind, Targets, Task
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ class Objective:
                 derived[task] = task.read(batch.data)
             raw = derived[task] if task.is_derived else task.read(batch.data)
             scored, exact = task.targets(raw, batch.data, batch.examples)
-            has_several = task.kind is Kind.LABELS and exact is not None and exact.shape[-1] > 1
+            has_several = (
+                task.kind is TargetKind.LABELS and exact is not None and exact.shape[-1] > 1
+            )
             labels = exact if has_several else scored  # probes regress several labels of a row
         if task := self.labels:
             labels = task.targets(task.read(batch.data), batch.data, batch.examples).scored
@@ -80,7 +82,7 @@ class MicroBatch:
     exact: Tensor | None = None
     labels: Tensor | None = None
     """What probes are fitted to."""
-    reports: dict[Step, Report] = field(default_factory=dict, init=False)
+    results: dict[Step, StepResult] = field(default_factory=dict, init=False)
     """Of the steps that have been run on it."""
 
     @property
@@ -94,8 +96,8 @@ class MicroBatch:
     def forward(self) -> Any:
         """Runs the model, and returns its output."""
         step = self.objective.forward
-        self.reports[step] = step.run(self.data)
-        return self.reports[step].output
+        self.results[step] = step.run(self.data)
+        return self.results[step].output
 
     def logits(self, output: Any) -> Tensor:
         """``(examples, positions, classes)``, or predictions shaped like real targets."""
@@ -112,12 +114,12 @@ class MicroBatch:
         step = self.objective.differentiated
         return self.loss_in(step, step.run(self.data))
 
-    def loss_in(self, step: Step, report: Report) -> Loss:
+    def loss_in(self, step: Step, result: StepResult) -> Loss:
         """Returns the step's own loss, or else the usual loss of its output."""
         if step.loss:
-            return step.loss_in(report, self.weight)
+            return step.loss_in(result, self.weight)
         task, targets = self._task()
-        return task.loss(task.scores(report.output, self.data, targets), targets)
+        return task.loss(task.scores(result.output, self.data, targets), targets)
 
     def _task(self) -> tuple[Task, Targets]:
         if self.objective.task is None or self.targets is None:
@@ -126,3 +128,63 @@ class MicroBatch:
                 "HeldOut(targets=lambda batch: ...) or HeldOut(loss=lambda module, batch: ...)."
             )
         return self.objective.task, Targets(self.targets, self.exact)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Each doubt says what nothing has confirmed, and gives the remedy."""
+
+    name: str
+    examples: int
+    targets: Tensor | None
+    """All of them, on the CPU, with shorter sequences padded by -100 (classes) or NaN."""
+    labels: Tensor | None
+    """Likewise, what probes are fitted to."""
+    objective: Objective
+    misfit: str | None
+    """Why the output can't be scored against the targets, if it can't."""
+    coupled: bool
+    """Whether an example's loss depends on the others in its micro-batch, as in InfoNCE."""
+    is_separable: bool
+    """Whether some examples can be taken out of a micro-batch, with a loss of their own."""
+    checked_by: str | None
+    """The user's code that bears the task out."""
+    forward_doubt: str | None
+    task_doubt: str | None
+    loss_doubt: str | None
+    columns: int
+    """How many yes-or-no labels each row has. It is 1 for other tasks."""
+    is_binary: bool
+    """Whether each target is one of two."""
+    gives_probabilities: bool
+    """Whether the batch has its labels or classes as floats, which may be soft."""
+
+    @property
+    def has_loss(self) -> bool:
+        return self.objective.loss is not None or self.targets is not None
+
+    @property
+    def loss_misfit(self) -> str | None:
+        """Why the loss can't be computed from the targets, if it has to be."""
+        return None if self.objective.loss else self.misfit
+
+    @property
+    def kind(self) -> TargetKind | None:
+        """Of the targets, if the output can be scored against them."""
+        task = self.objective.task
+        return None if task is None or self.targets is None or self.misfit else task.kind
+
+    @property
+    def probes_its_task(self) -> bool:
+        """Whether the model's own answers can be set beside a probe's."""
+        return self.kind is not None and self.objective.labels is None and self.columns == 1
+
+    @property
+    def has_assumed_loss(self) -> bool:
+        return self.has_loss and self.objective.loss is None and self.checked_by is None
+
+    def describe(self) -> dict[str, str]:
+        facts = self.objective.describe()
+        if self.checked_by:
+            return facts | {"checked against": self.checked_by}
+        return facts | {"loss": f"{facts['loss']} (assumed)"} if self.has_assumed_loss else facts

@@ -13,7 +13,7 @@ from .activations.pooling import Activation
 from .activations.tracing import Site
 from .bound import BoundModel
 from .data.batches import plain
-from .isolation.float_precision import uses_tf32, without_tf32
+from .isolation.contexts import uses_tf32, without_tf32
 from .names import device_of
 from .objective import MicroBatch
 

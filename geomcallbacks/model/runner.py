@@ -22,21 +22,26 @@ from geomcallbacks.errors import SetupError, is_out_of_memory, near_matches
 from geomcallbacks.interrupts import give_way, signals_deferred
 
 from .data.batches import copied as copy_of
+from .data.drawn import DrawnBatch, halved
 from .data.held_out import HeldOut
-from .data.sampling import Drawn, halved
 from .host import Examples, Host
 from .huggingface import count_positions_from_mask, is_causal_lm, without_padded_labels
-from .isolation.modules import in_training_mode, isolated
-from .isolation.places import Place
+from .isolation.contexts import in_training_mode, isolated
+from .isolation.introspection import Variable
 from .isolation.randomness import reseed
 from .isolation.snapshot import Snapshot
-from .isolation.writes import WriteWatch
+from .isolation.tensors import WriteWatch
 from .names import device_of, named_modules, uncompiled
 from .objective import MicroBatch, Objective
-from .parallel.sharding import require_supported, require_whole_unit, resharded, sharded_modules
-from .parallel.shards import shard_group
-from .parallel.team import Team
-from .steps import Report, Step
+from .parallel.communicator import Communicator
+from .parallel.fsdp import (
+    require_supported,
+    require_whole_unit,
+    resharded,
+    shard_group,
+    sharded_modules,
+)
+from .steps import Step, StepResult
 from .task import Loss
 
 _OWN_STREAM = 1_000_003
@@ -48,7 +53,7 @@ class Needs:
 
     written: frozenset[int] = frozenset()
     """The parameters and large tensors that it writes to, by id."""
-    diverts: bool = False
+    writes_real_weights: bool = False
     """Whether it writes to the real weights, past their stand-ins."""
     autocast: bool = False
     """Whether the model fails without training's."""
@@ -83,8 +88,8 @@ class Runner:
         self.noise_seed = spec.seed + _OWN_STREAM
         self.needs = Needs(autocast=needs_autocast)
         self.generators: list[Any] = []
-        self.kinds: Collection[type] = ()
-        self.flags: Collection[Place] = ()
+        self.classes: Collection[type] = ()
+        self.flags: Collection[Variable] = ()
         self.ran_out_of_memory = False
         self._buffers: Mapping[str, Tensor] = {}
         self._derived: Any = weakref.WeakKeyDictionary()
@@ -94,7 +99,7 @@ class Runner:
     def isolated(
         self,
         copied: Iterable[nn.Parameter] = (),
-        in_team: bool = False,
+        has_comm: bool = False,
         keeps_tf32: bool = False,
     ) -> Iterator[Snapshot]:
         """The block in which the model may be run. ``copied`` parameters may be modified in it."""
@@ -108,13 +113,13 @@ class Runner:
             training=self.spec.training,
             keeps_tf32=keeps_tf32,
         )
-        diversion = WriteWatch(self.root) if needs.diverts else nullcontext()
+        diversion = WriteWatch(self.root) if needs.writes_real_weights else nullcontext()
         with ExitStack() as stack:
             # One rank can't drop a pass that all make together, unless a team tells the others.
-            stack.enter_context(signals_deferred(() if self.lockstep and not in_team else None))
+            stack.enter_context(signals_deferred(() if self.lockstep and not has_comm else None))
             stack.enter_context(resharded(self.sharded))
             snapshot = stack.enter_context(isolation)
-            self.generators, self.kinds = snapshot.generators, snapshot.kinds
+            self.generators, self.classes = snapshot.generators, snapshot.classes
             self.flags = snapshot.code.flags
             if self.user_steps:
                 stack.enter_context(self.host.stepping())
@@ -131,16 +136,18 @@ class Runner:
                 yield snapshot
 
     @contextmanager
-    def teamwork(self, is_shared: bool, keeps_tf32: bool = False) -> Iterator[Team]:
+    def isolated_together(
+        self, is_shared: bool, keeps_tf32: bool = False
+    ) -> Iterator[Communicator]:
         """Isolation with the ranks that hold the shards; else with all if ``is_shared``."""
         everyone = torch.distributed.group.WORLD if is_shared else None
         place = shard_group(self.root) if self.sharded else (everyone, device_of(self.root))
-        team = Team(*place)
-        with team.together(), self.isolated(in_team=True, keeps_tf32=keeps_tf32):
-            yield team
+        comm = Communicator(*place)
+        with comm.together(), self.isolated(has_comm=True, keeps_tf32=keeps_tf32):
+            yield comm
 
     @contextmanager
-    def rehearsing(self) -> Iterator[WriteWatch]:
+    def dry_run(self) -> Iterator[WriteWatch]:
         """Isolation for code that may write to any weight."""
         watch = WriteWatch(self.root)
         with self.noting_memory(), self.isolated() as snapshot, ExitStack() as stack:
@@ -199,18 +206,18 @@ class Runner:
 
         return Step(name, run)
 
-    def report(self, batch: MicroBatch, step: Step) -> Report:
+    def result_of(self, batch: MicroBatch, step: Step) -> StepResult:
         """Returns what a step gives for a micro-batch. It is run unless it has been."""
-        if step not in batch.reports:
-            batch.reports[step] = step.run(self.fresh_copy(batch).data)
-        return batch.reports[step]
+        if step not in batch.results:
+            batch.results[step] = step.run(self.fresh_copy(batch).data)
+        return batch.results[step]
 
     def loss(self, batch: MicroBatch) -> Loss:
         """Returns a micro-batch's held-out loss."""
         step = batch.objective.loss or batch.objective.forward
-        return batch.loss_in(step, self.report(batch, step))
+        return batch.loss_in(step, self.result_of(batch, step))
 
-    def on_device(self, drawn: Drawn, first: int, group_index: int) -> Any:
+    def on_device(self, drawn: DrawnBatch, first: int, group_index: int) -> Any:
         """A fresh copy, since a forward pass may modify its batch. Call when isolated."""
         # Random batch-transfer hooks give the same result, whatever else was measured.
         reseed(self.noise_seed + first, device_of(self.root))

@@ -14,10 +14,9 @@ from torch.overrides import TorchFunctionMode
 from geomcallbacks.errors import SetupError
 
 from .data.batches import first_tensor, plain, tensors_in
-from .data.targets import main_output
-from .isolation.steps import EndsAtBackward, StepEnded, attributes_set
+from .isolation.contexts import EndsAtBackward, StepEnded, attributes_set
 from .logged import Logged, capturing, logged_values, restart
-from .task import Loss, at_least_float32
+from .task import Loss, at_least_float32, main_output
 
 GIVE_FORWARD = "forward=lambda module, batch: ..."
 GIVE_LOSS = "loss=lambda module, batch: ..."
@@ -35,7 +34,7 @@ class Call(NamedTuple):
     number: int
 
 
-class Report(NamedTuple):
+class StepResult(NamedTuple):
     """What one run of a step gave."""
 
     returned: Any
@@ -63,14 +62,14 @@ class Step:
     function: Callable[[Any], Any]
     call: Call | None = None
     main: Callable[[Any], Any] = main_output
-    loss: Callable[[Report], Any] | None = None
+    loss: Callable[[StepResult], Any] | None = None
     metrics: Mapping[str, Any] = field(default_factory=dict)
     returns_output: bool = False
     takes_batch: bool = False
     calls_backward: bool = True
     ends_at_output: bool = False
 
-    def run(self, data: Any) -> Report:
+    def run(self, data: Any) -> StepResult:
         """Runs it on a batch, which it may modify. Call when isolated."""
         outputs: list[Any] = []
 
@@ -91,7 +90,7 @@ class Step:
             if self.call and isinstance(name := self.call.module, str):
                 stack.enter_context(_AtLoss(name, keep))
             elif self.call and isinstance(module := self.call.module, nn.Module):
-                stack.enter_context(tapped(module, keep))
+                stack.enter_context(forward_watched(module, keep))
             if self.calls_backward:
                 stack.enter_context(EndsAtBackward())
             try:
@@ -101,7 +100,7 @@ class Step:
         if self.call and len(outputs) <= self.call.number:
             raise self._changed()
         output = outputs[self.call.number] if self.call else returned
-        return Report(returned, logged_values(logged), output, was_ended)
+        return StepResult(returned, logged_values(logged), output, was_ended)
 
     def _changed(self) -> RuntimeError:
         return RuntimeError(
@@ -109,10 +108,10 @@ class Step:
             f"HeldOut({GIVE_FORWARD})."
         )
 
-    def loss_in(self, report: Report, weight: Tensor) -> Loss:
+    def loss_in(self, result: StepResult, weight: Tensor) -> Loss:
         """Reads a mean, which gets this ``weight``, or a sum and a count."""
         assert self.loss
-        found = self.loss(report)
+        found = self.loss(result)
         if isinstance(found, tuple) and len(found) == 2:
             total = at_least_float32(torch.as_tensor(found[0]))
             return Loss(total.reshape(()), torch.as_tensor(found[1], device=total.device))
@@ -141,7 +140,7 @@ class _AtLoss(TorchFunctionMode):
 
 
 @contextmanager
-def tapped(
+def forward_watched(
     module: nn.Module, after: Callable[[Any, Any], Any], before: Callable[[], Any] = tuple
 ) -> Iterator[None]:
     """Reports each call's arguments and output. A step may call ``forward`` past the hooks."""

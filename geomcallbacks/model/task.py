@@ -12,14 +12,15 @@ from torch.nn.functional import pad
 
 from geomcallbacks.errors import SetupError
 
-from .data.batches import Leaf, plain, segments_of
+from .data.batches import Leaf, fields_of, first_tensor, plain, segments_of
 from .data.layout import Layout
-from .data.targets import IGNORE, class_logits, main_output
 
 _SCORES_AT_ONCE = 2**24
+IGNORE = -100
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
 
-class Kind(Enum):
+class TargetKind(Enum):
     """The values are what the user is told."""
 
     CLASSES = "classes"
@@ -28,9 +29,9 @@ class Kind(Enum):
 
 
 CRITERIA = {
-    Kind.CLASSES: "cross-entropy",
-    Kind.LABELS: "binary cross-entropy",
-    Kind.VALUES: "mean squared error",
+    TargetKind.CLASSES: "cross-entropy",
+    TargetKind.LABELS: "binary cross-entropy",
+    TargetKind.VALUES: "mean squared error",
 }
 
 
@@ -71,7 +72,7 @@ class Task:
 
     where: str
     read: Callable[[Any], Any]
-    kind: Kind
+    kind: TargetKind
     source: Layout
     layout: Layout = field(default_factory=Layout)
     output: Callable[[Any], Any] | None = None
@@ -90,7 +91,7 @@ class Task:
     @property
     def is_soft(self) -> bool:
         """Whether each target is a distribution over the classes."""
-        return self.kind is Kind.CLASSES and self.source.features is not None
+        return self.kind is TargetKind.CLASSES and self.source.features is not None
 
     def __str__(self) -> str:
         parts = [
@@ -106,7 +107,7 @@ class Task:
     def targets(self, raw: Any, data: Any, count: int) -> Targets:
         """Arranges what ``read`` gave for a batch of ``count`` examples."""
         raw, segments = plain(torch.as_tensor(raw)), segments_of(data)
-        are_indices = self.kind is Kind.CLASSES and not self.is_soft
+        are_indices = self.kind is TargetKind.CLASSES and not self.is_soft
         filler = IGNORE if are_indices else torch.nan
         raw = raw.long() if are_indices else raw if raw.is_floating_point() else raw.float()
         found = self.source.states(raw, count, segments, filler) if raw.ndim else None
@@ -115,20 +116,20 @@ class Task:
                 f"A batch of {count} examples has targets of shape {tuple(raw.shape)}. "
                 "Return one row per example from HeldOut(targets=...), or pass targets=False."
             )
-        if self.kind is Kind.VALUES and raw.ndim > 3:
+        if self.kind is TargetKind.VALUES and raw.ndim > 3:
             found = found.reshape(count, 1, -1)
-        is_kept = self.kind is Kind.VALUES
+        is_kept = self.kind is TargetKind.VALUES
         found = found.clone() if is_kept else found.where(found != self.ignored, filler)
         if self.mask:
-            layout = Layout(self.source.examples, None, self.source.fold)
+            layout = Layout(self.source.examples, None, self.source.order)
             found = found.where(layout.states(plain(self.mask(data)), count, segments) != 0, filler)
         found = pad(found, (0, 0, self.lead, 0), value=filler) if self.lead else found
         found = pad(found[:, 1:], (0, 0, 0, 1), value=filler) if self.shift else found
-        if self.kind is Kind.VALUES:
+        if self.kind is TargetKind.VALUES:
             return Targets(found, None)
         if are_indices:
             return Targets(found[..., 0], None)
-        if self.kind is Kind.LABELS:
+        if self.kind is TargetKind.LABELS:
             return Targets((found > 0.5).long().where(~found.isnan(), IGNORE).flatten(1), found)
         return Targets(found.argmax(-1).where(found.sum(-1) > 0, IGNORE), found)
 
@@ -161,7 +162,7 @@ class Task:
     def logits(self, scores: Tensor) -> Tensor:
         """Lines the scores up with the scored targets. A yes-or-no label has a single logit."""
         scores = self._logits(scores)
-        return scores.flatten(1)[..., None] if self.kind is Kind.LABELS else scores
+        return scores.flatten(1)[..., None] if self.kind is TargetKind.LABELS else scores
 
     def best(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the largest logit and its class, at each position."""
@@ -179,13 +180,13 @@ class Task:
     def loss(self, scores: Tensor, targets: Targets) -> Loss:
         """Computes the usual loss for its kind of targets."""
         scored, exact = targets
-        if self.kind is Kind.CLASSES:
+        if self.kind is TargetKind.CLASSES:
             given = scored.flatten() if exact is None else exact.nan_to_num(0).flatten(0, 1)
             total = self._cross_entropy(scores.flatten(0, 1), given)
         else:
             scores = at_least_float32(self._logits(scores))
             given = (scored if exact is None else exact).to(scores.dtype)
-            is_binary = self.kind is Kind.LABELS
+            is_binary = self.kind is TargetKind.LABELS
             each = functional.binary_cross_entropy_with_logits if is_binary else functional.mse_loss
             total = (
                 each(scores, given.nan_to_num(0), reduction="none").where(~given.isnan(), 0).sum()
@@ -206,7 +207,7 @@ class Task:
         scores = at_least_float32(scores)
         info = torch.finfo(scores.dtype)
         logs = scores.clamp_min(info.tiny).log()
-        is_binary = self.kind is Kind.LABELS
+        is_binary = self.kind is TargetKind.LABELS
         return logs - (-scores.clamp_max(1 - info.eps / 2)).log1p() if is_binary else logs
 
     def _rows(self, scores: Tensor) -> int:
@@ -227,3 +228,23 @@ class Task:
 
 def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def are_zero_or_one(values: Tensor) -> bool:
+    return bool(((values == 0) | (values == 1) | (values == IGNORE) | values.isnan()).all())
+
+
+def has_target(targets: Tensor) -> Tensor:
+    """Which of the ``(examples, positions)`` are neither padding nor ignored."""
+    return ~targets.isnan().any(-1) if targets.is_floating_point() else targets != IGNORE
+
+
+def main_output(output: Any) -> Tensor | None:
+    """The output itself, its ``logits``, or its first element that isn't a scalar loss."""
+    logits = (fields_of(output) or {}).get("logits", getattr(output, "logits", None))
+    return logits if isinstance(logits, Tensor) else first_tensor(output)
+
+
+def class_logits(logits: Tensor) -> Tensor:
+    """One column per class: a single logit z becomes (0, z)."""
+    return pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
 from geomcallbacks import BaseMeasure, HeldOut, geometry_suite
-from geomcallbacks.model.isolation.float_precision import tf32_allowed
+from geomcallbacks.model.isolation.contexts import tf32_allowed
 
 
 class Augmented(Dataset):

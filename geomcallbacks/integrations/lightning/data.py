@@ -8,9 +8,10 @@ from torch.utils.data import IterableDataset
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.model import HeldOut
-from geomcallbacks.model.data.sampling import Drawn, draw_batches
+from geomcallbacks.model.data.drawn import DrawnBatch
+from geomcallbacks.model.data.sampling import draw_batches
 from geomcallbacks.model.host import OWN_DATA, Examples, no_data
-from geomcallbacks.model.isolation.modules import isolated
+from geomcallbacks.model.isolation.contexts import isolated
 
 
 def draw_from_trainer(trainer: Any, training: bool, spec: HeldOut) -> Examples:
@@ -35,7 +36,7 @@ def draw_from_trainer(trainer: Any, training: bool, spec: HeldOut) -> Examples:
     return {split: zipped(groups, iterables)} if is_combined else groups
 
 
-def zipped(groups: Examples, loaders: Any) -> list[Drawn]:
+def zipped(groups: Examples, loaders: Any) -> list[DrawnBatch]:
     """Joins the batches of several loaders, as a ``CombinedLoader`` gives them to the step."""
     if not isinstance(loaders, Mapping | list | tuple):
         return next(iter(groups.values()))
@@ -43,7 +44,7 @@ def zipped(groups: Examples, loaders: Any) -> list[Drawn]:
     for parts in zip(*groups.values(), strict=False):
         data = [part.data for part in parts]
         joined = dict(zip(loaders, data, strict=True)) if isinstance(loaders, Mapping) else data
-        found.append(Drawn(joined, parts[0].examples))
+        found.append(DrawnBatch(joined, parts[0].examples))
     return found
 
 

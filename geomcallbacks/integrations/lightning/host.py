@@ -9,12 +9,16 @@ from lightning.pytorch.loggers.logger import DummyLogger
 
 from geomcallbacks.checks import is_a
 from geomcallbacks.model import HeldOut, Host, Ranks
-from geomcallbacks.model.data.sampling import Drawn
+from geomcallbacks.model.data.drawn import DrawnBatch
 from geomcallbacks.model.host import Examples, unwrapped
-from geomcallbacks.model.isolation.modules import set_modes_by
-from geomcallbacks.model.isolation.steps import attributes_set, ignore, steps_contained
+from geomcallbacks.model.isolation.contexts import (
+    attributes_set,
+    ignore,
+    set_modes_by,
+    steps_contained,
+)
 from geomcallbacks.model.logged import catch_logging
-from geomcallbacks.model.parallel.sharding import unsupported
+from geomcallbacks.model.parallel.fsdp import unsupported
 
 from .data import batch_size_of, draw_from_trainer, is_stream, zipped
 
@@ -43,7 +47,7 @@ class TrainerHost(Host):
     def examples(self, training: bool, spec: HeldOut) -> Examples:
         return draw_from_trainer(self.trainer, training, spec)
 
-    def joined(self, by_loader: Examples) -> list[Drawn]:
+    def joined(self, by_loader: Examples) -> list[DrawnBatch]:
         return zipped(by_loader, self.trainer.train_dataloader)
 
     def transfer(self, batch: Any, group_index: int | None) -> Any:

@@ -15,7 +15,7 @@ from geomcallbacks.engine.engine import STATE_KEY, Engine
 from geomcallbacks.engine.observer import as_observers
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History
-from geomcallbacks.model.isolation.steps import attributes_set
+from geomcallbacks.model.isolation.contexts import attributes_set
 from geomcallbacks.reporting.dashboards.board import Logger
 
 from .host import TransformersHost

@@ -15,12 +15,13 @@ from transformers import Trainer
 
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.model import HeldOut, Host, Ranks
-from geomcallbacks.model.data.sampling import Drawn, draw_batches
+from geomcallbacks.model.data.drawn import DrawnBatch
+from geomcallbacks.model.data.sampling import draw_batches
 from geomcallbacks.model.host import Examples, StepFunction, no_data, unwrapped
+from geomcallbacks.model.isolation.contexts import attributes_set, ignore, quietly, steps_contained
 from geomcallbacks.model.isolation.randomness import private_randomness
-from geomcallbacks.model.isolation.steps import attributes_set, ignore, quietly, steps_contained
 from geomcallbacks.model.logged import log
-from geomcallbacks.model.parallel.sharding import unsupported
+from geomcallbacks.model.parallel.fsdp import unsupported
 
 
 class TransformersHost(Host):
@@ -118,7 +119,7 @@ class TransformersHost(Host):
                 log(f"eval_{name}", values[-1])
         return loss
 
-    def _tokenised(self, drawn: Drawn) -> Drawn:
+    def _tokenised(self, drawn: DrawnBatch) -> DrawnBatch:
         """Turns a batch of prompts into one of tokens. Such loaders repeat each prompt."""
         if not (self._samples and isinstance(drawn.data, list)):
             return drawn
@@ -137,7 +138,9 @@ class TransformersHost(Host):
             add_special_tokens=not is_chat,
             return_tensors="pt",
         )
-        return Drawn({key: batch[key] for key in ("input_ids", "attention_mask")}, len(prompts))
+        return DrawnBatch(
+            {key: batch[key] for key in ("input_ids", "attention_mask")}, len(prompts)
+        )
 
 
 def _alone(value: Any, *_: Any, **__: Any) -> Any:

@@ -19,7 +19,7 @@ from geomcallbacks.model.derivatives.parameters import (
     unparametrised,
 )
 from geomcallbacks.model.names import uncompiled
-from geomcallbacks.model.parallel.sharding import WAY_OUT
+from geomcallbacks.model.parallel.fsdp import WAY_OUT
 
 from ..base import BaseMeasure
 
@@ -60,7 +60,7 @@ class LandscapeMeasure(BaseMeasure):
 
     def prepare(self) -> str:
         module = self.model.module
-        if reason := self.model.why_in_step:
+        if reason := self.model.why_lockstep:
             raise SetupError(f"{self.label} can't differentiate this model: {reason}. {WAY_OUT}")
         self._chosen = select_parameters(module, self.parameters, self.model.spec.model)
         size, total = self.size, sum(parameter.numel() for parameter in module.parameters())
@@ -106,8 +106,8 @@ class Teamwork(Collector):
 
 def space_of(landscape: Landscape) -> Space:
     """Where its vectors lie."""
-    team = landscape.team
-    return Space(team.sum, team.rank, team.size) if landscape.gathering else WHOLE
+    comm = landscape.comm
+    return Space(comm.sum, comm.rank, comm.size) if landscape.gathering else WHOLE
 
 
 def with_caveats(value: float, group: Group, *notes: str | None) -> Estimate:

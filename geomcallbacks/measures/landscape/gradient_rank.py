@@ -109,7 +109,7 @@ class GradientRank(LandscapeMeasure):
         self, landscape: Landscape, parts: Sequence[Part], group: str
     ) -> tuple[Tensor, Tensor]:
         """The gradient of each part's summed loss, and what the sum is over."""
-        size, device, team = landscape.size, landscape.device, landscape.team
+        size, device, comm = landscape.size, landscape.device, landscape.comm
         width, seed = self._width(len(parts), size), self.model.spec.seed
         sketch = None
         if width < size:
@@ -117,15 +117,15 @@ class GradientRank(LandscapeMeasure):
         sums = torch.zeros(len(parts), width, dtype=landscape.dtype, device=device)
         weights = sums.new_zeros(len(parts))
         # A sharded gradient is a sum over the ranks, so there they all take the same example.
-        rows = range(len(parts)) if landscape.gathering else range(team.rank, len(parts), team.size)
-        share = 1 / team.size if landscape.gathering else 1.0
+        rows = range(len(parts)) if landscape.gathering else range(comm.rank, len(parts), comm.size)
+        share = 1 / comm.size if landscape.gathering else 1.0
         with progress(f"{self.label} of {group}", "gradient", len(rows), is_first_rank()) as tick:
             for row in rows:
                 (_, weights[row]), found = landscape.loss_and_grad(parts[row]._replace(share=share))
                 sums[row] = found if sketch is None else sketch(found)
                 del found
                 tick(1)
-        return sums if landscape.gathering else team.sum(sums), team.sum(weights)
+        return sums if landscape.gathering else comm.sum(sums), comm.sum(weights)
 
     def _width(self, rows: int, size: int) -> int:
         fitting = int(self.memory_gb * GIB / (rows * torch.float32.itemsize))

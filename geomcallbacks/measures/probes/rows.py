@@ -11,7 +11,7 @@ from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.functional import Estimate
 from geomcallbacks.functional.probes.linear import Probe, probe_scores, usual_l2
 from geomcallbacks.model import Activation, HeldOut, MicroBatch
-from geomcallbacks.model.data.targets import has_target
+from geomcallbacks.model.task import has_target
 
 _TRAIN_SHARE = 0.7
 _FEWEST_EXAMPLES = 4

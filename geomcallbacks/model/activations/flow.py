@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..data.batches import Leaf, leaves_of, plain
-from ..data.targets import IGNORE
+from ..task import IGNORE
 
 _MIXING = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "embedding", "lstm"}
 _MIXING |= {"gru", "rnn_tanh", "rnn_relu", "scaled_dot_product_attention"}
@@ -28,7 +28,7 @@ _DRAWING = ("rand", "normal_", "uniform_", "bernoulli", "multinomial")
 _CHECKED = (functional.cross_entropy, functional.nll_loss, functional.binary_cross_entropy)
 
 
-class Pick(NamedTuple):
+class PickedPosition(NamedTuple):
     """One position taken from a sequence of states, as in ``states[:, 0]``."""
 
     shape: tuple[int, ...]
@@ -43,7 +43,7 @@ class Origin(NamedTuple):
 
     leaves: frozenset[Leaf] = frozenset()
     """The parts of the batch on which it depends."""
-    stream: frozenset[Leaf] = frozenset()
+    row_inputs: frozenset[Leaf] = frozenset()
     """Those that went through weights to become its rows, and weren't only attended to."""
     features: int | None = None
     """The axis that weights last wrote."""
@@ -51,14 +51,14 @@ class Origin(NamedTuple):
     """Positions, such as a class token, that were put before and after the batch's."""
     weights: int = 0
     """Has a bit for each use of weights that led to it. Later uses have higher bits."""
-    meetings: int = 0
-    """Likewise for each ``Meeting``."""
+    ops: int = 0
+    """Likewise for each ``BinaryOp``."""
     is_random: bool = False
     is_noisy: bool = False
     """Whether random numbers are in its values, and didn't only choose among them."""
     is_squashed: bool = False
     """Whether a sigmoid or a softmax has come since the last weights."""
-    picks: frozenset[Pick] = frozenset()
+    picks: frozenset[PickedPosition] = frozenset()
 
     @property
     def depth(self) -> int:
@@ -70,30 +70,30 @@ class Origin(NamedTuple):
         return bool(self.weights << 1 >> depth & 1)
 
 
-class Meeting(NamedTuple):
+class BinaryOp(NamedTuple):
     """An operation on something that the model made, and on another tensor, as in a loss."""
 
     name: str
-    made: Tensor
+    activation: Tensor
     origin: Origin
     other: Tensor
-    others: Origin
+    other_origin: Origin
     options: Mapping[str, Any]
     bit: int
     number: int | None
-    """Among the calls of this function, if ``made`` is its first argument."""
+    """Among the calls of this function, if ``activation`` is its first argument."""
 
     @property
     def is_loss(self) -> bool:
         return self.name.endswith(("_loss", "_entropy", "_with_logits"))
 
     @property
-    def is_fit(self) -> bool:
+    def is_against_data(self) -> bool:
         """Whether it sets what was made against something that has been through no weights."""
-        return (self.is_loss or "sub" in self.name) and not self.others.weights
+        return (self.is_loss or "sub" in self.name) and not self.other_origin.weights
 
 
-class Flow(TorchFunctionMode):
+class DataFlow(TorchFunctionMode):
     """Gives an ``Origin`` to the result of every torch call in its block.
 
     Attributes:
@@ -107,10 +107,10 @@ class Flow(TorchFunctionMode):
 
     def __init__(self, batch: Any) -> None:
         super().__init__()
-        self.depth, self.detaches, self._met = 0, False, 0
+        self.depth, self.detaches, self._count = 0, False, 0
         self._calls: Counter[str] = Counter()
         self.fed: frozenset[Leaf] = frozenset()
-        self.meetings: list[Meeting] = []
+        self.ops: list[BinaryOp] = []
         self.compared: set[tuple[Leaf, int]] = set()
         self._origins: Any = WeakIdKeyDictionary()
         self._subclassed: Any = WeakIdKeyDictionary()
@@ -130,7 +130,7 @@ class Flow(TorchFunctionMode):
     def mark(self, tensor: Tensor, features: int) -> None:
         """Notes the output of a weighted layer, whose kernel may not be one of torch's."""
         origin = self.of(tensor)
-        origin = origin._replace(features=features, stream=origin.stream or origin.leaves)
+        origin = origin._replace(features=features, row_inputs=origin.row_inputs or origin.leaves)
         self._give(tensor, self._weighted(origin))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -160,13 +160,13 @@ class Flow(TorchFunctionMode):
         if not known and not (mixes and has_weights):
             self._from_weights.update(dict.fromkeys(made if has_weights else ()))
             return
-        if known and name in _COMPARING and type(args[-1]) is int and not known[0][1].stream:
+        if known and name in _COMPARING and type(args[-1]) is int and not known[0][1].row_inputs:
             self.compared |= {(leaf, args[-1]) for leaf in known[0][1].leaves}
-        bit = self._note_meeting(name, known, kwargs)
+        bit = self._note_op(name, known, kwargs)
         origins = [_derived(name, known, tensor, mixes and has_weights) for tensor in made]
         weights = self._weighted(origins[0]).weights if mixes and has_weights else None
         for tensor, origin in zip(made, origins, strict=True):
-            origin = origin._replace(meetings=origin.meetings | bit)
+            origin = origin._replace(ops=origin.ops | bit)
             if weights:
                 origin = origin._replace(weights=weights, is_squashed=False)
             elif name in ("cat", "concat", "concatenate"):
@@ -187,17 +187,17 @@ class Flow(TorchFunctionMode):
         return None if (memory := _memory_of(tensor)) is None else self._subclassed.get(memory)
 
     def _weighted(self, origin: Origin) -> Origin:
-        self.meetings = [each for each in self.meetings if not origin.follows(each.origin.depth)]
+        self.ops = [each for each in self.ops if not origin.follows(each.origin.depth)]
         self.depth, self.fed = self.depth + 1, self.fed | origin.leaves
         return origin._replace(weights=origin.weights | 1 << self.depth - 1, is_squashed=False)
 
-    def _note_meeting(self, name: str, known: list[tuple[Tensor, Origin]], options: Any) -> int:
+    def _note_op(self, name: str, known: list[tuple[Tensor, Origin]], options: Any) -> int:
         first = next((each for each in known if each[1].weights), None)
         if first and (other := next((each for each in known if each is not first), None)):
-            self._met += 1
+            self._count += 1
             number = self._calls[name] - 1 if first is known[0] else None
-            self.meetings.append(Meeting(name, *first, *other, options, 1 << self._met, number))
-            return 1 << self._met
+            self.ops.append(BinaryOp(name, *first, *other, options, 1 << self._count, number))
+            return 1 << self._count
         return 0
 
     def _joined(self, origin: Origin, parts: list[Tensor], whole: Tensor) -> Origin:
@@ -239,39 +239,41 @@ def _tensors(values: Any) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-def _pick(source: Tensor, index: Any, depth: int) -> Pick | None:
+def _pick(source: Tensor, index: Any, depth: int) -> PickedPosition | None:
     parts = index if isinstance(index, tuple) else (index,)
     axis = next((n for n, x in enumerate(parts) if not isinstance(x, slice)), None)
     if not depth or source.ndim != 3 or axis is None or type(parts[axis]) is not int:
         return None
-    return Pick(tuple(source.shape), axis, {0: "first", -1: "last"}.get(parts[axis]), depth)
+    return PickedPosition(
+        tuple(source.shape), axis, {0: "first", -1: "last"}.get(parts[axis]), depth
+    )
 
 
 def _derived(
     name: str, known: list[tuple[Tensor, Origin]], result: Tensor, uses_weights: bool
 ) -> Origin:
     origins = [origin for _, origin in known]
-    main = next((origin for origin in origins if origin.stream), (origins or [Origin()])[0])
+    main = next((origin for origin in origins if origin.row_inputs), (origins or [Origin()])[0])
     is_squashing = "sigmoid" in name or "softmax" in name
     found = Origin(
         frozenset().union(*(origin.leaves for origin in origins)),
         added=main.added,
         weights=reduce(operator.or_, (origin.weights for origin in origins), 0),
-        meetings=reduce(operator.or_, (origin.meetings for origin in origins), 0),
+        ops=reduce(operator.or_, (origin.ops for origin in origins), 0),
         is_random=any(origin.is_random for origin in origins),
         is_noisy=any(origin.is_noisy and x.is_floating_point() for x, origin in known),
         is_squashed=is_squashing or any(origin.is_squashed for origin in origins),
         picks=frozenset().union(*(origin.picks for origin in origins)),
     )
-    if uses_weights or (name in _MIXING and main.stream):
+    if uses_weights or (name in _MIXING and main.row_inputs):
         features = 1 if name.startswith("conv") else result.ndim - 1
-        return found._replace(stream=main.stream or main.leaves, features=features)
-    stream = frozenset().union(*(origin.stream for origin in origins))
+        return found._replace(row_inputs=main.row_inputs or main.leaves, features=features)
+    row_inputs = frozenset().union(*(origin.row_inputs for origin in origins))
     sources = [(each, origin.features) for each, origin in known if origin.features is not None]
     largest = max((each.numel() for each, _ in sources), default=0)
     axes = {_axis(name, each, axis, result) for each, axis in sources if each.numel() == largest}
     return found._replace(
-        stream=main.stream if name == "einsum" else stream,
+        row_inputs=main.row_inputs if name == "einsum" else row_inputs,
         features=axes.pop() if len(axes) == 1 else None,
     )
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from geomcallbacks.errors import SetupError, UnmeasurableError, near_matches
 
-from ..data.layout import Fold
+from ..data.layout import RowOrder
 from ..names import Layer, Layers, as_list, label_of, matching, named_modules, relative, within
 from .flow import Origin
 from .tracing import INPUT_SUFFIX, OUTPUT, Site, is_weighted
@@ -21,7 +21,7 @@ _DECODER = re.compile(r"(^|[._])dec(ode|oder)?([._\d]|$)")
 _HEAD = 5  # layers; if more follow the blocks, and more than they have, they aren't the trunk
 
 
-class Ending(NamedTuple):
+class Endpoint(NamedTuple):
     """Where the path through a model ends.
 
     Attributes:
@@ -43,10 +43,10 @@ class LayerIndex:
     """The sites of one traced model."""
 
     def __init__(
-        self, model: nn.Module, sites: Mapping[str, Site], ending: Ending, path: str | None
+        self, model: nn.Module, sites: Mapping[str, Site], endpoint: Endpoint, path: str | None
     ) -> None:
         self._modules = named_modules(model)
-        self._sites, self.ending, self._path = sites, ending, path
+        self._sites, self.endpoint, self._path = sites, endpoint, path
 
     def select(self, layers: Layers | None = None) -> list[Site]:
         """The sites that ``layers`` names, in the order in which they run."""
@@ -65,8 +65,10 @@ class LayerIndex:
         return self._sites.get(OUTPUT)
 
     def embedding(self) -> Site | None:
-        site = self._sites.get(self.ending.embedding or "")
-        return site if site and site.layout.fold is not Fold.UNKNOWN and site.width > 1 else None
+        site = self._sites.get(self.endpoint.embedding or "")
+        return (
+            site if site and site.layout.order is not RowOrder.UNKNOWN and site.width > 1 else None
+        )
 
     def _matches(self, layer: Layer) -> list[str]:
         sites, label = self._sites, label_of(layer)
@@ -99,7 +101,7 @@ class LayerIndex:
         """The trunk's blocks, or else its hidden states, on the way to the head."""
         blocks, branches = self._blocks()
         stack, output = self._plain_stack(branches), self.output()
-        if self.ending.reconstructs:
+        if self.endpoint.reconstructs:
             blocks, stack = _encoder(blocks, stack)
         elif blocks and stack:
             after = sum(_depth(site) >= _depth(blocks[-1]) for site in stack)
@@ -110,7 +112,7 @@ class LayerIndex:
                 "Found no layer to measure. Return activations from HeldOut(forward=...) and "
                 "pass layer='output'."
             )
-        narrow = {1, output.width if output and self.ending.is_fitted else 1}
+        narrow = {1, output.width if output and self.endpoint.is_fitted else 1}
         while found[-1].width in narrow and any(x.width > found[-1].width for x in found):
             found.pop()  # the head has several layers
         return found
@@ -125,11 +127,11 @@ class LayerIndex:
         )
 
     def _is_on_path(self, site: Site) -> bool:
-        end = self.ending.origin
+        end = self.endpoint.origin
         return not (end.weights and site.origin.weights) or end.follows(site.origin.depth)
 
     def _is_before_head(self, site: Site) -> bool:
-        head = self.ending.head
+        head = self.endpoint.head
         return self._is_on_path(site) and not (head and site.origin.follows(head))
 
     def _blocks(self) -> tuple[list[Site], list[str]]:
@@ -150,7 +152,9 @@ class LayerIndex:
                 pairs = pairwise(site.origin for site in family)
                 is_stack = any(not a.weights or b.follows(a.depth) for a, b in pairs)
                 # Where the last holds the head and the others end alike, all give predictions.
-                is_alike = family[-2].is_raw or not isinstance(family[-1].module, nn.Sequential)
+                is_alike = family[-2].is_preactivation or not isinstance(
+                    family[-1].module, nn.Sequential
+                )
                 is_head = is_alike and not self._is_trunk(family[-1])
                 (branches if not is_stack else [] if is_head else blocks).extend(names)
             elif is_listed:  # of several alike, only one may have run
@@ -163,7 +167,7 @@ class LayerIndex:
     def _is_trunk(self, block: Site) -> bool:
         """Without targets, a block that ends in weights is a head only if it is a plain stack."""
         is_stack = isinstance(block.module, nn.Sequential) and is_weighted(block.module[-1])
-        return (self._is_before_head if self.ending.is_fitted or is_stack else self._is_on_path)(
+        return (self._is_before_head if self.endpoint.is_fitted or is_stack else self._is_on_path)(
             block
         )
 
@@ -177,7 +181,7 @@ class LayerIndex:
         ]
         names = [name for name in _outermost(weighted) if self._is_on_path(sites[name])]
         aside = {
-            name for name in within(names, branches) if _depth(sites[name]) != self.ending.head
+            name for name in within(names, branches) if _depth(sites[name]) != self.endpoint.head
         }
         names = [name for name in names if name not in aside]
         inputs = [sites[name + INPUT_SUFFIX] for name in names if name + INPUT_SUFFIX in sites]
@@ -209,7 +213,7 @@ def _encoder(blocks: list[Site], stack: list[Site]) -> tuple[list[Site], list[Si
 def _seen_by_all(blocks: list[Site], stack: list[Site]) -> list[Site]:
     """Prefers sites whose rows can be traced to the examples, and blocks that run once."""
     for sites in (blocks, stack):
-        traced = [x for x in sites if x.layout.fold is not Fold.UNKNOWN or x.is_packed]
+        traced = [x for x in sites if x.layout.order is not RowOrder.UNKNOWN or x.is_packed]
         if traced:
             return [site for site in traced if site.calls == 1 or sites is stack] or traced
     return list(blocks or stack)

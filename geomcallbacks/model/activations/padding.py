@@ -6,16 +6,20 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..data.batches import Leaf, fields_of
+from ..data.batches import Leaf, fields_of, leaves_of
 from ..data.layout import growing_axis
 from ..huggingface import pretrained_models
+from ..objective import MicroBatch
+from ..task import IGNORE, are_zero_or_one
 from .tracing import Site, Trace
 
 Masks = dict[Hashable, Tensor]
 """``(examples, positions)``, true at real tokens. By where each was seen, the latest last."""
 _NAMED = Leaf(("attention_mask",))
+Reader = Callable[[Any], Tensor]
 
 
 class PaddingWatch:
@@ -75,11 +79,11 @@ class PaddingWatch:
                 masks[key] = mask.T
         padded = {key for key, mask in masks.items() if not mask.all()}
         for site in trace.sites.values():
-            stream = site.origin.stream
+            row_inputs = site.origin.row_inputs
             site.foreign_masks = frozenset(
                 key
                 for key, owner in owners.items()
-                if (stream and not stream & owner if owner else key not in padded)
+                if (row_inputs and not row_inputs & owner if owner else key not in padded)
             )
             own = own_masks(site, masks)
             is_sequence = site.positions and len(site.shape) == 3 and site.positions > 1
@@ -104,11 +108,11 @@ def fitting_mask(site: Site, masks: Mapping[Any, Tensor], shape: tuple[int, ...]
 def _owner(key: Hashable, mask: Tensor, trace: Trace) -> frozenset[Leaf]:
     """The sequence that a mask is made from, or else the first that it acts on."""
     leaves = frozenset({key}) if isinstance(key, Leaf) else trace.flow.leaves(mask)
-    origins = [site.origin for site in trace.sites.values() if site.origin.stream]
-    if not leaves or any(leaves & origin.stream for origin in origins):
+    origins = [site.origin for site in trace.sites.values() if site.origin.row_inputs]
+    if not leaves or any(leaves & origin.row_inputs for origin in origins):
         return leaves
     affected = [origin for origin in origins if leaves <= origin.leaves] or origins
-    return affected[0].stream if affected else leaves
+    return affected[0].row_inputs if affected else leaves
 
 
 def _attention_mask(_: Any, __: Any, kwargs: Any) -> Tensor | None:
@@ -124,3 +128,77 @@ def _key_padding_mask(_: Any, args: Any, kwargs: Any) -> Tensor | None:
     mask = args[3] if len(args) > 3 else kwargs.get("key_padding_mask")
     attends_to_others = len(args) > 1 and args[0] is not args[1]
     return None if mask is None or attends_to_others else mask == 0
+
+
+def padding_in(
+    batch: MicroBatch, axes: Mapping[Leaf, int], trace: Trace
+) -> Iterator[tuple[Leaf, Reader]]:
+    """Masks, lengths and pad tokens. Each must mark one run of real positions in each example."""
+    origins = [site.origin for site in trace.sites.values()]
+    used = frozenset().union(*(origin.leaves for origin in origins))
+    inputs = frozenset().union(*(origin.row_inputs for origin in origins))
+    leaves = {
+        leaf: tensor.movedim(axes.get(leaf, 0), 0)
+        for leaf, tensor in leaves_of(batch.data)
+        if tensor.layout == torch.strided and tensor.shape[axes.get(leaf, 0)] == batch.examples
+    }
+    for leaf, tensor in leaves.items():
+        read = partial(_examples_first, leaf, axes.get(leaf, 0))
+        if leaf in inputs and tensor.ndim == 2 and not tensor.is_floating_point():
+            for token in _pad_tokens(leaf, tensor, batch.targets, trace):
+                if _is_padding(tensor != token) and (tensor != token).sum(1).unique().numel() > 1:
+                    yield leaf, partial(_is_not, read, token)
+        elif leaf in used - inputs and tensor.ndim == 2 and are_zero_or_one(tensor):
+            if _is_padding(_is_real(read, batch.data)):
+                yield leaf, partial(_is_real, read)
+        elif leaf not in inputs and tensor.ndim == 1 and not tensor.is_floating_point():
+            for other in (each for each in leaves if each in inputs and leaves[each].ndim > 1):
+                if _are_lengths(tensor, leaves[other]):
+                    sequences = partial(_examples_first, other, axes.get(other, 0))
+                    yield other, partial(_is_within, read, sequences)
+
+
+def _pad_tokens(leaf: Leaf, tokens: Tensor, targets: Tensor | None, trace: Trace) -> list[int]:
+    """Those that the model looks for, and one that ends sequences and is never scored."""
+    found = sorted(token for compared, token in trace.flow.compared if compared == leaf)
+    if targets is not None and targets.shape == tokens.shape:
+        last = int(tokens[:, -1].mode().values)
+        is_repeated = ((tokens == last).sum(1) > 1).any()
+        found += [last] if is_repeated and (targets[tokens == last] == IGNORE).all() else []
+    return found
+
+
+def _is_padding(real: Tensor) -> bool:
+    steps = real.int().diff(dim=1)
+    return bool(real.any(1).all() and ((steps <= 0).all() or (steps >= 0).all()))
+
+
+def _are_lengths(lengths: Tensor, sequences: Tensor) -> bool:
+    """Whether the sequences hold one value throughout from there on, and not just before."""
+    if lengths.min() < 1 or lengths.max() > sequences.shape[1]:
+        return False
+    places = torch.arange(sequences.shape[1], device=sequences.device)
+    ends = lengths.to(sequences.device)[:, None]
+    beyond, final = sequences[places >= ends], sequences[places == ends - 1]
+    if not len(beyond) or beyond.unique().numel() > 1:
+        return False
+    return bool((final != beyond[0]).reshape(len(final), -1).any(1).float().mean() > 0.5)
+
+
+def _examples_first(leaf: Leaf, axis: int, data: Any) -> Tensor:
+    return leaf(data).movedim(axis, 0)
+
+
+def _is_not(read: Reader, token: int, data: Any) -> Tensor:
+    return read(data) != token
+
+
+def _is_real(read: Reader, data: Any) -> Tensor:
+    """Whichever value the side without padding has."""
+    mask = read(data)
+    return mask == mask[0, 0].where((mask[:, 0] == mask[0, 0]).all(), mask[0, -1])
+
+
+def _is_within(lengths: Reader, sequences: Reader, data: Any) -> Tensor:
+    like = sequences(data)
+    return torch.arange(like.shape[1], device=like.device) < lengths(data).to(like.device)[:, None]

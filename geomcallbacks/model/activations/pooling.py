@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from geomcallbacks.errors import SetupError
 
 from ..data.batches import packed_ends, segments_of
-from ..data.layout import Fold, nodes_mask
-from ..data.targets import IGNORE
+from ..data.layout import RowOrder, nodes_mask
 from ..objective import MicroBatch
+from ..task import IGNORE
 from .flow import Origin
 from .padding import Masks, fitting_mask
 from .tracing import Site
@@ -94,7 +94,7 @@ class Activation:
             lengths = pad_packed_sequence(self.packed)[1]
             return (torch.arange(shape[1]) < lengths[:, None]).to(device)
         segments = segments_of(batch.data)
-        if self.site.layout.fold is Fold.BY_SEGMENT and segments is not None:
+        if self.site.layout.order is RowOrder.BY_SEGMENT and segments is not None:
             return nodes_mask(segments, batch.examples)
         mask = fitting_mask(self.site, self.masks, shape)
         is_decoder = self.site.foreign_masks and self.site.follows_output
@@ -117,7 +117,7 @@ def lines_up(site: Site, targets: Tensor) -> bool:
     examples, positions = targets.shape[:2]
     if site.positions is None:
         return positions == 1 and site.shape[site.layout.examples] == examples
-    is_ragged = site.is_packed or site.layout.fold is Fold.BY_SEGMENT
+    is_ragged = site.is_packed or site.layout.order is RowOrder.BY_SEGMENT
     return positions == 1 or (site.follows_output and (is_ragged or positions == site.positions))
 
 

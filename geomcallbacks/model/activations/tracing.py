@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..data.batches import first_tensor, plain
-from ..data.layout import Fold, Layout
+from ..data.layout import Layout, RowOrder
 from ..names import named_modules
-from ..steps import Call, tapped
-from .flow import Flow, Origin
+from ..steps import Call, forward_watched
+from .flow import DataFlow, Origin
 
 OUTPUT = "output"
 INPUT_SUFFIX = ".input"
@@ -42,7 +42,7 @@ class Site:
     shape: tuple[int, ...]
     origin: Origin
     is_packed: bool = False
-    is_raw: bool = False
+    is_preactivation: bool = False
     calls: int = 1
     read: range | None = None
     layout: Layout = field(default_factory=Layout)
@@ -62,12 +62,12 @@ class Site:
     def is_flat(self) -> bool:
         """Whether it has one row of features for each example, whatever the batch."""
         has_features = self.origin.features is not None or len(self.shape) == 1
-        return self.positions is None and self.layout.fold is not Fold.UNKNOWN and has_features
+        return self.positions is None and self.layout.order is not RowOrder.UNKNOWN and has_features
 
     def why_not_pooled(self, pool: str) -> str | None:
         if self.is_padding_lost and not (pool in ("answer", "prompt") and self.follows_output):
             return f"the padding can't be located in layer {self.name!r}. {POOL_IT}"
-        if self.layout.fold is not Fold.UNKNOWN or self.is_packed or pool == "tokens":
+        if self.layout.order is not RowOrder.UNKNOWN or self.is_packed or pool == "tokens":
             return None
         return (
             f"the rows of layer {self.name!r} can't be traced to examples, so all count. {POOL_IT}"
@@ -106,7 +106,7 @@ class Trace:
         last_leaves: Likewise, the last module without parts or weights whose output has it.
     """
 
-    flow: Flow
+    flow: DataFlow
     most_layers: float
     untrained: Collection[nn.Module]
     sites: dict[str, Site] = field(default_factory=dict)
@@ -119,7 +119,7 @@ class Trace:
     _counts: Counter[nn.Module] = field(default_factory=Counter)
     _entered: list[int] = field(default_factory=list)
     _views: dict[str, dict[int, Site]] = field(default_factory=dict)
-    _turn: int = 0
+    _outer_call: int = 0
     _width: int | None = None
 
     @property
@@ -139,8 +139,8 @@ class Trace:
 
     def keep_views_behind(self, end: Origin) -> None:
         """Has a site that runs in several of the step's calls read in the first that leads here."""
-        for name, by_turn in self._views.items():
-            if len(views := list(by_turn.values())) > 1:
+        for name, by_call in self._views.items():
+            if len(views := list(by_call.values())) > 1:
                 n = next((n for n, x in enumerate(views) if end.follows(x.origin.depth)), 0)
                 first = sum(each.calls for each in views[:n])
                 self.sites[name] = replace(views[n], read=range(first, first + views[n].calls))
@@ -163,20 +163,22 @@ class Trace:
         elif module is not None and not is_input and not [*module.children()]:
             self.last_leaves[origin.depth] = module
         views = self._views.setdefault(name, {})
-        if self._turn not in views:
+        if self._outer_call not in views:
             facts = packed_in(value) is not None, self.ends_in_weights(origin)
-            views[self._turn] = Site(name, module, is_input, tuple(tensor.shape), origin, *facts, 0)
-        views[self._turn].calls += 1
+            views[self._outer_call] = Site(
+                name, module, is_input, tuple(tensor.shape), origin, *facts, 0
+            )
+        views[self._outer_call].calls += 1
         if site := self.sites.get(name):
             site.calls += 1
             return
-        self.sites[name], self.widths[name] = replace(views[self._turn]), self._width
+        self.sites[name], self.widths[name] = replace(views[self._outer_call]), self._width
         if type(bare := plain(tensor)) is Tensor and bare.layout == torch.strided and bare.numel():
             with torch._C.DisableTorchFunction():  # or following these would take half the time
                 self.sums[name] = bare.detach().abs().reshape(len(bare), -1).float().sum(1)
 
     def enter(self) -> None:
-        self._turn += not self._entered
+        self._outer_call += not self._entered
         self._entered.append(self.flow.depth)
 
     def leave(self, name: str, module: nn.Module, is_kept: bool, given: Any, output: Any) -> None:
@@ -252,7 +254,7 @@ def traced(
     untrained: Collection[nn.Module],
 ) -> Iterator[Trace]:
     """Traces what the block does with a model. The results of ``kept`` modules are kept too."""
-    trace = Trace(Flow(batch), most_layers, untrained)
+    trace = Trace(DataFlow(batch), most_layers, untrained)
     modules = named_modules(model)
     with ExitStack() as stack:
         for name, module in modules.items():
@@ -260,7 +262,7 @@ def traced(
                 continue
             if next(module.parameters(), None) is not None:
                 leave = partial(trace.leave, name, module, module in kept)
-                stack.enter_context(tapped(module, leave, trace.enter))
+                stack.enter_context(forward_watched(module, leave, trace.enter))
             if name:
                 stack.enter_context(
                     hooked(module, False, partial(trace.record, name, module, False))

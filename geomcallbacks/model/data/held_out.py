@@ -96,7 +96,7 @@ class HeldOut:
         require(f"HeldOut's {field}", value, holds, expected)
 
 
-def is_the_loops(data: Any) -> bool:
+def is_loop_data(data: Any) -> bool:
     """Whether it stands for the training loop's validation or training data."""
     return data is None or (isinstance(data, str) and data == "train")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class Fold(Enum):
+class RowOrder(Enum):
     """How several rows of each example share one axis."""
 
     BY_EXAMPLE = auto()
@@ -30,7 +30,7 @@ class Layout:
 
     examples: int = 0
     features: int | None = -1
-    fold: Fold = Fold.BY_EXAMPLE
+    order: RowOrder = RowOrder.BY_EXAMPLE
 
     @staticmethod
     def by_segment(shape: Sequence[int], count: int, segments: Tensor | None) -> "Layout | None":
@@ -38,8 +38,8 @@ class Layout:
         if segments is None:
             return None
         if tuple(shape[:2]) == (1, len(segments)):
-            return Layout(1, fold=Fold.BY_SEGMENT)
-        return Layout(fold=Fold.BY_SEGMENT) if shape[0] == len(segments) != count else None
+            return Layout(1, order=RowOrder.BY_SEGMENT)
+        return Layout(order=RowOrder.BY_SEGMENT) if shape[0] == len(segments) != count else None
 
     def states(
         self, tensor: Tensor, count: int, segments: Tensor | None = None, filler: float = 0
@@ -56,13 +56,13 @@ class Layout:
             tensor = tensor.movedim(self.examples, 0)
         else:
             tensor = tensor.movedim((self.examples, self.features), (0, -1))
-        if self.fold is Fold.BY_SEGMENT and segments is not None:
+        if self.order is RowOrder.BY_SEGMENT and segments is not None:
             real = nodes_mask(segments, count)
             nodes, tensor = tensor, tensor.new_full((*real.shape, *tensor.shape[1:]), filler)
             tensor[real] = nodes
-        elif self.fold is Fold.BY_POSITION:
+        elif self.order is RowOrder.BY_POSITION:
             tensor = tensor.unflatten(0, (-1, count)).transpose(0, 1)
-        elif self.fold is Fold.BY_EXAMPLE and not len(tensor) % count:
+        elif self.order is RowOrder.BY_EXAMPLE and not len(tensor) % count:
             tensor = tensor.unflatten(0, (count, -1))
         return tensor.reshape(len(tensor), tensor.shape[1:-1].numel(), tensor.shape[-1])
 

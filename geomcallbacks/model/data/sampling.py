@@ -3,11 +3,11 @@
 import copy
 import inspect
 import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,17 +22,16 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     default_collate,
+    get_worker_info,
 )
 
 from geomcallbacks.errors import SetupError
 from geomcallbacks.interrupts import give_way
 
-from ..isolation.datasets import undisturbed
-from ..isolation.places import package_of
-from ..isolation.tensors import again_if_locked
+from ..isolation.contexts import isolated_data
+from ..isolation.introspection import package_of
+from ..isolation.tensors import retry_if_read_only
 from .batches import (
-    Leaf,
-    can_split,
     copied,
     count_examples,
     count_sequences,
@@ -43,9 +42,9 @@ from .batches import (
     leaves_of,
     take,
 )
+from .drawn import DrawnBatch, chunks_of
 from .held_out import HeldOut
 from .layout import growing_axis
-from .workers import in_a_worker
 
 _DEFAULT_BATCH_SIZE = 32
 _MOST_PARTS = 4  # of a batch, that are alike
@@ -54,66 +53,14 @@ _LONGEST_SAMPLER = 1_000_000  # samplers can be endless
 _PLAIN_ITERATION = ("accelerate", "litdata", "timm", "torch", "torchdata")
 
 
-@dataclass(frozen=True, eq=False)
-class Drawn:
-    """A collated micro-batch, as it is kept between measurements.
-
-    Attributes:
-        axes: The examples' axis, of the tensors where it isn't the first.
-        larger: In a group's first, what the user's collator makes of it with one more example.
-        is_whole: Whether its ``examples`` are sequences that belong together, as pairs do.
-        is_transferred: Whether it has been through the loop's batch-transfer hooks.
-    """
-
-    data: Any
-    examples: int
-    axes: Mapping[Leaf, int] = field(default_factory=dict)
-    larger: Any = None
-    is_whole: bool = False
-    is_transferred: bool = False
-
-    @cached_property
-    def can_split(self) -> bool:
-        return not self.is_whole and can_split(self.data, self.examples, self.axes)
-
-    def take(self, rows: Sequence[int]) -> "Drawn":
-        data = take(self.data, list(rows), self.examples, self.axes)
-        return replace(self, data=data, examples=len(rows), larger=None)
-
-    def split(self, size: int, most: int | None = None) -> list["Drawn"]:
-        """Returns its first examples in parts of this size, or itself if that could break it."""
-        count = min(self.examples, most or self.examples)
-        if self.examples <= min(size, count) or not self.can_split:
-            return [self]
-        return [self.take(rows) for rows in _chunks(range(count), size)]
-
-    def with_first_again(self) -> "Drawn | None":
-        if self.larger is not None:
-            return replace(self, data=self.larger, examples=self.examples + 1)
-        return self.take([*range(self.examples), 0]) if self.can_split else None
-
-
-def halved(groups: Mapping[str, list[Drawn]]) -> Mapping[str, list[Drawn]]:
-    """Returns the same examples in smaller micro-batches, or ``groups`` if none can be split."""
-    sizes = [each.examples for drawn in groups.values() for each in drawn if each.can_split]
-    if max(sizes, default=1) == 1:
-        return groups
-    size = math.ceil(max(sizes) / 2)
-    return {name: [x for each in drawn for x in each.split(size)] for name, drawn in groups.items()}
-
-
-def largest_batch(groups: Mapping[str, list[Drawn]]) -> int:
-    return max((each.examples for drawn in groups.values() for each in drawn), default=0)
-
-
-@again_if_locked
-def draw(source: Any, spec: HeldOut) -> list[Drawn]:
+@retry_if_read_only
+def draw(source: Any, spec: HeldOut) -> list[DrawnBatch]:
     """Draws up to ``spec.size`` examples from the user's data, the same on every call."""
     if _holds_examples(source):
         source = DataLoader(source, _DEFAULT_BATCH_SIZE)
     if _is_batch(source, spec):
         return list(_from_batch(from_numpy(source), spec))
-    with undisturbed(*_parts_of(source), spec.collate_fn, seed=spec.seed):
+    with isolated_data(*_parts_of(source), spec.collate_fn, seed=spec.seed):
         if isinstance(source, DataLoader):
             return list(_from_loader(source, spec))
         if isinstance(source, IterableDataset) or _is_indexed(source):
@@ -128,12 +75,12 @@ def draw(source: Any, spec: HeldOut) -> list[Drawn]:
     )
 
 
-@again_if_locked
-def draw_batches(loader: Any, spec: HeldOut) -> list[Drawn]:
+@retry_if_read_only
+def draw_batches(loader: Any, spec: HeldOut) -> list[DrawnBatch]:
     """Like ``draw``, for what is known to yield batches, such as validation data."""
     if isinstance(loader, DataLoader):
         return draw(loader, spec)
-    with undisturbed(loader, seed=spec.seed):
+    with isolated_data(loader, seed=spec.seed):
         return list(_from_batches(loader, spec))
 
 
@@ -190,34 +137,28 @@ def _sample(population: Sequence[Any], size: int, seed: int) -> list[Any]:
     return [population[index] for index in chosen.tolist()]
 
 
-def _chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(items)
-    while chunk := list(itertools.islice(iterator, size)):
-        yield chunk
-
-
-def _from_batch(batch: Any, spec: HeldOut) -> Iterator[Drawn]:
+def _from_batch(batch: Any, spec: HeldOut) -> Iterator[DrawnBatch]:
     count = count_examples(batch)
     if is_flattened(batch):
-        yield Drawn(batch, count)
+        yield DrawnBatch(batch, count)
         return
     chosen = _sample(range(count), spec.size, spec.seed)
-    for indices in _chunks(chosen, spec.batch_size or _DEFAULT_BATCH_SIZE):
-        yield Drawn(take(batch, indices, count), len(indices))
+    for indices in chunks_of(chosen, spec.batch_size or _DEFAULT_BATCH_SIZE):
+        yield DrawnBatch(take(batch, indices, count), len(indices))
 
 
-def _from_batches(batches: Iterable[Any], spec: HeldOut) -> Iterator[Drawn]:
+def _from_batches(batches: Iterable[Any], spec: HeldOut) -> Iterator[DrawnBatch]:
     """Takes the first examples of ready-made batches, which are never merged."""
     left = spec.size
     for batch in batches:
         if count := count_examples(batch):
-            yield from Drawn(copied(batch), count).split(spec.batch_size or count, left)
+            yield from DrawnBatch(copied(batch), count).split(spec.batch_size or count, left)
         left -= count
         if left <= 0:
             return
 
 
-def _from_loader(loader: DataLoader[Any], spec: HeldOut) -> Iterator[Drawn]:
+def _from_loader(loader: DataLoader[Any], spec: HeldOut) -> Iterator[DrawnBatch]:
     # Iterating the loader itself would advance its generator and rewind persistent workers.
     if package_of(type(loader).__iter__.__module__) not in _PLAIN_ITERATION:
         return _from_batches(_private(loader, spec.seed), spec)
@@ -252,14 +193,14 @@ def _read(
     spec: HeldOut,
     batch_size: int,
     dataset: Any,
-) -> Iterator[Drawn]:
+) -> Iterator[DrawnBatch]:
     """By the indices in ``plan``, or from the start. With no ``batch_size``, items are batches."""
     if not batch_size:
         items = dataset if plan is None else (dataset[index] for index in plan)
         yield from _from_batches(map(collate, items), spec)
         return
     if plan is None:
-        chunks = _chunks(itertools.islice(dataset, spec.size), spec.batch_size or batch_size)
+        chunks = chunks_of(itertools.islice(dataset, spec.size), spec.batch_size or batch_size)
     else:
         fetch = getattr(dataset, "__getitems__", None)
         chunks = (fetch(each) if fetch else [dataset[index] for index in each] for each in plan)
@@ -269,19 +210,21 @@ def _read(
         if not number and collate is not default_collate and isinstance(chunk, list):
             with suppress(Exception):
                 spare = [*copy.deepcopy(chunk), copy.deepcopy(chunk[0])]  # it may be modified
-        drawn.append(Drawn(collate(chunk), len(chunk if plan is None else plan[number])))
+        drawn.append(DrawnBatch(collate(chunk), len(chunk if plan is None else plan[number])))
     yield from map(_by_sequence, drawn if spare is None else _with_axes(drawn, collate, spare))
 
 
-def _by_sequence(drawn: Drawn) -> Drawn:
+def _by_sequence(drawn: DrawnBatch) -> DrawnBatch:
     """A collator may pack several sequences into an example, or make two of it."""
     count = None if drawn.axes else count_sequences(drawn.data)
     if count in (None, drawn.examples) and not is_flattened(drawn.data):
         return drawn
-    return Drawn(drawn.data, count or drawn.examples, is_whole=True)
+    return DrawnBatch(drawn.data, count or drawn.examples, is_indivisible=True)
 
 
-def _with_axes(drawn: list[Drawn], collate: Callable[..., Any], more: list[Any]) -> list[Drawn]:
+def _with_axes(
+    drawn: list[DrawnBatch], collate: Callable[..., Any], more: list[Any]
+) -> list[DrawnBatch]:
     """One more example shows where a collator puts them. It comes last, as it may draw numbers."""
     try:
         larger = collate(more)
@@ -300,14 +243,14 @@ def _index_batches(loader: DataLoader[Any], spec: HeldOut) -> Iterator[list[Any]
     batcher = loader.batch_sampler
     if type(batcher) is BatchSampler:
         chosen = _sample(_visited(batcher.sampler, loader.dataset), spec.size, spec.seed)
-        yield from _chunks(chosen, spec.batch_size or batcher.batch_size)
+        yield from chunks_of(chosen, spec.batch_size or batcher.batch_size)
         return
     # A custom batcher may group examples by shape, so its batches stay together.
     batches = _visited(batcher, loader.dataset)
     left = spec.size
     for index in np.random.default_rng(spec.seed).permutation(len(batches)).tolist():
         indices = list(batches[index])[:left]
-        yield from _chunks(indices, spec.batch_size or spec.size)
+        yield from chunks_of(indices, spec.batch_size or spec.size)
         left -= len(indices)
         if not left:
             return
@@ -324,3 +267,45 @@ def _visited(sampler: Any, dataset: Any) -> Sequence[Any]:
     if all(np.ndim(index) == 0 and not isinstance(index, str) for index in visited):
         return sorted({int(index) for index in visited})
     return visited
+
+
+def in_a_worker(loader: DataLoader[Any], read: Callable[[Any], Any], seed: int) -> Iterator[Any]:
+    """What ``read(dataset)`` yields there. Whatever it opens, or fills, goes with the process."""
+    private = DataLoader(
+        _WorkerDataset(loader.dataset, loader.worker_init_fn, read, seed),
+        batch_size=None,
+        num_workers=1,
+        collate_fn=bytes,
+        multiprocessing_context=loader.multiprocessing_context,
+        generator=torch.Generator().manual_seed(seed),
+        timeout=loader.timeout,
+    )
+    for message in private:
+        if isinstance(found := pickle.loads(message), SetupError):
+            raise found
+        yield found
+
+
+@dataclass
+class _WorkerDataset(IterableDataset[bytes]):
+    """Its results travel as bytes, since each shared tensor would hold a file descriptor."""
+
+    dataset: Any
+    prepare: Callable[[int], None] | None
+    read: Callable[[Any], Any]
+    seed: int
+
+    def __iter__(self) -> Iterator[bytes]:
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)  # as worker_init_fn expects
+        if self.prepare:
+            self.prepare(0)
+        try:
+            found = self._results()
+        except SetupError as error:
+            found = [pickle.dumps(error)]
+        yield from found
+
+    @retry_if_read_only
+    def _results(self) -> list[bytes]:
+        with isolated_data(self.dataset, self.read, seed=self.seed):
+            return [pickle.dumps(each) for each in self.read(self.dataset)]

@@ -28,7 +28,7 @@ class ChainLosses:
 
     def __init__(self, landscape: Landscape) -> None:
         self._landscape = landscape
-        self._parts = landscape.dealt(landscape.whole)
+        self._parts = landscape.own_parts(landscape.whole)
         self.batches = len(self._parts)
         if not (weight := float(landscape.weights(landscape.whole).sum())) > 0:
             raise ValueError("The group has no targets to average the loss over.")

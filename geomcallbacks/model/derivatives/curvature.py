@@ -139,7 +139,7 @@ def _best_radius(landscape: Landscape, culprit: str) -> tuple[float, float, Tens
 
 
 def _direction(landscape: Landscape) -> Tensor:
-    seed = landscape.model.spec.seed + (landscape.team.rank if landscape.gathering else 0)
+    seed = landscape.model.spec.seed + (landscape.comm.rank if landscape.gathering else 0)
     generator = torch.Generator(landscape.device).manual_seed(seed)
     return torch.empty_like(landscape.center).normal_(generator=generator)
 

@@ -18,8 +18,8 @@ from ..data.batches import tensors_in
 from ..huggingface import keep_checkpointing
 from ..isolation.randomness import private_randomness
 from ..objective import MicroBatch
+from ..parallel.communicator import Communicator
 from ..parallel.gathering import Gathering
-from ..parallel.team import Team
 from ..task import Loss
 from .differentiable import SavedBytes, differentiable, widen_and_freeze, widen_batch, widened
 
@@ -48,7 +48,7 @@ def landscape_of(
     """
     root = model.root
     originals = set(map(id, (*root.parameters(), *root.buffers())))
-    with model.teamwork(is_shared) as team, ExitStack() as stack:
+    with model.isolated_together(is_shared) as comm, ExitStack() as stack:
         chosen = [model.module.get_parameter(name) for name in names]
         for name, leaf in zip(names, chosen, strict=True):
             if id(leaf) in originals and not is_a(leaf, "DTensor"):
@@ -61,11 +61,11 @@ def landscape_of(
         gathering = None
         if model.sharded:
             convert = partial(widened, least=least)
-            gathering = stack.enter_context(Gathering(root, team, chosen, convert))
+            gathering = stack.enter_context(Gathering(root, comm, chosen, convert))
             stack.enter_context(saved_tensors_hooks(gathering.pack, gathering.unpack))
         with differentiable(root):
             leaves = gathering.leaves if gathering else list[Tensor](chosen)
-            yield Landscape(model, group, leaves, least, team, gathering)
+            yield Landscape(model, group, leaves, least, comm, gathering)
 
 
 class Landscape:
@@ -85,13 +85,13 @@ class Landscape:
         group: str,
         leaves: list[Tensor],
         least: torch.dtype,
-        team: Team,
+        comm: Communicator,
         gathering: Gathering | None,
     ) -> None:
         self.model, self.leaves = model, leaves
-        self.team, self.gathering = team, gathering
+        self.comm, self.gathering = comm, gathering
         self._sizes = [leaf.numel() for leaf in leaves]
-        self.size, self.device = sum(self._sizes), team.device if gathering else leaves[0].device
+        self.size, self.device = sum(self._sizes), comm.device if gathering else leaves[0].device
         self.dtype = max((leaf.dtype for leaf in leaves), key=lambda dtype: dtype.itemsize)
         self._least = least
         self._start = [leaf.requires_grad_().data for leaf in leaves]
@@ -119,28 +119,28 @@ class Landscape:
 
     def total(self, partial: Tensor) -> Tensor:
         """Of a sum over this rank's slice of some vectors."""
-        return self.team.sum(partial) if self.gathering else partial
+        return self.comm.sum(partial) if self.gathering else partial
 
     def norm(self, vector: Tensor) -> float:
         return float(self.total(vector.norm().square()).sqrt())
 
-    def dealt(self, parts: Sequence[Part]) -> list[Part]:
+    def own_parts(self, parts: Sequence[Part]) -> list[Part]:
         """This rank's. Those of a sharded model all have targets, and as many as other ranks'."""
-        team = self.team
+        comm = self.comm
         if self.gathering:
             parts = list(itertools.compress(parts, self.weights(parts).tolist())) or parts[:1]
-            parts = [*parts, *[parts[0]._replace(share=0.0)] * (-len(parts) % team.size)]
-        return list(parts[team.rank :: team.size])
+            parts = [*parts, *[parts[0]._replace(share=0.0)] * (-len(parts) % comm.size)]
+        return list(parts[comm.rank :: comm.size])
 
     def weights(self, parts: Sequence[Part]) -> Tensor:
         """What the loss of each is a sum over."""
         found = torch.zeros(len(parts), device=self.device)
         with torch.no_grad():
-            for place in range(self.team.rank, len(parts), self.team.size):
+            for place in range(self.comm.rank, len(parts), self.comm.size):
                 index, rows, _ = parts[place]
                 counted = self.loss if callable(self.model.spec.loss) else self.batch
                 found[place] = counted(index, rows).weight
-        return self.team.sum(found)
+        return self.comm.sum(found)
 
     def counting(self) -> SavedBytes:
         """Counts what graphs hold besides the weights."""

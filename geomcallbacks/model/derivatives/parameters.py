@@ -19,7 +19,7 @@ from ..names import (
     uncompiled,
     within,
 )
-from ..parallel.sharding import WAY_OUT
+from ..parallel.fsdp import WAY_OUT
 
 _SHARDED_CLASSES = ("FlatParameter", "ShardedTensor")
 _SHARDED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "_hp_mapping")

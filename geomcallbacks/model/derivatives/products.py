@@ -2,17 +2,22 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
+from geomcallbacks.errors import SetupError
 from geomcallbacks.interrupts import give_way
 
+from ..parallel.gathering import GatherShards
+from ..steps import forward_watched
+from ..task import main_output
 from .differentiable import unfused_attention
-from .graphs import custom_functions, no_single_output, outermost_outputs
 from .landscape import Landscape, Part
 
 Multiply = Callable[[list[Tensor]], list[Tensor]]
@@ -26,20 +31,20 @@ class Curvature(ABC):
     """The curvature of the mean loss over ``parts``."""
 
     def __init__(self, landscape: Landscape, parts: Sequence[Part]) -> None:
-        self._landscape, self._parts = landscape, landscape.dealt(parts)
+        self._landscape, self._parts = landscape, landscape.own_parts(parts)
         self._weights: dict[Part, Tensor] = {}
         self._weight: float | None = None
 
     def __call__(self, vector: Tensor) -> Tensor:
-        team = self._landscape.team
-        if team.size > 1 and not self._landscape.gathering:
-            vector = team.sum(vector * (team.rank == 0))  # unlike devices draw unlike numbers
+        comm = self._landscape.comm
+        if comm.size > 1 and not self._landscape.gathering:
+            vector = comm.sum(vector * (comm.rank == 0))  # unlike devices draw unlike numbers
         total = self._summed(vector) if self._parts else torch.zeros_like(vector)
         if self._weight is None:
-            self._weight = float(team.sum(vector.new_tensor(float(sum(self._weights.values())))))
+            self._weight = float(comm.sum(vector.new_tensor(float(sum(self._weights.values())))))
         if not self._weight > 0:
             raise ValueError("There are no targets to average the loss over.")
-        return (total if self._landscape.gathering else team.sum(total)).div_(self._weight)
+        return (total if self._landscape.gathering else comm.sum(total)).div_(self._weight)
 
     @abstractmethod
     def _summed(self, vector: Tensor) -> Tensor: ...
@@ -170,3 +175,69 @@ def _pulled_back(
         culprit = named[1] if named else f"an operation ({str(error).splitlines()[0][:120]})"
         raise NoSecondDerivativeError(culprit) from error
     return [tensor.to_dense().detach() for tensor in found]
+
+
+def custom_functions(loss: Tensor) -> set[str]:
+    """The autograd functions behind a tensor whose second derivative needs checking."""
+    return {node.name().partition("Backward")[0] for node in _nodes(loss) if _is_custom(node)}
+
+
+@contextmanager
+def outermost_outputs(root: nn.Module) -> Iterator[list[Tensor]]:
+    """What the loss is a function of: the outputs of the outermost calls of a weighted module."""
+    outputs: list[Tensor] = []
+    made: list[tuple[int, nn.Module, Tensor]] = []
+    depth = 0
+
+    def enter() -> None:
+        nonlocal depth
+        depth += 1
+
+    def leave(module: nn.Module, _: Any, output: Any) -> None:
+        nonlocal depth, made
+        depth -= 1
+        made = [each for each in made if each[0] <= depth]  # a step may be ended within a call
+        if (tensor := main_output(output)) is not None and tensor.requires_grad:
+            made.append((depth, module, tensor))
+
+    with ExitStack() as stack:
+        for module in root.modules():
+            if any(True for _ in module.parameters()):
+                stack.enter_context(forward_watched(module, partial(leave, module), enter))
+        yield outputs
+    outputs += [tensor for *_, tensor in made]
+    callers = {module for _, module, _ in made}
+    if len(callers) != 1 or (len(outputs) > 1 and _feed_each_other(outputs)):
+        raise no_single_output()
+
+
+def no_single_output() -> SetupError:
+    return SetupError(
+        "The Gauss-Newton matrix needs the loss to be a function of one module's output. Make "
+        "HeldOut's loss call the model as a whole, or use curvature='hessian'."
+    )
+
+
+def _feed_each_other(outputs: list[Tensor]) -> bool:
+    ends = {output.grad_fn for output in outputs}
+    return any(len(ends & _nodes(output)) > 1 for output in outputs)
+
+
+def _is_custom(node: Any) -> bool:
+    if node.name().startswith(GatherShards.__name__):
+        return False
+    if isinstance(node, BackwardCFunction):
+        return True
+    # PyTorch's fused weight norm treats the norm as a constant in its second derivative.
+    return "CppNode" in node.name() or node.name().startswith("WeightNormInterface")
+
+
+def _nodes(tensor: Tensor) -> set[Any]:
+    waiting: list[Any] = [tensor.grad_fn]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return seen

@@ -18,8 +18,14 @@ from torch import nn
 from geomcallbacks.checks import is_a
 
 from .containers import CONTAINERS, Slots
-from .kinds import attributes_of, is_machinery, is_native
-from .places import globals_named, named_by, names_in
+from .introspection import (
+    attributes_of,
+    globals_named,
+    is_infrastructure,
+    is_native,
+    named_by,
+    names_in,
+)
 
 _HOPS = 3  # from a thread's variables, as in self.trainer.strategy.model
 _LONGEST = 100  # a longer container holds data, and no way to a model
@@ -49,12 +55,12 @@ class OtherThreads:
             found = {} if is_idle or thread == threading.get_ident() else self._held_by(frame)
             kinds = set(map(type, found.values()))
             # An idle worker of a pool holds neither, and may be about to run a part of our pass.
-            if any(issubclass(k, nn.Module) or not is_machinery(k.__module__) for k in kinds):
+            if any(issubclass(k, nn.Module) or not is_infrastructure(k.__module__) for k in kinds):
                 self._threads.add(thread)
             self.held |= found
 
     @contextmanager
-    def shown_real(self, owner: Any) -> Iterator[None]:
+    def redirected(self, owner: Any) -> Iterator[None]:
         """They read and set an object's real attributes, which are its own again afterwards."""
         if id(owner) in _real:  # in an outer block
             yield
@@ -77,7 +83,7 @@ class OtherThreads:
         values: list[Any] = []
         for frame, _ in traceback.walk_stack(top):
             values += list(frame.f_locals.values())
-            if not is_machinery(frame.f_globals.get("__name__")):
+            if not is_infrastructure(frame.f_globals.get("__name__")):
                 self.names |= names_in(frame.f_code)
                 values += [each.get() for each in globals_named(frame.f_code, frame.f_globals)]
         for hop in range(_HOPS + 1):
@@ -88,21 +94,23 @@ class OtherThreads:
 
     def _parts(self, value: Any) -> list[Any]:
         kind: Any = type(value)
-        if kind is FunctionType and not is_machinery(value.__module__):
+        if kind is FunctionType and not is_infrastructure(value.__module__):
             self.names |= names_in(value.__code__)
-            return [place.get() for place in named_by(value)]
+            return [variable.get() for variable in named_by(value)]
         if kind is MethodType:
             return [value.__self__, value.__func__]
         if kind is functools.partial:
             return [value.func, *value.args, *value.keywords.values()]
         if kind in (list, dict) or issubclass(kind, tuple):
             return list(value.values() if kind is dict else value) if len(value) < _LONGEST else []
-        leads_on = not is_machinery(kind.__module__) or is_a(value, "Thread", "Trainer", "Strategy")
+        leads_on = not is_infrastructure(kind.__module__) or is_a(
+            value, "Thread", "Trainer", "Strategy"
+        )
         has_attributes = leads_on and kind.__dictoffset__ and not issubclass(kind, type)
         return list(object.__getattribute__(value, "__dict__").values()) if has_attributes else []
 
 
-def can_show_real(value: Any) -> bool:
+def can_redirect(value: Any) -> bool:
     """Whether all its state is in attributes, and its class can be told to divert them."""
     kind: Any = type(value)
     is_plain = not (issubclass(kind, CONTAINERS) or is_native(kind) or Slots(value).names)

@@ -1,25 +1,113 @@
-"""Running an FSDP2 model without FSDP, whose backward pass would write to training's gradients.
-
-A module's weights are gathered when it reads them, and dropped when the next module does. The
-gather is an ordinary differentiable function of this rank's shards.
-"""
+"""A rank's slice of a weight, and the differentiable way from all ranks' slices to the whole."""
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from typing_extensions import Self
 
 from geomcallbacks.checks import is_a
 
-from .shards import Shard, gather_shards, joined
-from .team import Team
+from .communicator import Communicator
+from .fsdp import mesh_axis
 
 _FSDP = "torch.distributed.fsdp"
+
+
+@dataclass(eq=False)
+class Shard:
+    """One of ``torch.chunk``'s pieces along ``axis``. The last ones may be short or empty."""
+
+    local: Tensor
+    listed: Tensor
+    """What stands for the weight in ``parameters()``."""
+    axis: int
+    ranks: int
+    device: torch.device
+
+    @classmethod
+    def of(
+        cls, weight: Any, comm: Communicator, convert: Callable[[Tensor], Tensor], is_leaf: bool
+    ) -> "Shard":
+        listed: Any = convert(weight.detach())
+        if is_a(weight, "DTensor"):
+            axis, local = weight.placements[mesh_axis(weight)].dim, listed.to_local()
+        else:
+            rows = -(-len(torch.atleast_1d(weight)) // comm.size)
+            axis, local = 0, torch.atleast_1d(listed)[comm.rank * rows :][:rows]
+        return cls(local.detach().requires_grad_(is_leaf), listed, axis, comm.size, comm.device)
+
+    @property
+    def shape(self) -> list[int]:
+        """Of the whole weight, with the sharded axis first."""
+        sizes = list(self.listed.shape) or [1]
+        return [sizes.pop(self.axis), *sizes]
+
+    @property
+    def length(self) -> int:
+        """Of the longest piece, in numbers."""
+        rows, *others = self.shape
+        return -(-rows // self.ranks) * torch.Size(others).numel()
+
+    def padded(self) -> Tensor:
+        flat = self.local.movedim(self.axis, 0).flatten().to(self.device)
+        return pad(flat, (0, self.length - len(flat)))
+
+    def whole(self, pieces: Tensor) -> Tensor:
+        """From every rank's padded piece, in memory of its own."""
+        found = pieces.flatten()[: self.listed.numel()].view(self.shape).movedim(0, self.axis)
+        return found.clone(memory_format=torch.contiguous_format).view(self.listed.shape)
+
+
+def joined(shards: Sequence[Shard]) -> Tensor:
+    return torch.cat([shard.padded() for shard in shards])
+
+
+def gather_shards(shards: Sequence[Shard], comm: Communicator, number: int) -> list[Tensor]:
+    """The whole weights that the team serves under this number."""
+    rows = GatherShards.apply(joined(shards), comm, number, True)
+    pieces = rows.split([shard.length for shard in shards], 1)
+    return [shard.whole(own) for shard, own in zip(shards, pieces, strict=True)]
+
+
+class GatherShards(torch.autograd.Function):
+    """Every rank's piece as a row. It is linear, and ``SumShards`` is its transpose."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, piece: Tensor, comm: Communicator, number: int, is_weights: bool
+    ) -> Tensor:
+        ctx.place = comm, number
+        rows: Tensor
+        if is_weights:
+            rows = comm.fetch(number)
+        else:
+            rows = piece.new_zeros(comm.size, len(piece))
+            rows[comm.rank] = piece
+            rows = comm.sum(rows, 2 * number + 1)
+        return rows
+
+    @staticmethod
+    def backward(ctx: Any, rows: Tensor) -> Any:
+        return SumShards.apply(rows, *ctx.place), None, None, None
+
+
+class SumShards(torch.autograd.Function):
+    """This rank's row, summed over the ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, comm: Communicator, number: int) -> Tensor:
+        ctx.place = comm, number
+        return comm.sum(rows.clone(), 2 * number + 2)[comm.rank].clone()
+
+    @staticmethod
+    def backward(ctx: Any, piece: Tensor) -> Any:
+        return GatherShards.apply(piece, *ctx.place, False), None, None
 
 
 @dataclass
@@ -52,11 +140,11 @@ class Gathering:
     def __init__(
         self,
         root: nn.Module,
-        team: Team,
+        comm: Communicator,
         chosen: list[nn.Parameter],
         convert: Callable[[Tensor], Tensor] = lambda shard: shard,
     ) -> None:
-        self.team, team.serve = team, self._serve
+        self.comm, comm.serve = comm, self._serve
         self._held: dict[int, list[Tensor]] = {}
         self._addresses: dict[int, tuple[int, int]] = {}
         shards: dict[int, Shard] = {}
@@ -67,7 +155,7 @@ class Gathering:
             is_chosen = id(parameter) in wanted
             if is_chosen or is_a(parameter, "DTensor"):
                 if id(parameter) not in shards:
-                    shards[id(parameter)] = Shard.of(parameter, self.team, convert, is_chosen)
+                    shards[id(parameter)] = Shard.of(parameter, self.comm, convert, is_chosen)
                 shard = shards[id(parameter)]
                 unit = units.setdefault(key := (path, shard.local.dtype, is_chosen), _Unit(path))
                 if shard not in unit.shards:
@@ -79,7 +167,7 @@ class Gathering:
             vars(module)["_parameters"] = _Slots(module._parameters, own, self._weight, shards)
         for module in root.modules():
             _silence_fsdp(module)
-        team.wait()  # a rank that has failed by now can't serve its shards
+        comm.wait()  # a rank that has failed by now can't serve its shards
 
     def __enter__(self) -> Self:
         return self
@@ -114,7 +202,7 @@ class Gathering:
                 if unit.path.startswith(self._units[n].path)
             }
             with torch.enable_grad():
-                self._held[number] = gather_shards(unit.shards, self.team, number)
+                self._held[number] = gather_shards(unit.shards, self.comm, number)
             self._addresses = {
                 weight.untyped_storage().data_ptr(): (n, index)
                 for n, weights in self._held.items()
@@ -125,7 +213,7 @@ class Gathering:
 
     def _serve(self, number: int) -> Tensor:
         with torch.no_grad():
-            return self.team.stacked(joined(self._units[number].shards))
+            return self.comm.stacked(joined(self._units[number].shards))
 
 
 class _Slots(dict[str, Any]):

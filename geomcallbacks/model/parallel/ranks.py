@@ -1,5 +1,7 @@
 """The processes of a distributed run. With a single one, everything here is a no-op."""
 
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,9 +11,9 @@ import torch.distributed as dist
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from .waiting import Patience
-
 T = TypeVar("T")
+_BEATS = "geomcallbacks/pulses"
+_INTERVAL, _SILENCE = 1.0, 30.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -20,26 +22,26 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
-    patience: Patience | None = None
+    heartbeat: "Heartbeat | None" = None
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
 
     @contextmanager
-    def patient(self) -> Iterator["Ranks"]:
+    def with_heartbeat(self) -> Iterator["Ranks"]:
         """Yields the same ranks, for work in which one may keep the others waiting for hours."""
         if self.size == 1:
             yield self
             return
-        patience = Patience(self.size)
-        with patience.working():
-            yield replace(self, patience=patience)
+        heartbeat = Heartbeat(self.size)
+        with heartbeat.working():
+            yield replace(self, heartbeat=heartbeat)
 
     def wait(self) -> None:
         """If patient, for all ranks. A collective that waits too long ends the job."""
-        if self.patience:
-            self.patience.wait()
+        if self.heartbeat:
+            self.heartbeat.wait()
 
     def from_first(self, value: T) -> T:
         """The first rank's ``value``, on every rank."""
@@ -59,7 +61,7 @@ class Ranks:
         dist.gather_object(_on_cpu(value), values if self.is_first else None, dst=0)
         return values if self.is_first else []
 
-    def everyones(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's ``value``, on every rank."""
         return self.from_first(self.gather(value))
 
@@ -72,3 +74,49 @@ def is_first_rank() -> bool:
 def _on_cpu(value: Any) -> Any:
     # A pickled tensor would be rebuilt on the sender's GPU.
     return apply_to_collection(value, Tensor, Tensor.cpu, allow_frozen=True)
+
+
+def wait_for_all(place: str, ranks: int) -> Iterator[float]:
+    """Yields the seconds that this rank has waited, now and then, until all have called it."""
+    store, key, began = _store(), f"geomcallbacks/{place}", time.monotonic()
+    everyone = -(-store.add(key, 1) // ranks) * ranks
+    while store.add(key, 0) < everyone:
+        waited = time.monotonic() - began
+        time.sleep(min(1e-4 + waited / 20, _INTERVAL / 2))
+        yield waited
+
+
+class Heartbeat:
+    """Ranks that are at work give a pulse, and the others wait for as long as there is one."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks, self._is_waiting = ranks, False
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        is_over = threading.Event()
+
+        def beat() -> None:
+            while not is_over.wait(_INTERVAL):
+                if not self._is_waiting:
+                    _store().add(_BEATS, 1)
+
+        threading.Thread(target=beat, name="pulse", daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+
+    def wait(self) -> None:
+        """After a long silence it returns, and the next collective tells what became of a rank."""
+        self._is_waiting, beats, heard = True, None, 0.0
+        for waited in wait_for_all("waiting", self._ranks):
+            if waited > _INTERVAL and (count := _store().add(_BEATS, 0)) != beats:
+                beats, heard = count, waited
+            elif waited > heard + _SILENCE:
+                break
+        self._is_waiting = False
+
+
+def _store() -> Any:
+    return dist.distributed_c10d._get_default_store()

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from geomcallbacks import LLC, GradientRank, HeldOut, HessianSpectrum, RankMe, TaskAccuracy
-from geomcallbacks.model.parallel.shards import Shard
+from geomcallbacks.model.parallel.gathering import Shard
 
 WIDTH, VOCABULARY = 9, 11  # odd, so that the shards are uneven
 

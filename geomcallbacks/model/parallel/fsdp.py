@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from geomcallbacks.checks import is_a
 from geomcallbacks.errors import SetupError, UnmeasurableError
@@ -51,3 +52,24 @@ def resharded(modules: list[Any]) -> Iterator[None]:
     finally:
         for module in modules:
             module.reshard()
+
+
+def shard_group(root: nn.Module) -> tuple[Any, torch.device]:
+    """The processes that hold one copy of the model between them, and this one's device."""
+    groups = {}
+    for name, weight in root.named_parameters():
+        if is_a(weight, "DTensor"):
+            sharded: Any = weight
+            kinds = [type(each).__name__ for each in sharded.placements if not each.is_replicate()]
+            if kinds != ["Shard"] or type(sharded.detach().to_local()) is not Tensor:
+                raise SetupError(f"{name!r} is quantised, or sharded by more than FSDP")
+            mesh = sharded.device_mesh
+            groups[mesh.get_group(mesh_axis(weight))] = mesh.device_type
+    if len(groups) != 1:
+        raise SetupError("its weights are not all sharded over the same processes")
+    [(group, kind)] = groups.items()
+    return group, torch.empty(0, device=kind).device  # not the shards', which may be offloaded
+
+
+def mesh_axis(weight: Any) -> int:
+    return next(axis for axis, each in enumerate(weight.placements) if each.is_shard())

@@ -1,29 +1,34 @@
 """Trying each of the user's steps on a group, and telling which number is its loss."""
 
+import inspect
 import math
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from geomcallbacks.errors import SetupError, UnmeasurableError, describe_error, without_locals
 
 from ..activations.flow import Origin
-from ..calling import DefaultForward
-from ..data.batches import fields_of
+from ..data.batches import fields_of, is_mask_of
 from ..data.held_out import HeldOut
+from ..names import named_modules
 from ..runner import explained
-from ..steps import GIVE_FORWARD, GIVE_LOSS, Report, Step
-from .observing import HiddenStateError, Number, Observation, Observer
+from ..steps import GIVE_FORWARD, GIVE_LOSS, Step, StepResult
+from ..task import LABEL_KEYS
+from .observer import HiddenStateError, Observation, Observer, Scalar
 
-_DEARER = 10  # times the layers of a training step, as in generating or sampling
+_MAX_COST = 10  # times the layers of a training step, as in generating or sampling
 _TRAINING, _VALIDATION = "training_step", "validation_step"
+_UNIMPLEMENTED = ("LightningModule.forward", "_forward_unimplemented")
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class Trials:
+class StepTrials:
     """Holds a run of each step that works. ``targets`` reads the usual ones from ``data``.
 
     Attributes:
@@ -51,16 +56,16 @@ class Trials:
         return [each for each in (self.validation, self.training) if each and each.trace.calls]
 
     @cached_property
-    def serving(self) -> list[Observation]:
+    def usable(self) -> list[Observation]:
         """Those that run it on their batch, in a way that the ranks can share if any is."""
         found = [each for each in self.steps if not each.ignores_batch]
-        if self._runner.lockstep or not any(each.talks for each in found):
+        if self._runner.lockstep or not any(each.communicates for each in found):
             return found
-        is_unavoidable = self.direct is not None and self.direct.talks
-        return [each for each in found if is_unavoidable or not each.talks]
+        is_unavoidable = self.plain_call is not None and self.plain_call.communicates
+        return [each for each in found if is_unavoidable or not each.communicates]
 
     @cached_property
-    def direct(self) -> Observation | None:
+    def plain_call(self) -> Observation | None:
         """The run of the user's ``forward``, or else of the usual call of the model."""
         runner = self._runner
         if self._spec.forward is not None:
@@ -106,9 +111,9 @@ class Trials:
     def _own_loss(self, loss: Any) -> Observation | None:
         step = self._runner.step("your loss", partial(loss, self._runner.module))
         if seen := self._try(step):
-            total, weight = replace(step, loss=_loss_of).loss_in(seen.report, torch.ones(()))
+            total, weight = replace(step, loss=_loss_of).loss_in(seen.result, torch.ones(()))
             origin = next((each.origin for each in seen.numbers), Origin())
-            seen.loss = Number("", _loss_of, float(total.detach() / weight), origin)
+            seen.loss = Scalar("", _loss_of, float(total.detach() / weight), origin)
         return seen
 
     def _training(self) -> Observation | None:
@@ -124,7 +129,7 @@ class Trials:
             returned = [each for each in seen.numbers if not each.is_logged]
             named = [each for each in (*returned, *seen.numbers) if each.is_named_loss]
             seen.loss = next(
-                iter(returned if isinstance(seen.report.returned, Tensor) else named), None
+                iter(returned if isinstance(seen.result.returned, Tensor) else named), None
             )
         return seen
 
@@ -133,7 +138,7 @@ class Trials:
         if _VALIDATION not in self._runner.user_steps or callable(self._spec.loss):
             return None
         layers = len(training.trace.writers) if training and not is_given else 0
-        attempt = partial(self._try_step, _VALIDATION, most_layers=_DEARER * layers or math.inf)
+        attempt = partial(self._try_step, _VALIDATION, most_layers=_MAX_COST * layers or math.inf)
         if not (seen := attempt()) and isinstance(
             self.failures[_VALIDATION], AttributeError | TypeError
         ):
@@ -143,7 +148,7 @@ class Trials:
         known = training.loss.value if training and training.loss else math.nan
         equal = [each for each in seen.numbers if math.isclose(each.value, known, rel_tol=1e-6)]
         seen.loss = next(iter([each for each in seen.numbers if each.is_named_loss] + equal), None)
-        if seen.loss is None and isinstance(seen.report.returned, Tensor):
+        if seen.loss is None and isinstance(seen.result.returned, Tensor):
             seen.loss = next((each for each in seen.numbers if not each.is_logged), None)
             # What it returns may as well be an accuracy, which has no gradient.
             seen.loss = seen.loss if is_given or self._observer.with_gradients(seen) else None
@@ -181,6 +186,74 @@ def _after_epoch_start(module: Any, step: Any, data: Any) -> Any:
     return step(data)
 
 
-def _loss_of(report: Report) -> Any:
-    returned = report.returned
+def _loss_of(result: StepResult) -> Any:
+    returned = result.returned
     return (fields_of(returned) or {}).get("loss", getattr(returned, "loss", returned))
+
+
+class DefaultForward:
+    """``module(**batch)``, ``module(batch[0])`` or ``module(batch)``, fitted to its signature."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._path, self.module = _runnable(model)
+        forward = named_modules(self.module)[""].forward  # not that of torch.compile's wrapper
+        scripted = isinstance(self.module, torch.jit.ScriptModule)
+        self._parameters = {} if scripted else dict(inspect.signature(forward).parameters)
+
+    def __call__(self, batch: Any) -> Any:
+        if keywords := self._keywords(batch):
+            return self.module(**keywords)
+        if isinstance(batch, tuple | list):
+            return self.module(*batch[: self._count_arguments(batch)])
+        return self.module(batch)
+
+    def describe(self, batch: Any) -> str:
+        if keywords := self._keywords(batch):
+            arguments = ", ".join(f"{name}=..." for name in keywords)
+        elif isinstance(batch, tuple | list):
+            arguments = ", ".join(f"batch[{i}]" for i in range(self._count_arguments(batch)))
+        else:
+            arguments = "batch"
+        return f"{self._path}({arguments})"
+
+    def count_inputs(self, batch: tuple[Any, ...] | list[Any]) -> int:
+        """One, or as many as ``forward`` requires, and a padding mask that follows them."""
+        positional = [p for p in self._parameters.values() if p.kind in _POSITIONAL]
+        count = max(1, sum(p.default is p.empty for p in positional))
+        if count < min(len(positional), len(batch) - 1) and is_mask_of(batch[count], batch[0]):
+            count += 1
+        return min(count, len(batch))
+
+    def _count_arguments(self, batch: tuple[Any, ...] | list[Any]) -> int:
+        """A model that takes the targets too, as nanoGPT's does, is given them."""
+        count = self.count_inputs(batch)
+        following = [name for name, p in self._parameters.items() if p.kind in _POSITIONAL][count:]
+        return count + (count < len(batch) and bool(set(following[:1]) & set(LABEL_KEYS)))
+
+    def _keywords(self, batch: Any) -> dict[str, Any]:
+        fields = fields_of(batch) or {}
+        required = [p for p in self._parameters.values() if p.default is p.empty]
+        if not (isinstance(batch, Mapping) or is_dataclass(batch) or len(required) > 1):
+            return {}  # a graph has a field called batch
+        if any(p.kind is p.VAR_KEYWORD for p in self._parameters.values()):
+            return dict(fields)
+        return {name: value for name, value in fields.items() if name in self._parameters}
+
+
+def _runnable(module: nn.Module, path: str = "module") -> tuple[str, nn.Module]:
+    if getattr(module.forward, "__qualname__", None) not in _UNIMPLEMENTED:
+        return path, module
+    children = {
+        name: child
+        for name, child in module.named_children()
+        if any(True for _ in child.parameters())
+    }
+    if len(children) == 1:
+        [(name, child)] = children.items()
+        return _runnable(child, f"{path}.{name}")
+    example = next(iter(children), "net")
+    raise SetupError(
+        f"{type(module).__name__} has no forward, and {len(children)} children with parameters "
+        f"({', '.join(children)}). Say which to measure with HeldOut(model={example!r}), or how to "
+        f"run it with HeldOut(forward=lambda module, batch: module.{example}(batch[0]))."
+    )

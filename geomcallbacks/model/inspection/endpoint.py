@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from torch import nn
 
-from ..activations.flow import Meeting, Origin
-from ..activations.layers import Ending
+from ..activations.flow import BinaryOp, Origin
+from ..activations.layers import Endpoint
 from ..activations.tracing import OUTPUT
 from ..data.batches import first_tensor
-from ..data.targets import main_output
 from ..steps import Step
-from .observing import Observation, Output
+from ..task import main_output
+from .observer import Observation, Output
 
 _NARROWEST = 4  # columns of an embedding; fewer are predictions
 _JOINING = ("add", "cat", "stack", "where", "setitem")
@@ -20,16 +20,18 @@ _PRODUCTS = ("matmul", "mm", "einsum", "cdist", "cosine", "linear")
 def compares_outputs(seen: Observation) -> bool:
     """Whether the loss sets outputs beside each other, and beside no real-valued data."""
     flow = seen.trace.flow
-    given = [flow.batch[leaf] for met in seen.meetings for leaf in met.others.leaves - flow.fed]
-    given += [met.other for met in _with_real_data(seen)]
+    given = [flow.batch[leaf] for op in seen.ops for leaf in op.other_origin.leaves - flow.fed]
+    given += [op.other for op in _with_real_data(seen)]
     if any(each.ndim > 1 and each.is_floating_point() for each in given):
         return False
-    for met in seen.meetings:
-        are_wide = all(x.ndim > 1 and max(x.shape[1:]) >= _NARROWEST for x in (met.made, met.other))
-        is_product = any(name in met.name for name in _PRODUCTS)
-        are_two = met.others.depth not in (0, met.origin.depth)
-        is_joined = any(name in met.name for name in _JOINING)
-        if are_wide and met.others.weights and not is_joined and (is_product or are_two):
+    for op in seen.ops:
+        are_wide = all(
+            x.ndim > 1 and max(x.shape[1:]) >= _NARROWEST for x in (op.activation, op.other)
+        )
+        is_product = any(name in op.name for name in _PRODUCTS)
+        are_two = op.other_origin.depth not in (0, op.origin.depth)
+        is_joined = any(name in op.name for name in _JOINING)
+        if are_wide and op.other_origin.weights and not is_joined and (is_product or are_two):
             return True
     return False
 
@@ -43,7 +45,7 @@ def output_of(seen: Observation, is_embedding: bool) -> Output | None:
     return next(iter(flat + found), None)
 
 
-def reading(step: Step, seen: Observation, output: Output | None) -> Step:
+def with_output(step: Step, seen: Observation, output: Output | None) -> Step:
     """Returns the step with this output, and has the trace's sites be those that lead to it."""
     trace = seen.trace
     if not (step.returns_output or trace.is_in_pieces):
@@ -56,18 +58,18 @@ def reading(step: Step, seen: Observation, output: Output | None) -> Step:
     return replace(step, call=output.call, main=output.leaf or main_output, takes_batch=takes_batch)
 
 
-def ending_of(
+def endpoint_of(
     seen: Observation, output: Output | None, has_task: bool, is_embedding: bool
-) -> Ending:
+) -> Endpoint:
     """Says where the path through the model ends, for the choice of layers."""
     trace, real = seen.trace, _with_real_data(seen)
     fitted = real + [
-        met for met in seen.meetings if met.is_fit and met.is_loss and met.others.leaves
+        op for op in seen.ops if op.is_against_data and op.is_loss and op.other_origin.leaves
     ]
     if has_task and output:
         end = output.origin
     elif fitted and not is_embedding:
-        end = max((met.origin for met in fitted), key=lambda origin: origin.depth)
+        end = max((op.origin for op in fitted), key=lambda origin: origin.depth)
     else:
         end = output.origin if output else seen.loss.origin if seen.loss else trace.flow.of(None)
     projector = _projector(seen) if is_embedding else None
@@ -79,7 +81,7 @@ def ending_of(
     head = end.depth if has_head and not is_recurrent else None
     embedding = (projector or OUTPUT) if is_embedding else None
     is_fitted = (has_task or bool(fitted)) and not is_embedding
-    return Ending(end, head, is_fitted, _reconstructs(seen, real, output, has_task), embedding)
+    return Endpoint(end, head, is_fitted, _reconstructs(seen, real, output, has_task), embedding)
 
 
 def _projector(seen: Observation) -> str | None:
@@ -93,28 +95,30 @@ def _projector(seen: Observation) -> str | None:
     return next((name for name in found if name in seen.trace.sites), None)
 
 
-def _with_real_data(seen: Observation) -> list[Meeting]:
+def _with_real_data(seen: Observation) -> list[BinaryOp]:
     """Returns the meetings with floats of the batch, or with the noise that is to be predicted."""
     found = []
-    for met in seen.meetings:
-        is_real = any(seen.trace.flow.batch[leaf].is_floating_point() for leaf in met.others.leaves)
-        is_data = (is_real or met.others.is_noisy) and met.other.is_floating_point()
-        found += [met] if met.is_fit and is_data else []
+    for op in seen.ops:
+        is_real = any(
+            seen.trace.flow.batch[leaf].is_floating_point() for leaf in op.other_origin.leaves
+        )
+        is_data = (is_real or op.other_origin.is_noisy) and op.other.is_floating_point()
+        found += [op] if op.is_against_data and is_data else []
     return found
 
 
 def _reconstructs(
-    seen: Observation, fitted: list[Meeting], output: Output | None, has_task: bool
+    seen: Observation, fitted: list[BinaryOp], output: Output | None, has_task: bool
 ) -> bool:
     """Whether the model is to give back its input. Without a loss, the shapes have to tell."""
     batch = seen.trace.flow.batch
-    for met in fitted:
-        sizes = {leaf: batch[leaf].numel() for leaf in met.origin.stream}
+    for op in fitted:
+        sizes = {leaf: batch[leaf].numel() for leaf in op.origin.row_inputs}
         largest = max(sizes, key=sizes.__getitem__, default=None)
         if (
-            largest in met.others.leaves
-            and 2 * met.other.numel() > sizes[largest]
-            and not met.others.is_noisy
+            largest in op.other_origin.leaves
+            and 2 * op.other.numel() > sizes[largest]
+            and not op.other_origin.is_noisy
         ):
             return True
     given = first_tensor(seen.data)

@@ -9,10 +9,9 @@ from geomcallbacks.errors import SetupError
 
 from ..activations.tracing import OUTPUT, Trace
 from ..data.batches import fields_of, first_tensor
-from ..data.targets import IGNORE
 from ..huggingface import pretrained_models, reads_left_to_right
 from ..objective import MicroBatch, Objective
-from ..task import Kind, Targets
+from ..task import IGNORE, TargetKind, Targets
 
 _EXAMPLES, _COLUMNS = 4, 3  # for each class
 
@@ -99,7 +98,12 @@ def predicts_next_token(model: nn.Module, batch: MicroBatch) -> bool:
 
 def _is_wide(batch: MicroBatch, trace: Trace, targets: Tensor | None) -> bool:
     task = batch.objective.task
-    if targets is None or task is None or task.kind is not Kind.CLASSES or targets.shape[1] > 1:
+    if (
+        targets is None
+        or task is None
+        or task.kind is not TargetKind.CLASSES
+        or targets.shape[1] > 1
+    ):
         return False
     classes = int(targets.max()) + 1
     is_sampled = 1 < classes <= len(targets) / _EXAMPLES and len(targets.unique()) == classes

@@ -14,17 +14,17 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from geomcallbacks.errors import UnmeasurableError
 
-from ..activations.flow import Meeting, Origin
+from ..activations.flow import BinaryOp, Origin
 from ..activations.padding import Masks, PaddingWatch
 from ..activations.tracing import ModuleCall, Trace, traced
 from ..data.batches import Leaf, fields_of, leaves_of, plain
-from ..data.sampling import Drawn
-from ..data.targets import main_output
+from ..data.drawn import DrawnBatch
 from ..huggingface import body_and_head
-from ..isolation.kinds import is_native
-from ..isolation.tensors import again_if_locked
+from ..isolation.introspection import is_native
+from ..isolation.tensors import retry_if_read_only
 from ..runner import Runner
-from ..steps import Call, Report, Step, tapped
+from ..steps import Call, Step, StepResult, forward_watched
+from ..task import main_output
 
 _MOST_CALLS, _MOST_TENSORS = 8, 5
 _ROUNDINGS = 64  # by which a kernel that adds in any order may differ from itself
@@ -58,11 +58,11 @@ class Output(NamedTuple):
         return self.call, self.leaf, self.head
 
 
-class Number(NamedTuple):
+class Scalar(NamedTuple):
     """One that a step logs or returns. A bare one has no name."""
 
     name: str
-    read: Callable[[Report], Any]
+    read: Callable[[StepResult], Any]
     value: float
     origin: Origin
     is_logged: bool = False
@@ -83,13 +83,13 @@ class Observation:
 
     step: Step
     data: Any
-    report: Report
+    result: StepResult
     trace: Trace
     masks: Masks
-    numbers: list[Number]
+    numbers: list[Scalar]
     outputs: list[Output] = field(default_factory=list)
-    talks: bool = False
-    loss: Number | None = None
+    communicates: bool = False
+    loss: Scalar | None = None
 
     @property
     def feeds(self) -> frozenset[Leaf]:
@@ -103,9 +103,9 @@ class Observation:
         return found or frozenset(self.trace.flow.batch)
 
     @property
-    def meetings(self) -> list[Meeting]:
+    def ops(self) -> list[BinaryOp]:
         """Those that lead to its loss, or all of them if the trail is lost."""
-        found, bits = self.trace.flow.meetings, self.loss.origin.meetings if self.loss else 0
+        found, bits = self.trace.flow.ops, self.loss.origin.ops if self.loss else 0
         return [each for each in found if each.bit & bits] or found
 
     def is_scored(self, output: Output) -> bool:
@@ -113,8 +113,8 @@ class Observation:
         own, loss = output.origin, self.loss.origin if self.loss else Origin()
         if output.head or not (own.weights and loss.weights):
             return True
-        met = [x.origin for x in self.meetings if x.others.leaves and not x.others.weights]
-        after = [each.weights for each in met if each.follows(own.depth)]
+        op = [x.origin for x in self.ops if x.other_origin.leaves and not x.other_origin.weights]
+        after = [each.weights for each in op if each.follows(own.depth)]
         return loss.follows(own.depth) and (own.weights in after or not after)
 
     @property
@@ -126,14 +126,14 @@ class Observation:
     def output_of(self, call: Call | None) -> Any:
         """Returns the result of a call that was kept, or what the step returned."""
         made = filter(None, (*self.trace.calls, self.trace.last_layer))
-        results = {x.call: x.tensor for x in self.outputs} | {x.call: x.output for x in made}
-        return results[call] if call else self.report.returned
+        returned = {x.call: x.tensor for x in self.outputs} | {x.call: x.output for x in made}
+        return returned[call] if call else self.result.returned
 
     @property
     def as_run(self) -> Step:
         """The step as it is run from now on."""
-        metrics = {k: x.value for k, x in self.report.logged.items() if x.state is not None}
-        loss, ends = self.loss.read if self.loss else None, self.report.was_ended
+        metrics = {k: x.value for k, x in self.result.logged.items() if x.state is not None}
+        loss, ends = self.loss.read if self.loss else None, self.result.was_ended
         return replace(self.step, loss=loss, metrics=metrics, calls_backward=ends)
 
 
@@ -158,25 +158,25 @@ class Observer:
         """Notes the modules that a training step runs under ``no_grad``, and looks at it again."""
         calls = (each for each in seen.trace.calls if each.is_outermost and each.is_trained)
         modules = {x.call.module for x in calls if isinstance(x.call.module, nn.Module)}
-        if len(modules) < 2 or self.runner.sharded or seen.talks:
+        if len(modules) < 2 or self.runner.sharded or seen.communicates:
             return seen
         trained = set()
 
         def note(module: nn.Module, *_: Any) -> None:
             trained.update([module] * torch.is_grad_enabled())
 
-        with suppress(Exception), self.runner.rehearsing(), ExitStack() as stack:
+        with suppress(Exception), self.runner.dry_run(), ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))
             for module in modules:
-                stack.enter_context(tapped(module, partial(note, module)))
+                stack.enter_context(forward_watched(module, partial(note, module)))
             seen.step.run(self.runner.on_device(self.drawn, 0, self.index))
             self._untrained = modules - trained
         return self.run(seen.step) if self._untrained else seen
 
     def with_gradients(self, seen: Observation) -> Observation | None:
         """Runs the step again, for the gradient of its loss at each output, if it has one."""
-        if not (self.runner.sharded or seen.talks) and seen.loss:
+        if not (self.runner.sharded or seen.communicates) and seen.loss:
             heads = {seen.trace.writer_of(each.origin) for each in seen.outputs}
             tables = [x for x in self.runner.module.modules() if isinstance(x, nn.Embedding)]
             with suppress(Exception):
@@ -184,19 +184,19 @@ class Observer:
                 return again if any(each.gradient is not None for each in again.outputs) else None
         return None
 
-    @again_if_locked
+    @retry_if_read_only
     def run(
         self,
         step: Step,
-        drawn: Drawn | None = None,
+        drawn: DrawnBatch | None = None,
         seed: int = 0,
         most_layers: float = torch.inf,
-        loss: Number | None = None,
+        loss: Scalar | None = None,
         heads: Collection[nn.Module] = (),
     ) -> Observation:
         """Traces one run. With ``heads``, gradients are followed from those layers to ``loss``."""
         runner = self.runner
-        with runner.rehearsing() as writes, warnings.catch_warnings(), ExitStack() as stack:
+        with runner.dry_run() as writes, warnings.catch_warnings(), ExitStack() as stack:
             warnings.simplefilter("ignore")
             for head in heads:
                 stack.enter_context(head.register_forward_hook(_start_graph))
@@ -205,17 +205,21 @@ class Observer:
                 traced(runner.module, data, self._kept, most_layers, self._untrained) as trace,
                 self._padding.masks(data) as masks,
             ):
-                report = step.run(data)
-            seen = Observation(step, data, report, trace, masks, [*_numbers(report, trace)])
-            seen.outputs, seen.talks, seen.loss = self._outputs(seen), writes.saw_collective, loss
+                result = step.run(data)
+            seen = Observation(step, data, result, trace, masks, [*_numbers(result, trace)])
+            seen.outputs, seen.communicates, seen.loss = (
+                self._outputs(seen),
+                writes.saw_collective,
+                loss,
+            )
             if loss and heads:
-                seen.loss = loss._replace(origin=trace.flow.of(loss.read(report)))
-                seen.outputs = _with_gradients(seen.outputs, loss.read(report))
+                seen.loss = loss._replace(origin=trace.flow.of(loss.read(result)))
+                seen.outputs = _with_gradients(seen.outputs, loss.read(result))
         if not writes.written <= runner.needs.written:  # the writes were diverted
             runner.needs.written |= writes.written
             return self.run(step, drawn, seed, most_layers, loss, heads)
         # Despite private copies, so it reaches the real weights, as through an optimizer.
-        runner.needs.diverts |= bool(writes.written)
+        runner.needs.writes_real_weights |= bool(writes.written)
         return seen
 
     def _outputs(self, seen: Observation) -> list[Output]:
@@ -224,18 +228,18 @@ class Observer:
         calls = [each for each in trace.calls if each.is_trained or not each.is_outermost]
         calls = sorted(calls or trace.calls, key=_likelihood)[:_MOST_CALLS]
         calls += [trace.last_layer] if trace.last_layer else []
-        results: dict[Call | None, Any] = {each.call: each.output for each in calls}
+        returned: dict[Call | None, Any] = {each.call: each.output for each in calls}
         if seen.step.returns_output:
-            results = {None: seen.report.returned} | dict([*results.items()][-1:])
+            returned = {None: seen.result.returned} | dict([*returned.items()][-1:])
         # For scores that the step puts together itself. Of several calls, each may be a part.
-        losses = [met for met in trace.flow.meetings if met.is_loss and met.is_fit]
-        names = [met.name for met in losses]
-        for met in (met for met in losses if names.count(met.name) == 1):
-            results |= {} if met.number is None else {Call(met.name, met.number): met.made}
+        losses = [op for op in trace.flow.ops if op.is_loss and op.is_against_data]
+        names = [op.name for op in losses]
+        for op in (op for op in losses if names.count(op.name) == 1):
+            returned |= {} if op.number is None else {Call(op.name, op.number): op.activation}
         found = []
-        for call, result in results.items():
-            main = main_output(result)
-            tensors = [(None, main), *((k, x) for k, x in leaves_of(result) if x is not main)]
+        for call, value in returned.items():
+            main = main_output(value)
+            tensors = [(None, main), *((k, x) for k, x in leaves_of(value) if x is not main)]
             real = [(k, x) for k, x in tensors if x is not None and x.is_floating_point()]
             made = [(k, x) for k, x in real if of(x).weights or not of(x).leaves]
             found += [Output(call, k, x, of(x)) for k, x in made[:_MOST_TENSORS] if x.numel()]
@@ -245,7 +249,7 @@ class Observer:
 
     def _require_repeatable(self, seen: Observation) -> None:
         """A second run shows what the first has left where no snapshot sees it."""
-        native, flags = [k.__name__ for k in self.runner.kinds if is_native(k)], self.runner.flags
+        native, flags = [k.__name__ for k in self.runner.classes if is_native(k)], self.runner.flags
         if not flags and (self.index or not native):
             return
         try:
@@ -269,28 +273,28 @@ def _likelihood(made: ModuleCall) -> tuple[Any, ...]:
     return not made.is_outermost, made.call.number, -made.depth
 
 
-def _numbers(report: Report, trace: Trace) -> Iterator[Number]:
-    returned = report.returned
+def _numbers(result: StepResult, trace: Trace) -> Iterator[Scalar]:
+    returned = result.returned
     parts: Mapping[Any, Any] = fields_of(returned) or {}
     places = {("", ()): returned} | {(str(key), (key,)): part for key, part in parts.items()}
     if isinstance(returned, tuple | list):
         places |= {("", (index,)): part for index, part in enumerate(returned)}
-    for name, logged in report.logged.items():
+    for name, logged in result.logged.items():
         with suppress(Exception):  # a metric may give several numbers
             origin = trace.flow.of(logged.value)
-            yield Number(name, partial(_logged, name), float(logged.number()), origin, True)
+            yield Scalar(name, partial(_logged, name), float(logged.number()), origin, True)
     for (name, path), part in places.items():
         if isinstance(part, Tensor) and part.numel() == 1 and part.is_floating_point():
             read = partial(_returned, Leaf(path))
-            yield Number(name, read, float(part.detach()), trace.flow.of(part))
+            yield Scalar(name, read, float(part.detach()), trace.flow.of(part))
 
 
-def _logged(name: str, report: Report) -> Tensor:
-    return report.logged[name].number()
+def _logged(name: str, result: StepResult) -> Tensor:
+    return result.logged[name].number()
 
 
-def _returned(leaf: Leaf, report: Report) -> Any:
-    return leaf(report.returned)
+def _returned(leaf: Leaf, result: StepResult) -> Any:
+    return leaf(result.returned)
 
 
 def _start_graph(module: nn.Module, _: Any, output: Any) -> Any:

@@ -7,21 +7,35 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from geomcallbacks.errors import SetupError
 
-from .activations.axes import examples_interact, settle_axes
-from .activations.batch_padding import padding_in
-from .activations.layers import Ending
-from .activations.padding import PaddingWatch
-from .activations.pooling import choose_pool, lines_up
-from .activations.tracing import OUTPUT, Site, Trace
-from .data.batches import copied, leaves_of, plain, segments_of
-from .data.targets import stacked
-from .evidence.endings import ending_of
-from .evidence.observing import Observer
-from .evidence.study import Finding, Study
-from .evidence.task_checks import (
+from ..activations.axes import examples_interact, settle_axes
+from ..activations.layers import Endpoint
+from ..activations.padding import PaddingWatch, padding_in
+from ..activations.pooling import choose_pool, lines_up
+from ..activations.tracing import OUTPUT, Site, Trace
+from ..data.batches import (
+    copied,
+    leaves_of,
+    plain,
+    segments_of,
+)
+from ..huggingface import (
+    count_positions_from_mask,
+    hide_padding,
+    pretrained_models,
+    takes_positions,
+)
+from ..objective import Group, MicroBatch
+from ..runner import Runner, explained
+from ..steps import GIVE_TARGETS, Step
+from ..task import IGNORE
+from .endpoint import endpoint_of
+from .objective_search import Finding, ObjectiveSearch
+from .observer import Observer
+from .task_checks import (
     as_probe_labels,
     count_classes,
     predicts_next_token,
@@ -29,11 +43,6 @@ from .evidence.task_checks import (
     why_answer_shows,
     why_misfit,
 )
-from .group import Group
-from .huggingface import count_positions_from_mask, hide_padding, pretrained_models, takes_positions
-from .objective import MicroBatch
-from .runner import Runner, explained
-from .steps import GIVE_TARGETS, Step
 
 _COUPLING = 0.01  # relative; above the rounding of bf16
 _FEW = 8
@@ -43,44 +52,44 @@ _INTERACT = (
 )
 
 
-class Rehearsal:
+class DryRun:
     """Studies one group, unless what was found for the ``earlier`` one holds for it too."""
 
     trace: Trace
-    ending: Ending
+    endpoint: Endpoint
     group: Group
     _doubt: str | None
 
     def __init__(
-        self, runner: Runner, padding: PaddingWatch, name: str, earlier: "Rehearsal | None"
+        self, runner: Runner, padding: PaddingWatch, name: str, earlier: "DryRun | None"
     ) -> None:
         if not sum(drawn.examples for drawn in runner.drawn[name]):
             raise SetupError(f"Group {name!r} has no examples. Give it some, or leave it out.")
         self._runner, self._padding, self._name = runner, padding, name
         self._observer, self._first = Observer(runner, padding, name), runner.drawn[name][0]
         if not (earlier and self._adopt(earlier)):
-            self._study()
+            self._inspect()
 
     def pool(self, site: Site) -> str:
         """Returns what ``pool="auto"`` means for a site."""
-        ending, output = self.ending, self.trace.sites.get(OUTPUT)
+        endpoint, output = self.endpoint, self.trace.sites.get(OUTPUT)
         has_pixels = output and output.layout.features == 1 and (output.positions or 0) > 1
-        is_dense = bool(has_pixels and ending.is_fitted and not ending.reconstructs)
+        is_dense = bool(has_pixels and endpoint.is_fitted and not endpoint.reconstructs)
         targets = self._batch.targets if self.group.columns == 1 else None
-        return choose_pool(site, targets, self._is_causal, ending.origin, is_dense)
+        return choose_pool(site, targets, self._is_causal, endpoint.origin, is_dense)
 
     def lines_up(self, site: Site) -> bool:
         return self._batch.labels is not None and lines_up(site, self._batch.labels)
 
-    def _study(self) -> None:
+    def _inspect(self) -> None:
         runner, padding = self._runner, self._padding
-        self._finding = finding = Study(self._observer).conclude()
+        self._finding = finding = ObjectiveSearch(self._observer).finding()
         self.trace, seen = finding.seen.trace, finding.seen
-        runner.lockstep |= finding.talks
+        runner.lockstep |= finding.communicates
         larger = self._settle_axes()
         self._choose_positions(finding.objective.forward)
         objective, output = finding.objective, seen.output_of(finding.objective.forward.call)
-        with runner.rehearsing():
+        with runner.dry_run():
             try:
                 self.group = self._described(output)
             except Exception:
@@ -88,16 +97,16 @@ class Rehearsal:
                     raise
                 # What we took for targets doesn't hold for every batch. The step's loss does.
                 alone = replace(objective, task=None, labels=None, training=None)
-                self._finding = replace(finding, objective=alone, witness=None, task_doubt=None)
+                self._finding = replace(finding, objective=alone, confirming=None, task_doubt=None)
                 self.group = self._described(output)
         has_task, is_embedding = self.group.kind is not None, self._finding.is_embedding
-        self.ending = ending_of(seen, finding.output, has_task, is_embedding)
+        self.endpoint = endpoint_of(seen, finding.output, has_task, is_embedding)
         readers = dict(padding_in(self._batch, self._first.axes, self.trace))
         padding.in_batch |= readers
         masks: dict[Any, Tensor] = {leaf: read(self._batch.data) for leaf, read in readers.items()}
         padding.settle(self.trace, masks | seen.masks, larger, self._first.examples)
 
-    def _adopt(self, earlier: "Rehearsal") -> bool:
+    def _adopt(self, earlier: "DryRun") -> bool:
         """Takes over its finding, if the same steps do the same with a few of these examples."""
         runner, finding = self._runner, earlier._finding
         if (
@@ -107,9 +116,9 @@ class Rehearsal:
         ):
             return False
         self._finding, self._doubt = finding, earlier._doubt
-        self.trace, self.ending = earlier.trace, earlier.ending
+        self.trace, self.endpoint = earlier.trace, earlier.endpoint
         rows = range(min(_FEW, self._first.examples)) if self._first.can_split else None
-        with suppress(Exception), runner.rehearsing() as writes:  # a study will say what is wrong
+        with suppress(Exception), runner.dry_run() as writes:  # a study will say what is wrong
             few = runner.fresh_copy(next(runner.batches(self._name, finding.objective)), rows)
             output = few.forward()
             if not (_does_the_same(finding, few) and writes.written <= runner.needs.written):
@@ -126,7 +135,7 @@ class Rehearsal:
             with suppress(Exception):  # it is written for one batch size
                 forward = self._finding.objective.forward
                 larger = self._observer.run(forward, more)
-                larger.trace.record(OUTPUT, None, False, forward.main(larger.report.output))
+                larger.trace.record(OUTPUT, None, False, forward.main(larger.result.output))
         larger = None if larger and larger.trace.is_in_pieces else larger
         is_batch_first = bool(pretrained_models(self._runner.module))
         trace, segments = larger.trace if larger else None, segments_of(seen.data)
@@ -143,7 +152,7 @@ class Rehearsal:
         if self._observer.index or runner.spec.forward or not takes_positions(runner.module):
             return
         for counts in (False, True):
-            with suppress(Exception), runner.rehearsing():
+            with suppress(Exception), runner.dry_run():
                 hide_padding(runner.module)
                 if counts:
                     count_positions_from_mask(runner.module)
@@ -167,13 +176,13 @@ class Rehearsal:
         coupled = self._couples_examples(batch) if coupled is None else coupled
         is_real = bool(task and batch.exact is not None and _is_real(task.read(batch.data)))
         leak = why_answer_shows(runner.module, batch)
-        if not finding.witness and (alone := as_probe_labels(batch, self.trace, targets)):
+        if not finding.confirming and (alone := as_probe_labels(batch, self.trace, targets)):
             self._finding = replace(
                 finding, objective=alone, is_embedding=True, task_doubt=None, loss_doubt=None
             )
             return self._described(output, few, coupled)
         task_doubt, loss_doubt = leak or finding.task_doubt, leak or finding.loss_doubt
-        if not (finding.witness or misfit or task_doubt):
+        if not (finding.confirming or misfit or task_doubt):
             task_doubt = why_ambiguous(batch, self.trace, targets)
             loss_doubt = loss_doubt or task_doubt
         self._is_causal = predicts_next_token(runner.module, batch)
@@ -186,7 +195,7 @@ class Rehearsal:
             misfit=misfit,
             coupled=coupled,
             is_separable=not coupled and all(drawn.can_split for drawn in runner.drawn[name]),
-            checked_by=finding.witness.name if finding.witness else None,
+            checked_by=finding.confirming.name if finding.confirming else None,
             forward_doubt=self._doubt,
             task_doubt=task_doubt,
             loss_doubt=loss_doubt,
@@ -198,7 +207,7 @@ class Rehearsal:
     def _couples_examples(self, batch: MicroBatch) -> bool:
         """A loss of separate examples is the same if each of them is there twice."""
         runner, finding, step = self._runner, self._finding, batch.objective.loss
-        if step is None or step.returns_output or finding.is_whole:
+        if step is None or step.returns_output or finding.is_usual_loss:
             return False
         if not self._first.can_split:
             return finding.is_embedding
@@ -215,17 +224,17 @@ class Rehearsal:
 
 def _does_the_same(finding: Finding, batch: MicroBatch) -> bool:
     """Whether the steps log the same names for this batch, and their loss is of the same kind."""
-    objective, reports = finding.objective, batch.reports
-    witness = objective.loss or finding.witness
-    for step in {objective.scoring, witness} - {objective.forward}:
-        reports |= {step: step.run(copied(batch.data))} if step else {}
-    if objective.scoring and [*reports[objective.scoring].logged] != finding.logged:
+    objective, results = finding.objective, batch.results
+    confirming = objective.loss or finding.confirming
+    for step in {objective.scoring, confirming} - {objective.forward}:
+        results |= {step: step.run(copied(batch.data))} if step else {}
+    if objective.scoring and [*results[objective.scoring].logged] != finding.logged:
         return False
-    if not (finding.is_whole and witness and witness.loss):
+    if not (finding.is_usual_loss and confirming and confirming.loss):
         return True
-    usual = batch.loss_in(replace(objective.forward, loss=None), reports[objective.forward])
+    usual = batch.loss_in(replace(objective.forward, loss=None), results[objective.forward])
     return math.isclose(
-        usual.total, batch.loss_in(witness, reports[witness]).total, rel_tol=_COUPLING
+        usual.total, batch.loss_in(confirming, results[confirming]).total, rel_tol=_COUPLING
     )
 
 
@@ -235,3 +244,13 @@ def _form(data: Any) -> list[Any]:
 
 def _is_real(raw: Any) -> bool:
     return torch.as_tensor(raw).is_floating_point()
+
+
+def stacked(parts: list[Tensor | None]) -> Tensor | None:
+    """The targets of all micro-batches on the CPU, or ``None`` if none of them counts."""
+    found = [part.cpu() for part in parts if part is not None]
+    if all((part == IGNORE).all() for part in found):
+        return None
+    filler = torch.nan if found[0].is_floating_point() else IGNORE
+    longest, later_axes = max(part.shape[1] for part in found), (0, 0) * (found[0].ndim - 2)
+    return torch.cat([pad(p, (*later_axes, 0, longest - p.shape[1]), value=filler) for p in found])

@@ -9,16 +9,15 @@ import torch
 from geomcallbacks.errors import describe_error
 
 from ..data.batches import Leaf, first_tensor
-from ..data.targets import IGNORE, are_zero_or_one
 from ..logged import is_accuracy
 from ..objective import Objective
 from ..steps import GIVE_LOSS, Step
-from ..task import Kind, Task
-from .endings import compares_outputs, output_of, reading
-from .observing import Observation, Observer, Output
-from .readings import bare_task
+from ..task import IGNORE, TargetKind, Task, are_zero_or_one
+from .alignment import bare_task
+from .endpoint import compares_outputs, output_of, with_output
+from .observer import Observation, Observer, Output
 from .task_search import Match, TaskSearch
-from .trials import Trials
+from .trials import StepTrials
 
 _ALIKE = 1.5  # as a ratio of sizes; augmentation keeps within it, and a missing /255 doesn't
 
@@ -41,48 +40,48 @@ class Finding:
     objective: Objective
     seen: Observation
     output: Output | None
-    is_whole: bool
+    is_usual_loss: bool
     is_embedding: bool
-    witness: Step | None
+    confirming: Step | None
     logged: Sequence[str]
     is_by_group: bool
-    talks: bool
+    communicates: bool
     task_doubt: str | None
     loss_doubt: str | None
 
 
-class Study:
+class ObjectiveSearch:
     """Takes, for each purpose, the first of the user's steps that serves it."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer, self._spec = observer, observer.runner.spec
         self._search = search = TaskSearch(observer)
-        self._trials = Trials(observer, search.readings.data, search.usual and search.usual.read)
+        self._trials = StepTrials(observer, search.aligner.data, search.usual and search.usual.read)
         self._is_augmented = False
         self._forward = self._chosen_forward()
-        self._witness: Observation | None = None
+        self._confirming: Observation | None = None
         self._match = self._trained_task()
-        self._reporter = self._chosen_reporter()
+        self._loss_run = self._chosen_loss_run()
         self._is_embedding = not self._match and self._has_embedding()
         self._match = self._match or self._assumed_task()
 
-    def conclude(self) -> Finding:
-        forward, match, reporter = self._forward, self._match, self._reporter
-        if match and (match.has_own_loss or (match.is_whole and reporter is not forward)):
-            reporter = self._trials.given  # the usual loss saves a second pass
-        is_embedding, scoring = self._is_embedding and not match, self._scoring(reporter)
+    def finding(self) -> Finding:
+        forward, match, loss_run = self._forward, self._match, self._loss_run
+        if match and (match.has_own_loss or (match.is_usual_loss and loss_run is not forward)):
+            loss_run = self._trials.given  # the usual loss saves a second pass
+        is_embedding, scoring = self._is_embedding and not match, self._scoring(loss_run)
         output = match.output if match else output_of(forward, is_embedding)
-        steps = {each: each.as_run for each in (reporter, scoring) if each}
-        own = forward.as_run if reporter is forward else replace(forward.as_run, loss=None)
-        steps[forward] = reading(own, forward, output)
-        task = match.fit.task if match else self._misfit()
+        steps = {each: each.as_run for each in (loss_run, scoring) if each}
+        own = forward.as_run if loss_run is forward else replace(forward.as_run, loss=None)
+        steps[forward] = with_output(own, forward, output)
+        task = match.aligned.task if match else self._misfit()
         names = self._observer.runner.user_steps
         evaluates = scoring.step.name != "training_step"  # that logs rates and rewards too
         objective = Objective(
             steps[forward],
             task,
             self._labels(task),
-            steps[reporter] if reporter else None,
+            steps[loss_run] if loss_run else None,
             self._differentiated(),
             steps[scoring],
             [each.name for each in scoring.numbers if each.is_logged and evaluates],
@@ -92,27 +91,27 @@ class Study:
             objective,
             forward,
             output,
-            is_whole=bool(match and (match.is_whole or not reporter)),
+            is_usual_loss=bool(match and (match.is_usual_loss or not loss_run)),
             is_embedding=is_embedding,
-            witness=self._witness.as_run if self._witness else None,
-            logged=list(scoring.report.logged),
+            confirming=self._confirming.as_run if self._confirming else None,
+            logged=list(scoring.result.logged),
             is_by_group=self._trials.validation is not None,
-            talks=any(each.talks for each in steps),
+            communicates=any(each.communicates for each in steps),
             task_doubt=match.doubt if match else None,
-            loss_doubt=self._loss_doubt(reporter),
+            loss_doubt=self._loss_doubt(loss_run),
         )
 
     def _chosen_forward(self) -> Observation:
         trials = self._trials
         if self._spec.forward is not None:
-            return trials.direct or trials.refuse()
-        if whole := [each for each in trials.serving if not each.trace.is_in_pieces]:
+            return trials.plain_call or trials.refuse()
+        if whole := [each for each in trials.usable if not each.trace.is_in_pieces]:
             self._is_augmented = whole[0] is trials.training and self._only_augments(whole[0])
-            return trials.direct if self._is_augmented and trials.direct else whole[0]
+            return trials.plain_call if self._is_augmented and trials.plain_call else whole[0]
         feeds = frozenset().union(*(each.feeds for each in trials.steps))
-        if trials.direct and (not feeds or trials.direct.feeds <= feeds):
-            return trials.direct
-        return next(iter(trials.serving + trials.steps), None) or trials.refuse()
+        if trials.plain_call and (not feeds or trials.plain_call.feeds <= feeds):
+            return trials.plain_call
+        return next(iter(trials.usable + trials.steps), None) or trials.refuse()
 
     def _only_augments(self, seen: Observation) -> bool:
         """Whether the usual call gives the model what the step does, less something random."""
@@ -123,48 +122,48 @@ class Study:
         if not name or compares_outputs(seen):  # the loss is about its views
             return False
         again = self._observer.run(seen.step, seed=1).trace.sums
-        if torch.equal(sums[name], again[name]) or not (direct := self._trials.direct):
+        if torch.equal(sums[name], again[name]) or not (plain_call := self._trials.plain_call):
             return False
-        ratio = float(direct.trace.sums.get(name, torch.zeros(())).sum() / sums[name].sum())
-        return direct.feeds <= seen.feeds and 1 / _ALIKE < ratio < _ALIKE
+        ratio = float(plain_call.trace.sums.get(name, torch.zeros(())).sum() / sums[name].sum())
+        return plain_call.feeds <= seen.feeds and 1 / _ALIKE < ratio < _ALIKE
 
     def _trained_task(self) -> Match | None:
         """Returns the task that some step's loss bears out, for the forward step's output."""
         search, trials, forward = self._search, self._trials, self._forward
-        for seen in dict.fromkeys([trials.given or forward, *trials.serving]):
+        for seen in dict.fromkeys([trials.given or forward, *trials.usable]):
             if match := search.find(seen):
                 break
         else:
             return None
         if callable(self._spec.targets) and (
-            match.fit.task.read != self._spec.targets or match.doubt
+            match.aligned.task.read != self._spec.targets or match.doubt
         ):
             guess = search.guess(seen)  # the user asks for other targets than the step's
             match = guess and guess._replace(has_own_loss=True)
         if match and seen is not forward:
             if moved := search.moved(match, forward):
                 match = self._with_own_mask(moved)
-            elif seen in trials.serving and not forward.step.returns_output:
+            elif seen in trials.usable and not forward.step.returns_output:
                 self._forward = seen  # validation may go by windows, or decode
             else:
                 match = None
-        self._witness = seen if match else None
+        self._confirming = seen if match else None
         return match
 
     def _with_own_mask(self, match: Match) -> Match:
         """A mask that the training step applies may pick the training examples."""
-        seen, task = self._forward, match.fit.task
-        used = frozenset().union(*(met.others.leaves for met in seen.trace.flow.meetings))
+        seen, task = self._forward, match.aligned.task
+        used = frozenset().union(*(op.other_origin.leaves for op in seen.trace.flow.ops))
         masks = [x for x in self._search.masks(match.raw, used - seen.feeds) if x != task.read]
         if task.mask in (None, *used) or not masks:
             return match
-        fit = match.fit._replace(task=replace(task, mask=masks[0]))
-        return match._replace(fit=fit, has_own_loss=True)
+        aligned = match.aligned._replace(task=replace(task, mask=masks[0]))
+        return match._replace(aligned=aligned, has_own_loss=True)
 
-    def _chosen_reporter(self) -> Observation | None:
+    def _chosen_loss_run(self) -> Observation | None:
         """Returns the run whose loss is the held-out loss."""
         own = [self._forward] if self._spec.forward is not None else []
-        order = [self._trials.given, *own, *self._trials.serving, self._forward]
+        order = [self._trials.given, *own, *self._trials.usable, self._forward]
         return next((each for each in order if each and each.loss), None)
 
     def _has_embedding(self) -> bool:
@@ -175,19 +174,19 @@ class Study:
 
     def _assumed_task(self) -> Match | None:
         """Falls back on convention, where no gradient has borne a task out."""
-        search, usual, reporter = self._search, self._search.usual, self._reporter
+        search, usual, loss_run = self._search, self._search.usual, self._loss_run
         if usual is None or not (guess := search.guess(self._forward)):
             return None
-        if not (reporter or self._spec.targets) and _is_reconstruction(guess, self._forward):
+        if not (loss_run or self._spec.targets) and _is_reconstruction(guess, self._forward):
             return None
-        if reporter and search.gives(guess, reporter):
-            self._witness = reporter
-            return guess._replace(is_whole=True)
+        if loss_run and search.gives(guess, loss_run):
+            self._confirming = loss_run
+            return guess._replace(is_usual_loss=True)
         if _logs_accuracy_of(guess, self._forward):
-            self._witness = self._forward
+            self._confirming = self._forward
             return guess
-        task = guess.fit.task
-        is_unused = reporter and isinstance(usual.read, Leaf) and usual.read not in reporter.uses
+        task = guess.aligned.task
+        is_unused = loss_run and isinstance(usual.read, Leaf) and usual.read not in loss_run.uses
         if is_unused or self._is_embedding or (search.is_refuted and not self._is_augmented):
             doubt = (
                 f"the step isn't seen to reward an output that gives the {task}. If they are for "
@@ -206,48 +205,50 @@ class Study:
     def _misfit(self) -> Task | None:
         """Returns targets that fit no output, for the message that says so."""
         search = self._search
-        if (self._reporter and not self._spec.targets) or search.guess(self._forward):
+        if (self._loss_run and not self._spec.targets) or search.guess(self._forward):
             return None
-        return bare_task(search.usual, search.readings.shifts[0]) if search.usual else None
+        return bare_task(search.usual, search.aligner.shifts[0]) if search.usual else None
 
     def _labels(self, task: Task | None) -> Task | None:
         """Labels in the batch that the task makes no use of are for the probes."""
         source, usual = self._search.labels, self._search.usual
-        is_free = task is None or (task.kind is Kind.VALUES and task.read in self._forward.feeds)
+        is_free = task is None or (
+            task.kind is TargetKind.VALUES and task.read in self._forward.feeds
+        )
         if source is None and usual and is_free and not (task and task.read == usual.read):
             source = usual
         return bare_task(source) if source else None
 
-    def _scoring(self, reporter: Observation | None) -> Observation:
+    def _scoring(self, loss_run: Observation | None) -> Observation:
         """Validation's scores are recorded, unless that would add a pass to a plain call."""
         seen = self._trials.validation
-        is_run = seen is reporter or not self._forward.step.returns_output
-        return seen if seen and is_run and seen in self._trials.serving else self._forward
+        is_run = seen is loss_run or not self._forward.step.returns_output
+        return seen if seen and is_run and seen in self._trials.usable else self._forward
 
     def _differentiated(self) -> Step | None:
         """Validation may run without gradients, so derivatives are those of the training step."""
         search, seen, match = self._search, self._trials.training, self._match
         is_plain = self._forward.step.returns_output
-        if self._trials.given or is_plain or seen is None or seen not in self._trials.serving:
+        if self._trials.given or is_plain or seen is None or seen not in self._trials.usable:
             return None
         own = match and search.moved(match, seen)
-        if match and own and own.fit.task.output == match.fit.task.output:
-            is_usual = match.is_whole if seen is self._witness else search.gives(own, seen)
+        if match and own and own.aligned.task.output == match.aligned.task.output:
+            is_usual = match.is_usual_loss if seen is self._confirming else search.gives(own, seen)
             if is_usual or match.has_own_loss:  # the rest of the step only logs
                 return replace(seen.as_run, call=own.output.call, loss=None, ends_at_output=True)
         return seen.as_run if seen.loss else None
 
-    def _loss_doubt(self, reporter: Observation | None) -> str | None:
+    def _loss_doubt(self, loss_run: Observation | None) -> str | None:
         trials, remedy = self._trials, f"Give it with HeldOut({GIVE_LOSS})"
-        if trials.given or (not reporter and (self._witness or not self._match)):
+        if trials.given or (not loss_run and (self._confirming or not self._match)):
             return None
-        talks = any(each.talks for each in ([reporter] if reporter else trials.steps))
-        if talks and not self._observer.runner.sharded:
+        communicates = any(each.communicates for each in ([loss_run] if loss_run else trials.steps))
+        if communicates and not self._observer.runner.sharded:
             return f"the step computes its loss with the other ranks. {remedy}"
-        if reporter and "compute_loss" not in trials.failures:
+        if loss_run and "compute_loss" not in trials.failures:
             return (
-                f"{reporter.step.name} ignores its batch. {remedy}"
-                if reporter.ignores_batch
+                f"{loss_run.step.name} ignores its batch. {remedy}"
+                if loss_run.ignores_batch
                 else None
             )
         for name, error in trials.failures.items():
@@ -258,15 +259,17 @@ class Study:
 
 def _is_reconstruction(match: Match, seen: Observation) -> bool:
     """Whether the output has the input's size, and far more columns than there are classes."""
-    given, (task, scores, targets) = first_tensor(seen.data), match.fit
+    given, (task, scores, targets) = first_tensor(seen.data), match.aligned
     is_alike = given is not None and given.is_floating_point() and given.numel() == scores.numel()
-    is_wide = task.kind is Kind.CLASSES and scores.shape[-1] > 3 * max(8, int(targets.scored.max()))
+    is_wide = task.kind is TargetKind.CLASSES and scores.shape[-1] > 3 * max(
+        8, int(targets.scored.max())
+    )
     return is_alike and is_wide
 
 
 def _logs_accuracy_of(match: Match, seen: Observation) -> bool:
-    task, scores, (targets, _) = match.fit
-    if task.kind is Kind.VALUES or task.head:
+    task, scores, (targets, _) = match.aligned
+    if task.kind is TargetKind.VALUES or task.head:
         return False
     ours = float((task.best(scores)[1] == targets)[targets != IGNORE].float().mean())
     theirs = (each.value for each in seen.numbers if is_accuracy(each.name))

@@ -17,16 +17,15 @@ from torch import Tensor
 
 from geomcallbacks.errors import SetupError
 
-from ..activations.flow import Flow, Meeting
-from ..calling import DefaultForward
-from ..data.batches import Leaf, copied, fields_of, leaves_of, plain
-from ..data.targets import IGNORE, are_zero_or_one, usual_targets
+from ..activations.flow import BinaryOp, DataFlow
+from ..data.batches import Leaf, copied, fields_of, first_tensor, is_mask_of, leaves_of, plain
 from ..huggingface import is_causal_lm
 from ..runner import explained
 from ..steps import GIVE_TARGETS, Step
-from ..task import Kind, Task
-from .observing import Observation, Observer, Output
-from .readings import Fit, Readings, Source, are_probabilities
+from ..task import IGNORE, LABEL_KEYS, TargetKind, Task, are_zero_or_one
+from .alignment import Aligned, Aligner, TargetSource, are_probabilities
+from .observer import Observation, Observer, Output
+from .trials import DefaultForward
 
 _AGREEMENT = 0.7  # 1 if every entry is pulled the same way, and about 0 for other targets
 _EXACT = 0.9999
@@ -41,14 +40,14 @@ _MAY_MASK = (
 class Match(NamedTuple):
     """A task that a step trains an output on."""
 
-    fit: Fit
+    aligned: Aligned
     output: Output
     raw: Tensor
-    is_whole: bool = False
+    is_usual_loss: bool = False
     """Whether the task's usual loss is all that the step computes."""
     has_own_loss: bool = False
     """Whether its targets differ from the step's, whose loss is then not theirs."""
-    likeness: float = 1.0
+    similarity: float = 1.0
     doubt: str | None = None
 
 
@@ -74,15 +73,15 @@ class TaskSearch:
         is_named = spec.targets is None and "labels" in (fields_of(data) or {})
         shift = is_named and is_causal_lm(self._runner.module)
         shifts = [shift, not shift] if spec.shift == "auto" else [spec.shift]
-        self.readings, self.is_refuted = Readings(data, drawn.examples, shifts), False
+        self.aligner, self.is_refuted = Aligner(data, drawn.examples, shifts), False
 
     def guess(self, seen: Observation) -> Match | None:
         """Returns the reading that convention suggests, of the likeliest output that has one."""
         for output in filter(seen.is_scored, seen.outputs) if self.usual else ():
             assert self.usual
             with self._for(output):
-                if fit := self.readings.usual(self.usual, output):
-                    return Match(fit, output, self.usual.raw)
+                if aligned := self.aligner.usual(self.usual, output):
+                    return Match(aligned, output, self.usual.raw)
             if seen.step.returns_output and not seen.loss:
                 break
         return None
@@ -92,7 +91,7 @@ class TaskSearch:
         if self._runner.spec.targets is False or seen.loss is None:
             return None
         if (guess := self.guess(seen)) and self.gives(guess, seen):
-            return guess._replace(fit=_as_called(guess.fit, seen), is_whole=True)
+            return guess._replace(aligned=_as_called(guess.aligned, seen), is_usual_loss=True)
         if not (again := self._observer.with_gradients(seen)):
             return None
         outputs = [
@@ -104,35 +103,37 @@ class TaskSearch:
             return None
         match = self._one_of(found)
         [output] = [each for each in seen.outputs if each.place == match.output.place]
-        is_whole = self.gives(match, seen)
-        return match._replace(fit=_as_called(match.fit, seen), output=output, is_whole=is_whole)
+        is_usual_loss = self.gives(match, seen)
+        return match._replace(
+            aligned=_as_called(match.aligned, seen), output=output, is_usual_loss=is_usual_loss
+        )
 
     def gives(self, match: Match, seen: Observation) -> bool:
         """Whether its usual loss is the step's, as it wouldn't be for other targets too."""
-        fit, scores = _as_called(match.fit, seen), match.fit.scores
+        aligned, scores = _as_called(match.aligned, seen), match.aligned.scores
         tolerance = 1e-5 if scores.dtype.itemsize > 2 else 2e-3
         with self._for(match.output), torch.no_grad():
-            if not (seen.loss and math.isclose(fit.mean(), seen.loss.value, rel_tol=tolerance)):
+            if not (seen.loss and math.isclose(aligned.mean(), seen.loss.value, rel_tol=tolerance)):
                 return False
             if self._runner.sharded or match.output.gradient is not None:
                 return True
             other = float(
-                fit._replace(scores=scores.flatten(0, 1).roll(1, 0).view_as(scores)).mean()
+                aligned._replace(scores=scores.flatten(0, 1).roll(1, 0).view_as(scores)).mean()
             )
         return not math.isclose(other, seen.loss.value, rel_tol=10 * tolerance)
 
     def moved(self, match: Match, seen: Observation) -> Match | None:
         """Returns the same task for the output of another step, if that has one like it."""
-        own, task = match.output, match.fit.task
+        own, task = match.output, match.aligned.task
         alike = [each for each in seen.outputs if each.tensor.shape == own.tensor.shape]
         same = [each for each in alike if each.place == own.place]
         if task.is_joint or task.head:
             return match._replace(output=same[0]) if same else None
         for output in same + alike * seen.step.returns_output:
-            squashed = task.kind is not Kind.VALUES and are_probabilities(output)
+            squashed = task.kind is not TargetKind.VALUES and are_probabilities(output)
             task = replace(task, output=output.leaf, takes_probabilities=squashed)
-            if fit := self.readings.fit(task, match.raw, output.tensor):
-                return match._replace(fit=fit, output=output)
+            if aligned := self.aligner.align(task, match.raw, output.tensor):
+                return match._replace(aligned=aligned, output=output)
         return None
 
     def masks(self, raw: Tensor, among: frozenset[Leaf]) -> list[Leaf]:
@@ -145,7 +146,7 @@ class TaskSearch:
         ]
 
     def _matches(
-        self, seen: Observation, outputs: list[Output], sources: list[Source]
+        self, seen: Observation, outputs: list[Output], sources: list[TargetSource]
     ) -> list[Match]:
         """Returns each source's best match. Of heads that are as good, the main one pulls most."""
         found = []
@@ -154,21 +155,21 @@ class TaskSearch:
             for output in (each for each in outputs if source is self.usual or not each.head):
                 for task in self._tasks(seen, source, output):
                     best = heads.get(depth := output.origin.depth)
-                    if best and best.likeness > _EXACT:
+                    if best and best.similarity > _EXACT:
                         break
                     with self._for(output):
                         match = self._compared(task, source.raw, output)
-                    if match and (best is None or match.likeness > best.likeness + 1 - _EXACT):
+                    if match and (best is None or match.similarity > best.similarity + 1 - _EXACT):
                         heads[depth] = match
-            found += [max(heads.values(), key=_standing)] if heads else []
+            found += [max(heads.values(), key=_ranking)] if heads else []
         return found
 
-    def _tasks(self, seen: Observation, source: Source, output: Output) -> Iterator[Task]:
+    def _tasks(self, seen: Observation, source: TargetSource, output: Output) -> Iterator[Task]:
         flow = seen.trace.flow
-        kinds = [Kind.CLASSES, Kind.LABELS]
-        if any(_is_difference(each, output.tensor, source.raw) for each in seen.meetings):
-            kinds = [Kind.VALUES, Kind.CLASSES]
-        ignored = {each.options.get("ignore_index", IGNORE) for each in seen.meetings} - {IGNORE}
+        kinds = [TargetKind.CLASSES, TargetKind.LABELS]
+        if any(_is_difference(each, output.tensor, source.raw) for each in seen.ops):
+            kinds = [TargetKind.VALUES, TargetKind.CLASSES]
+        ignored = {each.options.get("ignore_index", IGNORE) for each in seen.ops} - {IGNORE}
         compared = {value for leaf, value in flow.compared if leaf == source.read}
         masks = [x for x in self.masks(source.raw, seen.uses) if x != source.read]
         variants: list[dict[str, Any]] = [{"ignored": value} for value in sorted(ignored)]
@@ -176,49 +177,55 @@ class TaskSearch:
         variants += [{"mask": leaf} for leaf in masks if leaf in seen.feeds]
         variants += [{"ignored": x} for x in sorted((compared | {-1}) - ignored - {IGNORE})]
         for kind, variant in itertools.product(kinds, variants):
-            yield from (replace(x, **variant) for x in self.readings.of(source, output, kind))
+            yield from (
+                replace(x, **variant) for x in self.aligner.candidates(source, output, kind)
+            )
 
     def _compared(self, task: Task, raw: Tensor, output: Output) -> Match | None:
         assert output.gradient is not None
         with torch.enable_grad():
             tensor = plain(output.tensor).detach().requires_grad_()
-            if not (fit := self.readings.fit(task, raw, tensor)):
+            if not (aligned := self.aligner.align(task, raw, tensor)):
                 return None
-            ours = torch.autograd.grad(fit.mean(), tensor)[0].double().flatten()
+            ours = torch.autograd.grad(aligned.mean(), tensor)[0].double().flatten()
         theirs = plain(output.gradient).double().flatten()
         both, is_idle = ours * theirs, theirs == 0
         if not both.sum() > _AGREEMENT * both.abs().sum():
             return None
         # A mask on a loss of each token, or the action whose value is fitted, is pulled towards
         # too. But then nothing is pushed down, as it is before a softmax.
-        is_normalised = task.kind is Kind.CLASSES and output.origin.is_squashed
-        if task.kind is not Kind.VALUES and not (is_normalised or (both != 0)[ours > 0].any()):
+        is_normalised = task.kind is TargetKind.CLASSES and output.origin.is_squashed
+        if task.kind is not TargetKind.VALUES and not (
+            is_normalised or (both != 0)[ours > 0].any()
+        ):
             return None
-        apart = float(((ours == 0) != is_idle).double().mean())
-        likeness = float(both.sum() / (ours.norm() * theirs.norm())) - apart
-        fit = fit._replace(scores=fit.scores.detach())
-        by_row = replace(task, output=None).scores(output.gradient, self._data, fit.targets)
-        is_masked = task.kind is Kind.CLASSES and not task.is_resized and by_row.shape[1] > 1
-        is_masked = is_masked and bool((~by_row.any(-1) & (fit.targets.scored != IGNORE)).any())
-        return Match(fit, output, raw, likeness=likeness, doubt=_MAY_MASK if is_masked else None)
+        mismatch = float(((ours == 0) != is_idle).double().mean())
+        similarity = float(both.sum() / (ours.norm() * theirs.norm())) - mismatch
+        aligned = aligned._replace(scores=aligned.scores.detach())
+        by_row = replace(task, output=None).scores(output.gradient, self._data, aligned.targets)
+        is_masked = task.kind is TargetKind.CLASSES and not task.is_resized and by_row.shape[1] > 1
+        is_masked = is_masked and bool((~by_row.any(-1) & (aligned.targets.scored != IGNORE)).any())
+        return Match(
+            aligned, output, raw, similarity=similarity, doubt=_MAY_MASK if is_masked else None
+        )
 
     def _one_of(self, found: list[Match]) -> Match:
         """Of several targets, the usual ones are the task, and the ends of a span are one."""
         by_output: dict[Any, Match] = {}
-        for match in sorted(found, key=lambda each: -round(each.likeness, 3)):
+        for match in sorted(found, key=lambda each: -round(each.similarity, 3)):
             by_output.setdefault(match.output.place, match)
         first, *others = [each for each in found if any(each is x for x in by_output.values())]
         # A second call, as for the batch of another loader, is no other output.
-        task, others = first.fit.task, [x for x in others if not (x.output.call or (0, 0))[1]]
+        task, others = first.aligned.task, [x for x in others if not (x.output.call or (0, 0))[1]]
         if others and all(_are_ends(first, each) for each in others):
-            tasks = [each.fit.task for each in (first, *others)]
+            tasks = [each.aligned.task for each in (first, *others)]
             read = partial(_stacked, [each.read for each in tasks])
             output = partial(_stacked, [each.tensor_in for each in tasks])
             where = " and ".join(each.where for each in tasks)
             task = replace(task, where=where, read=read, output=output, is_joint=True)
             scores = torch.stack([each.output.tensor.detach() for each in (first, *others)], 1)
-            fit = self.readings.fit(task, raw := read(self._data), scores)
-            return first._replace(fit=fit, raw=raw) if fit else first
+            aligned = self.aligner.align(task, raw := read(self._data), scores)
+            return first._replace(aligned=aligned, raw=raw) if aligned else first
         if not others or (self.usual and task.read == self.usual.read):
             return first
         doubt = (
@@ -227,7 +234,7 @@ class TaskSearch:
         )
         return first._replace(doubt=doubt)
 
-    def _leaves(self, seen: Observation) -> list[Source]:
+    def _leaves(self, seen: Observation) -> list[TargetSource]:
         usual = [self.usual] if self.usual else []
         found = [
             self._source(f"batch{leaf}", leaf)
@@ -236,20 +243,20 @@ class TaskSearch:
         ]
         return usual + [each for each in found if each and not _are_same(each, self.usual)]
 
-    def _derived(self, seen: Observation) -> Iterator[Source]:
+    def _derived(self, seen: Observation) -> Iterator[TargetSource]:
         """Yields what the step makes of the batch for its loss, as by scaling or renumbering."""
-        for index, met in enumerate(_with_data(seen.trace.flow)[:4]):
-            read = partial(_met, seen.step, index)
-            where = f"{seen.step.name}'s {met.name.strip('_')}"
-            yield Source(where, read, plain(met.other).detach(), is_derived=True)
+        for index, op in enumerate(_with_data(seen.trace.flow)[:4]):
+            read = partial(_operand, seen.step, index)
+            where = f"{seen.step.name}'s {op.name.strip('_')}"
+            yield TargetSource(where, read, plain(op.other).detach(), is_derived=True)
 
-    def _source(self, where: str, read: Any) -> Source | None:
+    def _source(self, where: str, read: Any) -> TargetSource | None:
         if not read or (found := read(self._data)) is None:
             return None
         raw, axes = plain(torch.as_tensor(found)), self._observer.drawn.axes
         shapes = {x.shape[:2] for leaf, x in leaves_of(self._data) if axes.get(leaf) == 1}
         axis = axes.get(read, 0) if isinstance(read, Leaf) else int(raw.shape[:2] in shapes)
-        return Source(where, read, raw, axis)
+        return TargetSource(where, read, raw, axis)
 
     def _count_inputs(self) -> int:
         """Returns how many elements of a tuple come before its targets."""
@@ -263,41 +270,45 @@ class TaskSearch:
         return self._runner.isolated() if output.head else nullcontext()
 
 
-def _standing(match: Match) -> tuple[Any, ...]:
+def _ranking(match: Match) -> tuple[Any, ...]:
     """A later call of the same module may be for an attack or another view."""
     call, gradient = match.output.call, match.output.gradient
     assert gradient is not None
-    return round(match.likeness, 1), not (call and call.number), float(plain(gradient).abs().sum())
+    return (
+        round(match.similarity, 1),
+        not (call and call.number),
+        float(plain(gradient).abs().sum()),
+    )
 
 
-def _as_called(fit: Fit, seen: Observation) -> Fit:
+def _as_called(aligned: Aligned, seen: Observation) -> Aligned:
     """Adds the class weights and the ignored class that the step gives its loss."""
-    task = fit.task
-    for met in seen.meetings if task.kind is Kind.CLASSES else ():
-        if met.name in ("cross_entropy", "nll_loss"):
-            weights = met.options.get("weight")
-            if weights is not None and len(weights) == fit.scores.shape[-1]:
+    task = aligned.task
+    for op in seen.ops if task.kind is TargetKind.CLASSES else ():
+        if op.name in ("cross_entropy", "nll_loss"):
+            weights = op.options.get("weight")
+            if weights is not None and len(weights) == aligned.scores.shape[-1]:
                 task = replace(task, class_weights=weights.detach().clone())
             if (
                 task.ignored == IGNORE
-                and not (fit.targets.scored == met.options["ignore_index"]).any()
+                and not (aligned.targets.scored == op.options["ignore_index"]).any()
             ):
-                task = replace(task, ignored=met.options["ignore_index"])
-    return fit._replace(task=task)
+                task = replace(task, ignored=op.options["ignore_index"])
+    return aligned._replace(task=task)
 
 
-def _with_data(flow: Flow) -> list[Meeting]:
-    found = (met for met in flow.meetings if met.others.leaves and met.other.ndim)
-    return [met for met in found if met.is_fit and not met.others.is_random]
+def _with_data(flow: DataFlow) -> list[BinaryOp]:
+    found = (op for op in flow.ops if op.other_origin.leaves and op.other.ndim)
+    return [op for op in found if op.is_against_data and not op.other_origin.is_random]
 
 
-def _met(step: Step, index: int, data: Any) -> Tensor:
-    with torch.no_grad(), Flow(data := copied(data)) as flow:
+def _operand(step: Step, index: int, data: Any) -> Tensor:
+    with torch.no_grad(), DataFlow(data := copied(data)) as flow:
         step.run(data)
     return _with_data(flow)[index].other
 
 
-def _is_difference(met: Meeting, output: Tensor, targets: Tensor) -> bool:
+def _is_difference(op: BinaryOp, output: Tensor, targets: Tensor) -> bool:
     """Whether the loss compares these very values, and not some in other units."""
 
     def is_part(part: Tensor, whole: Tensor) -> bool:
@@ -305,21 +316,42 @@ def _is_difference(met: Meeting, output: Tensor, targets: Tensor) -> bool:
         found = torch.isin(values, plain(whole).detach().float()) | values.isnan()
         return bool(found.float().mean() > 0.5)  # padding and missing values may be filled in
 
-    is_one = any(name in met.name for name in _DIFFERENCES)
-    return is_one and is_part(met.made, output) and is_part(met.other, targets)
+    is_one = any(name in op.name for name in _DIFFERENCES)
+    return is_one and is_part(op.activation, output) and is_part(op.other, targets)
 
 
 def _are_ends(one: Match, other: Match) -> bool:
-    is_single = one.fit.task.kind is Kind.CLASSES and one.raw.ndim == 1 == other.raw.ndim
+    is_single = one.aligned.task.kind is TargetKind.CLASSES and one.raw.ndim == 1 == other.raw.ndim
     from_one_layer = one.output.origin.depth == other.output.origin.depth
-    return is_single and from_one_layer and one.fit.scores.shape == other.fit.scores.shape
+    return is_single and from_one_layer and one.aligned.scores.shape == other.aligned.scores.shape
 
 
 def _stacked(reads: list[Callable[[Any], Any]], value: Any) -> Tensor:
     return torch.stack([read(value) for read in reads], 1)
 
 
-def _are_same(one: Source | None, other: Source | None) -> bool:
+def _are_same(one: TargetSource | None, other: TargetSource | None) -> bool:
     if one is None or other is None or one.raw.numel() != other.raw.numel():
         return False
     return bool((one.raw.flatten() == other.raw.to(one.raw.device).flatten()).all())
+
+
+def usual_targets(batch: Any, inputs: int = 1) -> Leaf | None:
+    """Where batches usually keep targets. ``inputs`` elements of a tuple go to forward."""
+    fields = fields_of(batch)
+    key: Any
+    if fields is not None:
+        key = next((key for key in LABEL_KEYS if key in fields), None)
+        source = first_tensor([value for name, value in fields.items() if name != key])
+    elif isinstance(batch, tuple | list) and len(batch) > 1:
+        key, source = inputs if inputs < len(batch) else 1, first_tensor(batch[0])
+    else:
+        return None
+    found = None if key is None else Leaf((key,))(batch)
+    if not isinstance(found, Tensor) or not found.ndim or is_mask_of(found, source):
+        return None
+    found, source = plain(found), source if source is None else plain(source)
+    if found.is_floating_point() and source is not None and found.shape == source.shape:
+        is_mask = are_zero_or_one(found) and not are_zero_or_one(source)
+        return Leaf((key,)) if is_mask else None  # a second view
+    return Leaf((key,))

@@ -18,7 +18,7 @@ class OtherRankError(RuntimeError):
     """Measuring failed in another process."""
 
 
-class Team:
+class Communicator:
     """Each collective starts with a roll call, in which every rank says what it needs next.
 
     A rank that needs weights is served by the others, wherever they are waiting. So ranks may take
@@ -63,7 +63,7 @@ class Team:
 
     def fetch(self, number: int) -> Any:
         """What ``serve`` gives for this number."""
-        return self._roll_call(number)[1]
+        return self._exchange(number)[1]
 
     def stacked(self, piece: Tensor) -> Tensor:
         """Every rank's piece as a row. It has no roll call, so it is for ``serve``."""
@@ -77,7 +77,7 @@ class Team:
         dist.all_reduce(partial, group=self._group)
         return partial
 
-    def _roll_call(self, need: int) -> tuple[list[int], Any]:
+    def _exchange(self, need: int) -> tuple[list[int], Any]:
         if self._known_to_all:  # the others have left
             raise self._known_to_all
         answers = torch.zeros(self.size, dtype=torch.long, device=self.device)
@@ -93,7 +93,7 @@ class Team:
     def _meet(self, need: int, error: BaseException | None = None) -> None:
         if self.size == 1:
             return
-        while max(needs := self._roll_call(need)[0]) >= 0:
+        while max(needs := self._exchange(need)[0]) >= 0:
             pass
         if _FAILED in needs:
             self._known_to_all = self._first_error(needs.index(_FAILED), error)

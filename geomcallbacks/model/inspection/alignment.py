@@ -11,13 +11,12 @@ from torch import Tensor
 from geomcallbacks.errors import SetupError
 
 from ..data.batches import plain, segments_of
-from ..data.layout import Fold, Layout
-from ..data.targets import IGNORE, are_zero_or_one
-from ..task import Kind, Targets, Task
-from .observing import Output
+from ..data.layout import Layout, RowOrder
+from ..task import IGNORE, TargetKind, Targets, Task, are_zero_or_one
+from .observer import Output
 
 
-class Source(NamedTuple):
+class TargetSource(NamedTuple):
     """Something that may be the targets."""
 
     where: str
@@ -28,7 +27,7 @@ class Source(NamedTuple):
     is_derived: bool = False
 
 
-class Fit(NamedTuple):
+class Aligned(NamedTuple):
     """A task that has a score for each target of one micro-batch."""
 
     task: Task
@@ -41,7 +40,7 @@ class Fit(NamedTuple):
 
 
 @dataclass
-class Readings:
+class Aligner:
     """Those of one micro-batch of ``count`` examples.
 
     Attributes:
@@ -52,27 +51,27 @@ class Readings:
     count: int
     shifts: Sequence[bool]
 
-    def usual(self, source: Source, output: Output) -> Fit | None:
+    def usual(self, source: TargetSource, output: Output) -> Aligned | None:
         """Returns the fit that convention suggests, by what the targets and the output can be."""
         raw, usual = source.raw, replace(self, shifts=self.shifts[:1])
         if are_zero_or_one(raw):
             is_sigmoid = are_probabilities(output) and not _sums_to_one(plain(output.tensor))
-            kinds = [Kind.LABELS] if is_sigmoid else [Kind.CLASSES, Kind.LABELS]
+            kinds = [TargetKind.LABELS] if is_sigmoid else [TargetKind.CLASSES, TargetKind.LABELS]
         else:
-            kinds = [Kind.CLASSES, *[Kind.VALUES] * raw.is_floating_point()]
+            kinds = [TargetKind.CLASSES, *[TargetKind.VALUES] * raw.is_floating_point()]
         is_padded = raw.ndim > 1 and not raw.is_floating_point() and raw.min() == -1
-        for task in (task for kind in kinds for task in usual.of(source, output, kind)):
+        for task in (task for kind in kinds for task in usual.candidates(source, output, kind)):
             task = replace(task, ignored=-1) if is_padded else task
-            is_index = task.kind is Kind.CLASSES and not task.is_soft
+            is_index = task.kind is TargetKind.CLASSES and not task.is_soft
             is_plain = (not task.lead or task.shift) and task.position is None
             is_plain &= not (
                 is_index and raw.is_floating_point() and raw.ndim == output.tensor.ndim
             )
-            if is_plain and (fit := self.fit(task, raw, output.tensor)):
-                return fit
+            if is_plain and (aligned := self.align(task, raw, output.tensor)):
+                return aligned
         return None
 
-    def of(self, source: Source, output: Output, kind: Kind) -> Iterator[Task]:
+    def candidates(self, source: TargetSource, output: Output, kind: TargetKind) -> Iterator[Task]:
         """Yields the readings of one kind, the likeliest first. They need not fit."""
         tensor, raw = output.tensor, source.raw
         first = Task(
@@ -81,20 +80,20 @@ class Readings:
             kind,
             Layout(),
             output=output.leaf,
-            takes_probabilities=kind is not Kind.VALUES and are_probabilities(output),
-            is_resized=kind is not Kind.VALUES and _has_fewer_pixels(tensor, raw),
+            takes_probabilities=kind is not TargetKind.VALUES and are_probabilities(output),
+            is_resized=kind is not TargetKind.VALUES and _has_fewer_pixels(tensor, raw),
             head=output.head,
             is_derived=source.is_derived,
         )
         are_whole = not raw.is_floating_point() or bool((raw == raw.round()).all())
         for layout, own in itertools.product(self._layouts(output, source), self._rows(source)):
-            if kind is Kind.VALUES:
+            if kind is TargetKind.VALUES:
                 layout, forms = replace(layout, features=-1), [replace(own, features=-1)]
             else:
-                forms = [own] if are_whole or kind is Kind.LABELS else []
+                forms = [own] if are_whole or kind is TargetKind.LABELS else []
                 as_output = [replace(own, features=layout.features)]
                 if raw.ndim == tensor.ndim:
-                    forms = as_output if kind is Kind.LABELS else forms + as_output
+                    forms = as_output if kind is TargetKind.LABELS else forms + as_output
             for form, shift in itertools.product(forms, self.shifts):
                 task = replace(first, layout=layout, source=form, shift=shift)
                 yield task
@@ -103,16 +102,16 @@ class Readings:
                 if tensor.ndim == 3 and raw.ndim == 1 and layout.features == -1 and not shift:
                     yield from (replace(task, position=position) for position in (-1, 0))
 
-    def fit(self, task: Task, raw: Tensor, tensor: Tensor) -> Fit | None:
+    def align(self, task: Task, raw: Tensor, tensor: Tensor) -> Aligned | None:
         """Returns ``None`` unless there is a score for each target, and all are in range."""
         try:
             targets = task.targets(raw, self.data, self.count)
             scores = replace(task, output=None).scores(tensor, self.data, targets)
-            return Fit(task, scores, targets) if _are_in_range(task, targets, scores) else None
+            return Aligned(task, scores, targets) if _are_in_range(task, targets, scores) else None
         except (SetupError, RuntimeError, IndexError, ValueError):
             return None
 
-    def _layouts(self, output: Output, source: Source) -> list[Layout]:
+    def _layouts(self, output: Output, source: TargetSource) -> list[Layout]:
         tensor, written = output.tensor, output.origin.features
         rows = [Layout(axis) for axis, size in enumerate(tensor.shape[:2]) if size == self.count]
         found = [
@@ -123,7 +122,7 @@ class Readings:
         usual = 1 if written == 1 and tensor.ndim > 2 else -1
         return sorted(found, key=lambda x: (x.features != usual, x.examples != source.axis))
 
-    def _rows(self, source: Source) -> list[Layout]:
+    def _rows(self, source: TargetSource) -> list[Layout]:
         raw, axis = source.raw, source.axis
         folded = [replace(each, features=None) for each in self._folded(raw)]
         if raw.shape[axis] == self.count and not folded:
@@ -134,16 +133,18 @@ class Readings:
         if by_segment := Layout.by_segment(tensor.shape, self.count, segments_of(self.data)):
             return [by_segment]
         if len(tensor) > self.count and not len(tensor) % self.count:
-            return [Layout(), Layout(fold=Fold.BY_POSITION)]
+            return [Layout(), Layout(order=RowOrder.BY_POSITION)]
         return []
 
 
-def bare_task(source: Source, shift: bool = False) -> Task:
+def bare_task(source: TargetSource, shift: bool = False) -> Task:
     """Returns classes or values that are lined up with no output, as a probe's are."""
     is_real = source.raw.is_floating_point()
     if is_real and not (source.raw.ndim == 1 and are_zero_or_one(source.raw)):
-        return Task(source.where, source.read, Kind.VALUES, Layout(source.axis))
-    return Task(source.where, source.read, Kind.CLASSES, Layout(source.axis, None), shift=shift)
+        return Task(source.where, source.read, TargetKind.VALUES, Layout(source.axis))
+    return Task(
+        source.where, source.read, TargetKind.CLASSES, Layout(source.axis, None), shift=shift
+    )
 
 
 def are_probabilities(output: Output) -> bool:
@@ -172,13 +173,13 @@ def _lead(task: Task, raw: Tensor, tensor: Tensor) -> int:
 def _are_in_range(task: Task, targets: Targets, scores: Tensor) -> bool:
     """On a GPU, a loss that is out of range ends the process."""
     scored, exact = targets
-    if task.kind is Kind.VALUES:
+    if task.kind is TargetKind.VALUES:
         return True
     if exact is None:
         return bool((((scored >= 0) & (scored < task.classes(scores))) | (scored == IGNORE)).all())
     if not ((exact.nan_to_num(0) >= 0) & (exact.nan_to_num(0) <= 1)).all():
         return False
-    if task.kind is Kind.LABELS:
+    if task.kind is TargetKind.LABELS:
         return True
     sums = exact.float().sum(-1)[scored != IGNORE]
     return scores.shape[-1] > 1 and bool(len(sums)) and bool(((sums - 1).abs() < 1e-2).all())
