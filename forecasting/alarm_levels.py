@@ -4,8 +4,8 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 
-from geomcallbacks.detection.forecast.alarms import Alarms
 from geomcallbacks.detection.forecast.model import Calibration
+from geomcallbacks.detection.forecast.outlook import Alarms
 from geomcallbacks.detection.forecast.scoring import TaskForecasts, score
 
 WRONG_PRECURSORS, STALLED_SUCCESSES = 0.09, 0.025

@@ -10,7 +10,7 @@ import numpy as np
 from geomcallbacks.detection.forecast.examples import examples_of
 from geomcallbacks.detection.forecast.features import SOURCES
 from geomcallbacks.detection.forecast.fit import ExampleTable
-from geomcallbacks.detection.gaussian_process import Floats
+from geomcallbacks.detection.stages import Floats
 
 from . import synthetic
 from .corpus import Series

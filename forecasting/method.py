@@ -8,8 +8,8 @@ import numpy as np
 from geomcallbacks.detection.forecast import network
 from geomcallbacks.detection.forecast.fit import DECIMALS, Effort, ExampleTable, fit
 from geomcallbacks.detection.forecast.model import Forecaster, Spread
-from geomcallbacks.detection.gaussian_process import Floats
 from geomcallbacks.detection.settings import BEHAVIOR, LOSS, PROBES, TRAINING_SCORES
+from geomcallbacks.detection.stages import Floats
 
 from .corpus import Series, series_in
 from .folds import FOLDS

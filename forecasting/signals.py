@@ -13,8 +13,8 @@ from geomcallbacks.detection.backtest import spot_checked
 from geomcallbacks.detection.forecast.features import SOURCES
 from geomcallbacks.detection.forecast.model import Forecaster
 from geomcallbacks.detection.forecast.scoring import outcomes
-from geomcallbacks.detection.gaussian_process import Floats
 from geomcallbacks.detection.settings import BEHAVIOR, LOSS, PROBES, SIGNAL, TRAINING_SCORES
+from geomcallbacks.detection.stages import Floats
 
 from .cases import answered
 from .corpus import Series, load_corpus, scored_part

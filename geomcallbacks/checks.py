@@ -26,5 +26,5 @@ def is_count(value: object, least: int) -> bool:
 
 
 def is_a(value: object, *class_names: str) -> bool:
-    """``isinstance`` by name, for classes that may not be installed, or that exist twice."""
+    """Checks a class by its name, since it may not be installed, or may exist twice."""
     return any(base.__name__ in class_names for base in type(value).__mro__)

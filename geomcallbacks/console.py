@@ -15,7 +15,7 @@ _HARMLESS = "\u00a0\u3000\u200c\u200d"  # wide spaces, and the joiners of Persia
 
 
 def spelled_out(text: str) -> str:
-    """With control characters and lone surrogates escaped, since no format can hold them."""
+    """Escapes control characters and lone surrogates, since no format can hold them."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in _HARMLESS else ascii(c)[1:-1] for c in text)
@@ -53,7 +53,7 @@ class Console:
     def guarded(
         self, action: str, strict: bool = False, advice: str = "Training goes on."
     ) -> Iterator[None]:
-        """Turn an error in this block into a warning, once for each ``action``."""
+        """Turns an error in this block into a warning, once for each ``action``."""
         try:
             yield
         except Exception as error:

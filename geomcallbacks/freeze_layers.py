@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .console import Console
-from .detection.detector import Plan
-from .detection.settings import EVENT_KINDS
+from .detection.detector import EVENT_KINDS, Plan
 from .engine.schedules import Epochs
 from .errors import SetupError, near_matches
 from .history import topics
@@ -64,7 +63,8 @@ class FreezeLayers(EitherCallback):
     @property
     def state_key(self) -> str:
         window = {"start": _describe(self.start), "until": _describe(self.until)}
-        return self._generate_state_key(layers=self._names, group=self.group, **window)
+        settings = {"layers": self._names, "group": self.group, **window}
+        return f"{type(self).__qualname__}{settings!r}"
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the steps of the events that it has seen, in case the run's history is lost."""

@@ -22,7 +22,7 @@ URGENT = _ALL - {getattr(signal, name, None) for name in _ROUTINE}
 
 
 class GaveWay(BaseException):
-    """Work was dropped so that a signal's handler can run. ``except Exception`` lets it pass."""
+    """Drops work so that a signal's handler can run. ``except Exception`` lets it pass."""
 
 
 @dataclass
@@ -46,7 +46,7 @@ class _Deferral:
             raise GaveWay
 
     def is_control_c(self, number: int) -> bool:
-        """Its handler only raises, and the exception undoes the isolation on its way out."""
+        """Whether a signal's handler only raises, which undoes the isolation on its way out."""
         return self.handlers[number] is signal.default_int_handler
 
 
@@ -80,7 +80,7 @@ def signals_deferred(
 
 
 def give_way(grace: float | None = None) -> None:
-    """Long work calls this wherever it can be dropped."""
+    """Drops the work in hand if an urgent signal has come. Long work calls it where it can."""
     state = _current
     if state is None or threading.current_thread() is not threading.main_thread():
         return

@@ -22,8 +22,9 @@ NOT_NAMES |= {
     "_entropy",
     "_with_logits",
 }
-# The ends of hooks' and opcodes' names, and an attribute of our own in stored checkpoints.
-NOT_NAMES |= {"_dataloader", "_GLOBAL", "_webhook"}
+# The ends of hooks' and opcodes' names, and attributes of our own in stored checkpoints.
+NOT_NAMES |= {"_dataloader", "_GLOBAL", "_webhook", "_forecaster", "_monitor", "_name", "_roadmap"}
+NOT_NAMES |= {"_run"}
 INHERITED = {name for base in (Callback, TrainerCallback) for name in vars(base)}
 
 

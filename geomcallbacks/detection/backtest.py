@@ -15,7 +15,7 @@ def replayed(task: FinishedTask, forecaster: Forecaster) -> TaskForecasts:
 
 
 def spot_checked(task: FinishedTask, forecaster: Forecaster) -> TaskForecasts:
-    """Only the forecasts whose probabilities are scored, which is far quicker, and no alarms."""
+    """Makes only the forecasts that are scored, and no alarms, which is far quicker."""
     steps = task.behavior[0]
     latest = {steps[max(bisect.bisect_right(steps, step) - 1, 0)] for step in scored_steps(task)}
     return TaskForecasts(task, _forecast_at(task, forecaster, latest).forecasts)

@@ -21,7 +21,7 @@ class Agreement:
 
 
 def compare_runs(a: History, b: History) -> dict[str, Agreement]:
-    """Correlate two runs' groups by floor, and by step of collapse, recovery and acquisition."""
+    """Correlates two runs' groups by floor, and by step of collapse, recovery and acquisition."""
     from scipy.stats import spearmanr  # slow to import
 
     others = {summary.group: summary for summary in summarize(b)}
@@ -49,7 +49,7 @@ class Roadmap:
         self._steps = {group: step for step, group in sorted(known)}
 
     def pace(self, events: Iterable[Event]) -> float:
-        """This run's steps for each of the reference's, going by the tasks acquired in both."""
+        """Returns this run's steps for each of the reference's, by the tasks acquired in both."""
         ratios = [
             event.step / self._steps[event.group]
             for event in events
@@ -58,7 +58,7 @@ class Roadmap:
         return statistics.median(ratios) if ratios else 1.0
 
     def expected(self, events: Iterable[Event]) -> dict[str, float]:
-        """The step for each task that the reference acquired and this run hasn't, in order."""
+        """Returns the step for each task that the reference acquired and this run hasn't."""
         events = list(events)
         done, pace = {e.group for e in events if e.kind == "acquired"}, self.pace(events)
         return {group: pace * step for group, step in self._steps.items() if group not in done}

@@ -9,15 +9,20 @@ from geomcallbacks.history.metrics import SCORES
 from geomcallbacks.notes import UNCONFIRMED, reason_in
 
 from .forecast import Forecast, Forecaster
-from .forecast.alarms import ALARM_KINDS
+from .forecast.outlook import ALARM_KINDS
 from .group import GroupDetector
+from .kinds import Readings
 from .percent import LARGEST_SHARE, is_in_percent
-from .settings import BEHAVIOR, Criterion, Router, Wiring
+from .rules import RULES
+from .settings import BEHAVIOR, Criterion, Router, Wiring, finite
+
+_DECLARED = [*GroupDetector.kinds, *(kind for rule in RULES for kind in rule.kinds)]
+EVENT_KINDS = {kind.name: kind for kind in _DECLARED}
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Everything that the detector's answers depend on, besides the measurements.
+    """Holds all that the detector's answers depend on, besides the measurements.
 
     Attributes:
         forecaster: Its ``identity``. A history may lack it.
@@ -29,11 +34,11 @@ class Plan:
     forecaster: str | None = None
 
     def level(self, group: str, history: History) -> float:
-        """The behaviour at which a group counts as acquired."""
+        """Returns the behaviour at which a group counts as acquired."""
         return self.criterion.for_group(group).level(self.wirings[group].chance_in(history))
 
     def without(self, keys: Collection[str]) -> "Plan":
-        """Reading none of these keys."""
+        """Returns a plan that reads none of these keys."""
         wirings = {
             group: replace(each, keys={r: key for r, key in each.keys.items() if key not in keys})
             for group, each in self.wirings.items()
@@ -41,11 +46,13 @@ class Plan:
         return replace(self, wirings=wirings)
 
     def in_shares(self, history: History) -> "Plan":
-        """Reading as shares the accuracies that a live run recorded in percent."""
+        """Returns a plan that reads as shares the accuracies that were recorded in percent."""
         if self.criterion.mode == "min":  # an error rate, whose target of 1 may well mean 1%
             return self
         keys = {group: wiring.keys.get(BEHAVIOR, "") for group, wiring in self.wirings.items()}
-        logged = (key for key in keys.values() if key in history and SCORES[0] not in key)
+        logged = (
+            key for key in keys.values() if key in history and SCORES[0] not in key.split("/")
+        )
         values = {key: history.series(key)[1] for key in logged}
         # Groups that a pattern gives have one unit, though some haven't passed 1% yet.
         names = {group: key.replace(group, "") for group, key in keys.items()}
@@ -55,7 +62,7 @@ class Plan:
         return replace(self, wirings=wirings, criterion=self.criterion.in_shares(groups))
 
     def beyond_shares(self, history: History) -> list[str]:
-        """The behaviours that have passed 1 and have no target. Any value would meet the level."""
+        """Returns the behaviours that have passed 1 and have no target, so would meet any level."""
         return [
             key
             for group, wiring in self.wirings.items()
@@ -90,28 +97,31 @@ class Detector:
             group: GroupDetector(group, wiring, plan.criterion.for_group(group), forecaster)
             for group, wiring in plan.wirings.items()
         }
+        self._rules = [rule() for rule in RULES]
         self._method = (forecaster.identity, plan.criterion)
         self._forecasts_anew = True
         self._router = Router(plan.wirings)
 
     def feed(self, entry: Entry) -> list[Event]:
-        """The events that this entry makes known."""
+        """Returns the events that this entry makes known."""
         if isinstance(entry, Info) and entry.topic == topics.DETECTOR:
             stored = Plan.from_data(entry.data)
             self.horizon = stored.horizon  # a resumed run may have been extended
             self._forecasts_anew = (stored.forecaster, stored.criterion) == self._method
         if isinstance(entry, Info) and entry.topic == topics.BASELINE:
-            for group, roles in self._router.readings(dict.fromkeys(entry.data["reasons"])).items():
+            keys = dict.fromkeys(entry.data["reasons"])
+            for group, roles in (by_group := self._router.readings(keys)).items():
                 self.groups[group].forget(roles)
+            for rule in self._rules:
+                rule.forget(keys, by_group)
         if isinstance(entry, Event) and not self._forecasts_anew:
             return self._adopt(entry)
         return self._measured(entry) if isinstance(entry, Measurement) else []
 
     def _measured(self, entry: Measurement) -> list[Event]:
         doubted = {key for key, note in entry.notes.items() if reason_in(note, UNCONFIRMED)}
-        readings = self._router.readings(
-            {k: x for k, x in entry.values.items() if k not in doubted}
-        )
+        values = {key: value for key, value in entry.values.items() if key not in doubted}
+        readings = self._router.readings(values)
         found: list[Event] = []
         for group, detector in self.groups.items():
             forecast = None if self._forecasts_anew else Forecast.stored_in(entry, group)
@@ -121,6 +131,8 @@ class Detector:
                 )
                 found, forecast = found + events, forecast or made
             self.forecasts += [forecast] if forecast else []
+        now = Readings(entry.step, values, {g: finite(readings[g]) for g in readings})
+        found += [event for rule in self._rules for event in rule.add(now)]
         self.events += found
         return found
 

@@ -7,13 +7,11 @@ from geomcallbacks.history import Event
 
 from .forecast import Forecast, Forecaster
 from .forecast.outlook import Outlook
+from .kinds import EventKind
 from .phases import real_gap
-from .settings import BEHAVIOR, CHANCE, LLC, SIGNAL, Criterion, Wiring, finite
-from .stages import StageTracker
-from .trackers.acquisition import AcquisitionTracker
-from .trackers.dips import DipTracker, Turn
-from .trackers.progress import ProgressTracker
-from .trackers.smoothing import Point
+from .settings import BEHAVIOR, CHANCE, SIGNAL, Criterion, Wiring, finite
+from .trackers.dips import DipTracker, Point, Turn
+from .trackers.progress import AcquisitionTracker, ProgressTracker
 from .trackers.vitals import VitalsTracker
 
 _VERBS = {"collapse": "fell", "relapse": "fell again", "recovery": "rose", "compression": "eased"}
@@ -25,6 +23,9 @@ _CAUSES = {
     "constant": "the learning rate and the weight decay",
     "aligned": "the learning rate, and what keeps the embeddings apart",
 }
+_PRECURSOR = "The forecast came to expect acquisition in time."
+_STALLED = "The forecast gave up on it for this run."
+_WITHDRAWN = "The evidence turned, and the forecast took that back."
 
 Finding = tuple[str, int, str]
 """An event's kind, step and message."""
@@ -42,7 +43,19 @@ def _is_rankme(name: str) -> bool:
 
 
 class GroupDetector:
-    """What it says at a step depends on nothing after that step."""
+    """Finds one group's phases and forecasts. What it says at a step depends on nothing later."""
+
+    kinds = (
+        EventKind("collapse", SIGNAL, marker=("v", "white")),
+        EventKind("recovery", SIGNAL, marker=("^", "white")),
+        EventKind("relapse", SIGNAL, marker=("v", "white")),
+        EventKind("compression", SIGNAL, marker=("s", "white")),
+        EventKind("degenerate", SIGNAL, marker=("o", "#1c2430"), is_problem=True),
+        EventKind("precursor", BEHAVIOR, _PRECURSOR, ("D", "#d55e00"), "◆"),
+        EventKind("acquired", BEHAVIOR, marker=("*", "white"), glyph="★"),
+        EventKind("stalled", BEHAVIOR, _STALLED, ("X", "white"), "✕", is_problem=True),
+        EventKind("stall_withdrawn", BEHAVIOR, _WITHDRAWN, ("P", "white"), "✚"),
+    )
 
     def __init__(
         self, group: str, wiring: Wiring, criterion: Criterion, forecaster: Forecaster
@@ -55,7 +68,6 @@ class GroupDetector:
         self._reads_rank = _is_rankme(self._signal_name)
         self._vitals = VitalsTracker(self._reads_rank)
         self._progress = ProgressTracker(criterion)
-        self._stages = StageTracker()
         self._acquisition = AcquisitionTracker(criterion)
         self._has_behavior = False
         self._recorded: dict[int, float] = {}
@@ -66,7 +78,7 @@ class GroupDetector:
     def update(
         self, step: int, readings: Mapping[str, float | None], horizon: int | None, forecasts: bool
     ) -> tuple[list[Event], Forecast | None]:
-        """Take the readings of one step, by role. Missing and non-finite ones are skipped."""
+        """Takes the readings of one step, by role. Missing and non-finite ones are skipped."""
         known = finite(readings)
         self._chance = known.get(CHANCE, self._chance)
         found, forecast = list(self._find(step, known, horizon, forecasts)), None
@@ -84,13 +96,11 @@ class GroupDetector:
         return [Event(kind, self.group, at, step, text) for kind, at, text in found], forecast
 
     def forget(self, roles: Collection[str]) -> None:
-        """Their next readings aren't on the scale of the earlier ones."""
+        """Drops the past of these roles, whose next readings are on a new scale."""
         if SIGNAL in roles:
             self._dips, self._vitals = DipTracker(), VitalsTracker(self._reads_rank)
         if {SIGNAL, BEHAVIOR} & set(roles):
             self._progress = ProgressTracker(self._criterion)
-        if LLC in roles:
-            self._stages = StageTracker()
         if BEHAVIOR in roles and self._acquisition.step is None:
             self._acquisition = AcquisitionTracker(self._criterion)
         self.outlook.evidence.forget(roles)
@@ -102,9 +112,6 @@ class GroupDetector:
         self._has_behavior |= BEHAVIOR in known
         self._progress.add(step, known, self._chance)
         yield from self._geometry(step, known, horizon)
-        for stage in self._stages.add(step, known[LLC]) if LLC in known else ():
-            text = f"the smoothed LLC changed by {stage.change:+.3g} from step {stage.start} on"
-            yield "stage_boundary", stage.end, text
         if BEHAVIOR in known and acquisition.add(step, known[BEHAVIOR], self._chance):
             began = acquisition.streak[0]
             if forecasts and self.outlook.alarms.is_stalled:
@@ -135,7 +142,7 @@ class GroupDetector:
             yield "recovery", step, "the model tells inputs apart again"
 
     def _why_harmless(self, peak: Point, now: Point) -> str | None:
-        """An acquisition ends a collapse by itself."""
+        """Says why a fall does no harm, unless an acquisition has ended the collapse by itself."""
         since = self._acquisition.step or next(iter(self._acquisition.streak), None)
         is_collapsed = self._dips.shape == "collapsed"
         if is_collapsed and since is not None and since >= self._fell_at:
@@ -164,7 +171,7 @@ class GroupDetector:
         return f"{change}. {self._progress.describe()}"
 
     def _quote(self, point: Point) -> str:
-        """A turn is of smoothed values, which the tables and curves may not have."""
+        """Quotes a smoothed point, with the recorded value if that differs."""
         value, recorded = (f"{each:.3g}" for each in (point.value, self._recorded[point.step]))
         aside = "" if value == recorded else f" (smoothed; {recorded} was recorded)"
         return f"{value} at step {point.step}{aside}"

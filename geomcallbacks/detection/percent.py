@@ -25,7 +25,7 @@ def is_accuracy(name: str) -> bool:
 
 
 def is_in_percent(name: str, values: Iterable[float], is_timms: bool = False) -> bool:
-    """An accuracy that passes 1 is. So is timm's, which needn't have got that far yet."""
+    """Whether an accuracy has passed 1, or is timm's, which needn't have got that far yet."""
     largest = max(filter(math.isfinite, values), default=0)
     return (
         is_accuracy(name)

@@ -18,7 +18,7 @@ _PHASE_AFTER = {
 
 
 def real_gap(events: Iterable[Event], acquired: int) -> int | None:
-    """The steps from one group's first recovery to its acquisition, if they make it a hard task.
+    """Returns the steps from a group's first recovery to its acquisition, if the task was hard.
 
     They do if they are more than twice those before the collapse, or a third of all so far.
     """
@@ -36,7 +36,7 @@ def is_stalled(events: Iterable[Event]) -> bool:
 
 
 def phase_changes(events: Iterable[Event]) -> list[tuple[int, str]]:
-    """The step at which each phase of one group began. A recovery leaves a task acquired."""
+    """Returns the step at which each phase began. A recovery leaves a task acquired."""
     changes, acquired = [(0, FIRST_PHASE)], False
     for event in sorted(events, key=lambda event: event.step):
         acquired |= event.kind == "acquired"
@@ -58,7 +58,7 @@ def events_by_group(groups: Iterable[str], events: Iterable[Event]) -> dict[str,
 
 
 def describe_phases(by_group: Mapping[str, Sequence[Event]]) -> str:
-    """One group's phase. Of several, how many are acquired, and where most of the others are."""
+    """Names one group's phase, or says how many are acquired and where most others are."""
     phases = {group: phase_changes(events)[-1][1] for group, events in by_group.items()}
     if len(phases) == 1:
         return next(iter(phases.values()))

@@ -58,7 +58,7 @@ class Recorder:
             self._history.add(Measurement(step, values, notes))
 
     def _is_news(self, forecast: Forecast) -> bool:
-        """An abstention is recorded only where it ends a run of forecasts."""
+        """Whether to record a forecast. An abstention is recorded only where it ends a streak."""
         key = forecast_key("probability", forecast.group)
         if not self._is_after_last(key, forecast.step):
             return False
@@ -72,7 +72,7 @@ class Recorder:
 
 
 def judged(history: History, plan: Plan, forecaster: Forecaster) -> History:
-    """The history that these measurements would have made with a live detector."""
+    """Returns the history that these measurements would have made with a live detector."""
     plan = replace(plan, forecaster=forecaster.identity)
     found = History([Info(0, topics.DETECTOR, plan.as_data() | {"names": {}})], history.run)
     found.path = history.path

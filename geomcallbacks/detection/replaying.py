@@ -35,7 +35,7 @@ def replay(
     forecaster: ForecasterLike = None,
     group: str = "val",
 ) -> Detector:
-    """Find the events and forecasts of a recorded run, as the live detector would have.
+    """Finds the events and forecasts of a recorded run, as the live detector would have.
 
     It returns the detector: see its ``events`` and ``forecasts``.
     What it says at a step depends on nothing after that step.
@@ -91,7 +91,7 @@ def plan_of(
     chance: Any = "auto",
     loss: Any = None,
 ) -> Plan:
-    """The latest plan of the run's live detector, or the default one, with any of these changed."""
+    """Returns the live detector's latest plan, or the default one, with any of these changed."""
     stored = history.info(topics.DETECTOR)
     plan = Plan.from_data(stored[-1].data) if stored else Plan({}, Criterion(), None)
     if stored and (signal, behavior, chance, loss) == (None, None, "auto", None):

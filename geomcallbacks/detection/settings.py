@@ -21,19 +21,6 @@ from geomcallbacks.history.metrics import (
 Mode = Literal["max", "min"]
 Target = float | Mapping[str, float]
 
-EVENT_KINDS = (
-    "collapse",
-    "recovery",
-    "relapse",
-    "compression",
-    "degenerate",
-    "precursor",
-    "acquired",
-    "stalled",
-    "stall_withdrawn",
-    "stage_boundary",
-)
-
 SIGNAL, BEHAVIOR, CHANCE, LOSS, LLC = "signal", "behavior", "chance", "loss", "llc"
 """The roles of a group's readings. Further signals go by the name of their metric."""
 
@@ -71,7 +58,7 @@ class Criterion:
         mode: Mode | None = None,
         target: Target | None = None,
     ) -> "Criterion":
-        """With whichever settings are given."""
+        """Returns a copy with whichever settings are given."""
         if threshold is not None and target is not None:
             raise SetupError(
                 "Give either target, a level in the metric's own unit, or threshold, a share of "
@@ -86,13 +73,13 @@ class Criterion:
         )
 
     def for_group(self, group: str) -> "Criterion":
-        """A group that a mapping of targets leaves out goes by the threshold."""
+        """Returns one group's criterion. One that the targets leave out goes by the threshold."""
         if isinstance(self.target, dict):
             return replace(self, target=self.target.get(group))
         return self
 
     def in_shares(self, groups: Collection[str]) -> "Criterion":
-        """With its targets above 1 taken as percentages, for those groups."""
+        """Returns a copy whose targets above 1 are taken as percentages, for those groups."""
 
         def share(level: float) -> float:
             return level / 100 if level > 1 else level
@@ -118,7 +105,7 @@ class Criterion:
 
 
 def _plain(target: Target) -> float | dict[str, float]:
-    """As builtins, which a history and a checkpoint can hold."""
+    """Converts a target to builtins, which a history and a checkpoint can hold."""
     if isinstance(target, Mapping):
         return {group: _level(level) for group, level in target.items()}
     return _level(target)
@@ -177,7 +164,7 @@ def wire(
     chance: Literal["auto"] | float | Mapping[str, float],
     loss: str | None = None,
 ) -> dict[str, Wiring]:
-    """Resolve metric names against the ``available`` keys.
+    """Resolves metric names against the ``available`` keys.
 
     A name stands for ``<name>/<group>`` if such keys exist, and otherwise for one key that all
     groups share. In a name, ``{group}`` is replaced.
@@ -210,7 +197,7 @@ def wire(
 
 
 def _roles(roles: Collection[str]) -> dict[str, str]:
-    """By metric."""
+    """Returns the role of each metric that can play one of these."""
     return {r: r for r in roles} | {name: r for name, r in STAND_INS.items() if r in roles}
 
 
@@ -225,7 +212,7 @@ def _key(name: str, group: str, available: Collection[str]) -> str | None:
 def _companions(
     keys: Mapping[str, str], group: str, available: Collection[str], measured_chance: bool
 ) -> dict[str, str]:
-    """The loss and chance level that come with the behaviour, and any further signals."""
+    """Finds the loss and chance level that come with the behaviour, and any further signals."""
     further = _roles((*PROBES, *TRAINING_SCORES, *CONTEXT)).items()
     found = {role: key for name, role in further if (key := f"{name}/{group}") in available}
     behavior = keys.get(BEHAVIOR, "")

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-
-from .gaussian_process import Floats, smoothed_slope
+from numpy.typing import NDArray
 
 _FEWEST_POINTS = 8
 _BINS, _GRID = 100, 400
@@ -14,8 +13,10 @@ _SIGMAS = 3.5
 _VALLEY = 1 / 3  # between two stages, the speed falls below this share of the slower one's
 _FLAT = 0.15  # a plateau reaches this far up the valley's sides
 _SLOWEST = 0.04  # of the fastest stage's speed
-_REFIT_GROWTH = 1.1  # of the step; less log time than this hardly changes the answer
-_SAME_BOUNDARY = 1.25  # live estimates within this factor are one boundary
+Floats = NDArray[np.float64]
+
+_SHORTEST, _LONGEST = 0.04, 2.0  # length scales, as shares of the curve's span
+_NOISE_RATIOS = np.geomspace(1e-7, 1e2, 37)
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Stage:
 
 
 def stage_boundaries(steps: Iterable[int], values: Iterable[float | None]) -> list[int]:
-    """The steps at which a curve's slope in log time is about zero, between two stages.
+    """Finds the steps at which a curve's slope in log time is about zero, between two stages.
 
     A stage is a rise or fall that stands clear of the noise. A flat start or end bounds nothing.
 
@@ -50,14 +51,14 @@ def stage_boundaries(steps: Iterable[int], values: Iterable[float | None]) -> li
 
 
 def stages(steps: Iterable[int], values: Iterable[float | None]) -> list[Stage]:
-    """The stretches between ``stage_boundaries``, each with its change in value."""
+    """Returns the stretches between ``stage_boundaries``, each with its change in value."""
     t, y = _known(steps, values)
     edges = [int(t[0]), *stage_boundaries(t.tolist(), y), int(t[-1])] if len(t) else []
     return [Stage(a, b, _level(t, y, b) - _level(t, y, a)) for a, b in itertools.pairwise(edges)]
 
 
 def _known(steps: Iterable[int], values: Iterable[float | None]) -> tuple[Floats, Floats]:
-    """In order, without gaps, and without step 0, which has no place in log time."""
+    """Sorts the points, and drops gaps and step 0, which has no place in log time."""
     t, y = np.array(list(steps), float), np.array(list(values), float)
     if len(t) != len(y):
         raise ValueError(f"There are {len(y)} values for {len(t)} steps. Fill gaps with None.")
@@ -78,7 +79,7 @@ def _binned(x: Floats, y: Floats) -> tuple[Floats, Floats, Floats]:
 
 
 def _stage_peaks(slope: Floats, doubt: Floats) -> list[int]:
-    """Where each stage is fastest."""
+    """Finds where each stage is fastest."""
     speed = np.abs(slope)
     moving = (speed > _SIGMAS * doubt) & (speed > _SLOWEST * speed.max())
     clear = np.pad(np.where(moving, speed, 0), 1)
@@ -102,37 +103,41 @@ def _are_apart(slope: Floats, doubt: Floats, a: int, b: int) -> bool:
 
 
 def _plateau(slope: Floats, a: int, b: int) -> list[int]:
-    """The first and last point of the flat stretch between two peaks."""
+    """Returns the first and last point of the flat stretch between two peaks."""
     speed = np.abs(slope[a : b + 1])
     flat = np.flatnonzero(speed <= speed.min() + _FLAT * (min(speed[0], speed[-1]) - speed.min()))
     return [a + flat[0], a + flat[-1]]
 
 
-class StageTracker:
-    """Reports each boundary once, when the stage after it has clearly begun."""
+def smoothed_slope(x: Floats, y: Floats, counts: Floats, at: Floats) -> tuple[Floats, Floats]:
+    """Returns the posterior mean and standard deviation of dy/dx at ``at``.
 
-    def __init__(self) -> None:
-        self._steps: list[int] = []
-        self._values: list[float] = []
-        self._reported = self._examined = 0
-        self._candidates: list[Stage] = []
+    ``y`` is a line plus a Matérn-5/2 process, and each value is the mean of ``counts`` noisy ones.
+    The length scale and the noise are those of the highest marginal likelihood.
+    """
+    root = np.sqrt(counts)
+    trend = np.polynomial.Polynomial.fit(x, y, 1, w=root)
+    residual = root * (y - trend(x))
+    fits = []
+    # Any shorter, and the process could pass through the noise of a few points.
+    shortest = max(_SHORTEST * np.ptp(x), 3 * np.median(np.diff(x)))
+    for length in np.geomspace(shortest, _LONGEST * np.ptp(x), 10):
+        kernel = _matern(x[:, None] - x, length)[0]
+        spectrum, basis = np.linalg.eigh(root[:, None] * kernel * root)
+        variances = spectrum.clip(0) + _NOISE_RATIOS[:, None]
+        amplitudes = ((basis.T @ residual) ** 2 / variances).mean(1) + np.finfo(float).tiny
+        costs = len(x) * np.log(amplitudes) + np.log(variances).sum(1)
+        best = costs.argmin()
+        fits.append((costs[best], length, basis, variances[best], amplitudes[best]))
+    _, length, basis, variances, amplitude = min(fits, key=lambda fit: fit[0])
 
-    def add(self, step: int, value: float) -> list[Stage]:
-        """The stages whose end has just become known."""
-        self._steps.append(step)
-        self._values.append(value)
-        if step < _REFIT_GROWTH * self._examined:
-            return []
-        before, self._examined = self._candidates, step
-        self._candidates = stages(self._steps, self._values)[:-1]
-        ended = []
-        for stage in self._candidates:
-            seen_twice = any(_is_near(stage.end, earlier.end) for earlier in before)
-            if seen_twice and stage.end > _SAME_BOUNDARY * self._reported:
-                self._reported = stage.end
-                ended.append(stage)
-        return ended
+    cross = (_matern(at[:, None] - x, length)[1] * root) @ basis
+    slope = trend.deriv()(at) + cross @ (basis.T @ residual / variances)
+    unexplained = 5 / (3 * length**2) - (cross**2 / variances).sum(1)
+    return slope, np.sqrt(amplitude * unexplained.clip(0))
 
 
-def _is_near(a: int, b: int) -> bool:
-    return max(a, b) <= _SAME_BOUNDARY * min(a, b)
+def _matern(offsets: Floats, length: float) -> tuple[Floats, Floats]:
+    """Returns the kernel, and its derivative in the offset."""
+    r = np.sqrt(5) * np.abs(offsets) / length
+    return (1 + r + r**2 / 3) * np.exp(-r), -5 * offsets / (3 * length**2) * (1 + r) * np.exp(-r)

@@ -48,14 +48,14 @@ class GroupSummary:
 
     @property
     def difficulty(self) -> str | None:
-        """``hard`` if geometry turned well before the acquisition, ``easy`` if there was no gap."""
+        """Says ``hard`` if geometry turned well before the acquisition, and else ``easy``."""
         if self.acquired is None:
             return None
         return "hard" if real_gap(self.events, self.acquired) else "easy"
 
 
 def summarize(history: History) -> list[GroupSummary]:
-    """Sum up each group of a run: its longest dip, its floor and its acquisition.
+    """Sums up each group of a run: its longest dip, its floor and its acquisition.
 
     It goes by the events that were found live or, if the run had no detector, by a replay.
     """

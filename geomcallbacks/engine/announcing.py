@@ -1,6 +1,7 @@
 """Telling the user, and the history, what was inferred, left out or unconfirmed."""
 
 from geomcallbacks.history import Measurement, topics
+from geomcallbacks.history.catalog import as_facts
 from geomcallbacks.notes import UNCONFIRMED, reason_in
 
 from .binding import BoundMeasures
@@ -25,9 +26,9 @@ def announce_setup(measures: BoundMeasures, run: Run) -> None:
         run.console.warn_once(reason, text)
     _announce_doubts(measures, run)
     if own := [measure for measure in measures.active if measure.titles]:
-        titles = {m.prefixed(name): title for m in own for name, title in m.titles.items()}
         groups = dict.fromkeys(group for measure in own for group in measure.groups)
-        run.record_facts(topics.TITLES, {"titles": titles, "groups": list(groups)})
+        declared = {name: x for measure in own for name, x in measure.declarations().items()}
+        run.record_facts(topics.TITLES, as_facts(declared) | {"groups": list(groups)})
 
 
 def announce_new_doubts(measures: BoundMeasures, found: Measurement, run: Run) -> None:

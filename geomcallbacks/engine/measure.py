@@ -12,7 +12,7 @@ from typing_extensions import Self
 from geomcallbacks.credentials import Secret
 from geomcallbacks.errors import NotApplicableError, SetupError
 from geomcallbacks.history import History
-from geomcallbacks.history.metrics import key_of
+from geomcallbacks.history.metrics import Metric, key_of, titled
 from geomcallbacks.model import BoundModel, Group, HeldOut, Site
 from geomcallbacks.model.parallel.fsdp import WAY_OUT
 
@@ -39,8 +39,8 @@ class AnyMeasure(Observer):
     strict: bool = False
     required: bool = True
 
-    titles: ClassVar[Mapping[str, str]] = {}
-    """By metric, what figures and tables call it."""
+    titles: ClassVar[Mapping[str, str | Metric]] = {}
+    """Declares each metric, by its title alone or as a ``Metric`` with a direction and a range."""
     default_schedule: ClassVar[Schedule] = Planned()
     works_alone: ClassVar[bool] = False
     """True for a measure with passes of its own, which are timed and budgeted apart."""
@@ -168,6 +168,13 @@ class AnyMeasure(Observer):
             for name, group in self.groups.items()
             for metric in self.metric_names(group)
             if (doubt := self.doubt_about(metric, group))
+        }
+
+    def declarations(self) -> dict[str, Metric]:
+        """Returns the ``titles`` in full, by their prefixed names."""
+        return {
+            self.prefixed(name): each if isinstance(each, Metric) else titled(name, each)
+            for name, each in self.titles.items()
         }
 
     def key(self, metric: str, group: str) -> str:

@@ -42,28 +42,28 @@ class Collector:
         return True
 
     def read(self, activation: Activation) -> None:
-        """Take in a layer's output, as one of ``sites`` runs."""
+        """Takes in a layer's output, as one of ``sites`` runs."""
 
     def score(self, batch: MicroBatch, output: Any) -> None:
-        """Take in a micro-batch and the model's output for it."""
+        """Takes in a micro-batch and the model's output for it."""
 
     def finish(self, ranks: Ranks) -> None:
-        """Do this rank's share of any other work, after the pass and outside isolation."""
+        """Does this rank's share of any other work, after the pass and outside isolation."""
 
     def withstands(self, rounding: Rounding, shared: "SharedPass") -> bool:
         """Whether to keep what it got in training's precision. The first rank asks, at the end."""
         return all(map(rounding.spares, self.sites)) if self.sites else rounding.spares_loss
 
     def state(self) -> Any:
-        """What this rank sends to the first."""
+        """Returns what this rank sends to the first."""
         return self.parts
 
     def merge(self, state: Any) -> None:
-        """Take in another rank's ``state``."""
+        """Takes in another rank's ``state``."""
         self.parts |= state
 
     def in_order(self) -> list[Any]:
-        """The parts, in the order of their micro-batches."""
+        """Returns the parts, in the order of their micro-batches."""
         return [self.parts[key] for key in sorted(self.parts)]
 
 
@@ -98,24 +98,24 @@ class SharedPass:
         self._errors: dict[Collector, Exception] = {}
 
     def request(self, kind: Callable[..., Collector], *arguments: Hashable) -> None:
-        """Ask for a collector with these arguments. Equal requests share one."""
+        """Asks for a collector with these arguments. Equal requests share one."""
         if (kind, arguments) not in self._collectors:
             self._collectors[kind, arguments] = kind(self.model, self.group, *arguments)
 
     def result(self, kind: Callable[..., C], *arguments: Hashable) -> C:
-        """The finished collector. If it failed, its error is raised here."""
+        """Returns the finished collector. If it failed, its error is raised here."""
         collector = self._collectors[kind, arguments]
         if collector in self._errors:
             raise self._errors[collector]
         return cast(C, collector)
 
     def results(self, kind: type[C]) -> list[C]:
-        """All the collectors of this class that didn't fail, for work that they can share."""
+        """Returns all collectors of this class that didn't fail, for work that they can share."""
         found = (each for each in self._collectors.values() if each not in self._errors)
         return [each for each in found if isinstance(each, kind)]
 
     def run(self, ranks: Ranks, on_activity: Callable[[str], Any] = id) -> None:
-        """Run the pass in training's precision, and again in float32 where that didn't suit."""
+        """Runs the pass in training's precision, and again in float32 where that didn't suit."""
         self._on_activity, left = on_activity, dict(self._collectors)
         rough = {request: each for request, each in left.items() if each.may_round}
         if rough and is_worth_rounding(self.model, self.group.name):
@@ -129,12 +129,12 @@ class SharedPass:
             self._run(list(left.values()), ranks)
 
     def close(self) -> None:
-        """Free its tensors now. An error's traceback would keep them until a garbage collection."""
+        """Frees its tensors now. An error's traceback would keep them until a collection."""
         self._errors.clear()
         self._collectors.clear()
 
     def _run_roughly(self, collectors: list[Collector], ranks: Ranks) -> list[bool]:
-        """Which of them rounding has spared."""
+        """Runs in training's precision, and returns which collectors rounding has spared."""
         sites = list(dict.fromkeys(site for each in collectors for site in each.sites))
         watch = RoundingWatch(self.model, sites, not all(each.sites for each in collectors))
         self._run(collectors, ranks, watch)
@@ -162,7 +162,7 @@ class SharedPass:
             self._merge(shared, ranks)
 
     def _is_shared(self, collector: Collector) -> bool:
-        """If not, every rank does all of its work."""
+        """Whether the ranks split a collector's work. If not, each does all of it."""
         if self.model.sharded and not self.model.why_lockstep:
             return collector.needs_forward and collector.can_merge
         return not self.model.lockstep

@@ -1,24 +1,24 @@
 """Which metric, group and layer each key of a history stands for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from . import topics
 from .history import History
-from .metrics import CURVES, METRICS, bare, sibling
+from .metrics import CURVES, METRICS, Metric, bare, declaration, sibling
 
 _BY_LAYER = ("_layers", "_heads")
 _ORDER = {name: index for index, name in enumerate(METRICS)}
 
 
 class Catalog:
-    """Prefixes, groups and layers may all hold slashes, so keys are split at known names.
+    """Splits a history's keys at known names, since prefixes, groups and layers may hold slashes.
 
     Attributes:
         scalars: Metric to group to key. A key with no group, such as ``val_acc``, has ``""``.
         layers: Metric to group to layer to key.
         curves: Metric to group to key.
         places: Key to its metric and group.
-        declared: The titles of the metrics that the registry lacks.
 
     Examples:
         >>> from geomcallbacks.history import Measurement
@@ -29,7 +29,7 @@ class Catalog:
     """
 
     def __init__(self, history: History, groups: Iterable[str] = ()) -> None:
-        self.declared: dict[str, str] = {}
+        self._declared = stored_declarations(history)
         self.scalars: dict[str, dict[str, str]] = {}
         self.layers: dict[str, dict[str, dict[str, str]]] = {}
         self.curves: dict[str, dict[str, str]] = {}
@@ -39,7 +39,6 @@ class Catalog:
         self._groups = dict.fromkeys(groups)
         self._groups |= {rest: None for metric, rest in known if not metric.endswith(_BY_LAYER)}
         for info in history.info(topics.TITLES):
-            self.declared |= info.data["titles"]
             self._groups |= dict.fromkeys(info.data["groups"])
         for metric, rest in known:
             if metric.endswith("_layers") and "/" in rest and self._group_in(rest) is None:
@@ -51,27 +50,29 @@ class Catalog:
             self.curves.setdefault(metric, {})[group] = key
         self.groups = list(self._groups)
 
-    def is_titled(self, metric: str) -> bool:
-        return bare(metric) in METRICS or metric in self.declared
+    def about(self, metric: str) -> Metric:
+        """Returns a metric's declaration, whoever made it."""
+        return self._declared.get(metric) or declaration(metric)
 
-    def is_headline(self, metric: str) -> bool:
-        known = METRICS.get(bare(metric))
-        return known.is_headline if known else metric in self.declared
+    def is_titled(self, metric: str) -> bool:
+        return bool(self.about(metric).title)
+
+    def is_supporting(self, metric: str) -> bool:
+        return self.about(metric).role == "supporting"
 
     def title(self, metric: str) -> str:
-        """A probe's score by layer is called as its headline is."""
+        """Returns what to call a metric. A probe's score by layer is called as its headline is."""
         if bare(metric) == "probe_layers":
             headlines = (sibling(metric, name) for name in ("probe_accuracy", "probe_r2"))
             known = [headline for headline in headlines if headline in self.scalars]
             metric = known[0] if len(known) == 1 else metric
         if not self.is_titled(metric):
             return metric
-        prefix, _, name = metric.rpartition("/")
-        title = self.declared.get(metric) or METRICS[name].title
+        prefix, title = metric.rpartition("/")[0], self.about(metric).title
         return f"{title} ({prefix})" if prefix else title
 
     def rows_of(self, metric: str) -> str:
-        """What follows the group in a metric's keys, which need not be a layer."""
+        """Says what follows the group in a metric's keys, which need not be a layer."""
         if metric.endswith("_heads"):
             return "by head"
         rows = next(iter(self.layers[metric].values())).keys()
@@ -90,16 +91,36 @@ class Catalog:
         self.places[key] = metric, group
 
     def _group_in(self, rest: str) -> str | None:
-        """The longest group that is followed by something, which is then a layer."""
+        """Returns the longest group that is followed by something, which is then a layer."""
         starts = (rest[:cut] for cut in reversed(_slashes(rest)))
         return next((start for start in starts if start in self._groups), None)
 
     def _split_at_group(self, key: str) -> tuple[str, str]:
-        for cut in sorted(_slashes(key), key=lambda cut: key[:cut] not in self.declared):
+        for cut in sorted(_slashes(key), key=lambda cut: key[:cut] not in self._declared):
             if (rest := key[cut + 1 :]) in self._groups or self._group_in(rest) is not None:
                 return key[:cut], rest
         metric, _, rest = key.partition("/")
         return metric, rest
+
+
+def as_facts(declared: Mapping[str, Metric]) -> dict[str, Any]:
+    """Returns declarations as the history stores them: the titles, and whatever else they say."""
+    usual = vars(Metric(""))
+    said = {
+        name: {field: x for field, x in vars(each).items() if x != usual[field]}
+        for name, each in declared.items()
+    }
+    titles = {name: fields.pop("title", "") for name, fields in said.items()}
+    return {"titles": titles} | ({"metrics": said} if any(said.values()) else {})
+
+
+def stored_declarations(history: History) -> dict[str, Metric]:
+    """Returns the metrics that a run's own measures have declared."""
+    return {
+        name: Metric(title, **info.data.get("metrics", {}).get(name, {}))
+        for info in history.info(topics.TITLES)
+        for name, title in info.data["titles"].items()
+    }
 
 
 def _split_at_metric(key: str) -> tuple[str, str] | None:

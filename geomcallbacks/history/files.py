@@ -37,7 +37,7 @@ def filesystem(path: PathLike) -> tuple[AbstractFileSystem, str]:
 
 
 def full_path(url: PathLike, path: str) -> str:
-    """Of a ``path`` inside the filesystem of ``url``. It keeps the host, which fsspec drops."""
+    """Returns the URL of a ``path`` in ``url``'s filesystem, with the host, which fsspec drops."""
     fs, inside = filesystem(url)
     if isinstance(fs, LocalFileSystem):
         return path
@@ -47,7 +47,7 @@ def full_path(url: PathLike, path: str) -> str:
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """In one move where the folder allows it, so that no reader or kill finds half of it."""
+    """Writes in one move where the folder allows, so that no reader or kill finds half a file."""
     draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.part")
     try:
         draft.write_bytes(content)
@@ -63,7 +63,7 @@ def replace_file(path: Path, content: bytes) -> None:
 
 
 def is_unsupported(error: OSError) -> bool:
-    """How a mounted bucket refuses to seek, append or rename. A full disk says something else."""
+    """Whether a mounted bucket refused to seek, append or rename. A full disk is different."""
     return isinstance(error, io.UnsupportedOperation) or error.errno in _REFUSALS
 
 
@@ -73,7 +73,7 @@ def is_written(fs: AbstractFileSystem, path: str) -> bool:
 
 
 def read_file(path: str) -> tuple[Header, list[str]]:
-    """A history's header and its other lines."""
+    """Returns a history's header and its other lines."""
     fs, inside = filesystem(path)
     with fs.open(inside, "rt", encoding="utf-8-sig", errors="replace") as file:
         return decode_header(file.readline(), path), list(file)
@@ -86,7 +86,7 @@ def read_header(path: str) -> Header:
 
 
 def find_runs(folder: PathLike) -> list[str]:
-    """The history of every run under a folder. A resumed run counts once, by its newest file."""
+    """Finds every run's history under a folder. A resumed run counts once, by its newest file."""
     fs, inside = filesystem(folder)
     paths = [full_path(folder, p) for p in fs.find(inside) if posixpath.basename(p) == FILE_NAME]
     headers = {}
@@ -96,7 +96,7 @@ def find_runs(folder: PathLike) -> list[str]:
     by_age = sorted(headers, key=lambda path: headers[path].created)
 
     def identity(path: str) -> tuple[str, str]:
-        """Two resumes from one checkpoint into one folder are two runs."""
+        """Names a run. Two resumes from one checkpoint into one folder are two runs."""
         parent, name = posixpath.split(posixpath.dirname(path))
         above = headers.get(f"{parent}/{FILE_NAME}") if name.startswith(SIBLING_PREFIX) else None
         return headers[path].run, path if above and above.run == headers[path].run else ""
@@ -105,7 +105,7 @@ def find_runs(folder: PathLike) -> list[str]:
 
 
 def locate(path: PathLike) -> str:
-    """The one history that a file or folder stands for."""
+    """Finds the one history that a file or folder stands for."""
     fs, inside = filesystem(path)
     if fs.isfile(inside):
         return full_path(path, inside)

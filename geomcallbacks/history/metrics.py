@@ -1,80 +1,119 @@
-"""The registry of metrics: their keys, titles and roles.
+"""What each metric is: its title, direction and range, and the form of its keys.
 
-A key is ``[<prefix>/]<metric>/<group>[/<layer>]``. A measure that isn't listed here records its
-titles in the history, under the topic ``TITLES``.
+A key is ``[<prefix>/]<metric>/<group>[/<layer>]``. The bundled measures' metrics are declared here,
+so that a log can be read without torch. Any other measure stores its own in the history.
 """
 
-import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import lru_cache, partial
+from typing import Literal
 
 DEFAULT_GROUP, GROUP_PLACEHOLDER, FORECAST_PREFIX = "val", "{group}", "forecast_"
 
 
-class Metric(NamedTuple):
-    title: str
-    measure: str | None = None
-    """The class to add, for a detector that follows this metric."""
-    is_headline: bool = False
-    """Whether a dashboard charts it for all groups together."""
+@dataclass(frozen=True)
+class Metric:
+    """Declares a metric, among the ``titles`` of a measure.
 
+    Attributes:
+        title: What figures and tables call it.
+        higher_is_better: ``None`` if neither direction is.
+        lowest: The least value that it can have, if there is one.
+        highest: The greatest.
+        role: A dashboard charts a ``headline`` for all groups together. A ``supporting`` metric
+            only qualifies another, and gets no figure of its own.
+        panel: The figure that it shares with others: ``stages`` or ``curvature``.
+        measure: The class to add, for a detector that follows it.
+    """
+
+    title: str
+    higher_is_better: bool | None = None
+    lowest: float | None = None
+    highest: float | None = None
+    role: Literal["headline", "detail", "supporting"] = "headline"
+    panel: str | None = None
+    measure: str | None = None
+
+
+_share = partial(Metric, higher_is_better=True, lowest=0, highest=1)
+_r2 = partial(Metric, higher_is_better=True, highest=1)
+_loss = partial(Metric, higher_is_better=False)
+_rank = partial(Metric, higher_is_better=True, lowest=0)
+_detail = partial(Metric, role="detail")
+_fraction = partial(_detail, lowest=0, highest=1)
+_supporting = partial(Metric, role="supporting")
 
 METRICS = {
-    "rankme": Metric("RankMe", "RankMe", True),
-    "heldout_accuracy": Metric("held-out accuracy", "TaskAccuracy", True),
-    "heldout_r2": Metric("held-out R²", "TaskAccuracy", True),
-    "heldout_average_precision": Metric("held-out average precision", "TaskAccuracy", True),
-    "heldout_loss": Metric("held-out loss", "TaskAccuracy", True),
-    "forecast_probability": Metric("forecast probability", None, True),
-    "train_accuracy": Metric("training accuracy"),
-    "train_r2": Metric("training R²"),
-    "train_loss": Metric("training loss"),
-    "train_average_precision": Metric("training average precision"),
-    "spread": Metric("normalised spread", "RankMe"),
-    "embedding_spread": Metric("spread of the embedding", "RankMe"),
-    "output_spread": Metric("spread of the output", "RankMe"),
-    "lidar": Metric("LiDAR", "LiDAR", True),
-    "knn_accuracy": Metric("k-NN accuracy", "KNNProbe", True),
-    "rankme_covariance": Metric("RankMe (covariance)", "RankMe"),
-    "alpha_req": Metric("α-ReQ", "RankMe"),
-    "top_share": Metric("top direction's share", "RankMe"),
-    "top_down": Metric("top-down score"),
-    "probe_accuracy": Metric("probe accuracy", "LinearProbe"),
-    "probe_r2": Metric("probe R²", "LinearProbe"),
-    "probe_gap": Metric("probe minus model"),
-    "probe_control": Metric("probe on shuffled labels"),
-    "ridge_r2": Metric("ridge R²", "LinearProbe"),
-    "ridge_accuracy": Metric("ridge accuracy", "LinearProbe"),
-    "hessian_top": Metric("top Hessian eigenvalue", "HessianSpectrum", True),
-    "hessian_trace": Metric("Hessian trace", "HessianSpectrum"),
-    "llc": Metric("LLC", "LLC", True),
-    "llc_r_hat": Metric("R-hat of the LLC's chains"),
-    "gradient_rank": Metric("gradient rank", "GradientRank"),
-    "gradient_covariance_rank": Metric("gradient covariance rank", "GradientRank"),
-    "previous_token": Metric("previous-token attention", "AttentionPatterns"),
-    "prefix_matching": Metric("prefix matching", "AttentionPatterns"),
-    "rankme_layers": Metric("RankMe", "LayerwiseCollapse"),
-    "probe_layers": Metric("probe score"),
-    "pga_layers": Metric("PGA z-score", "SubspacePGA"),
-    "previous_token_heads": Metric("previous-token attention"),
-    "prefix_matching_heads": Metric("prefix matching"),
+    "rankme": _rank("RankMe", measure="RankMe"),
+    "heldout_accuracy": _share("held-out accuracy", measure="TaskAccuracy"),
+    "heldout_r2": _r2("held-out R²", measure="TaskAccuracy"),
+    "heldout_average_precision": _share("held-out average precision", measure="TaskAccuracy"),
+    "heldout_loss": _loss("held-out loss", measure="TaskAccuracy"),
+    "forecast_probability": _share("forecast probability"),
+    "train_accuracy": _share("training accuracy", role="detail"),
+    "train_r2": _r2("training R²", role="detail"),
+    "train_loss": _loss("training loss", role="detail"),
+    "train_average_precision": _share("training average precision", role="detail"),
+    "spread": _detail("normalised spread", lowest=0, measure="RankMe"),
+    "embedding_spread": _detail("spread of the embedding", lowest=0, measure="RankMe"),
+    "output_spread": _detail("spread of the output", lowest=0, measure="RankMe"),
+    "lidar": _rank("LiDAR", measure="LiDAR"),
+    "knn_accuracy": _share("k-NN accuracy", measure="KNNProbe"),
+    "rankme_covariance": _rank("RankMe (covariance)", role="detail", measure="RankMe"),
+    "alpha_req": _detail("α-ReQ", measure="RankMe"),
+    "top_share": _fraction("top direction's share", measure="RankMe"),
+    "top_down": _detail("top-down score", lowest=-1, highest=1),
+    "probe_accuracy": _share("probe accuracy", role="detail", measure="LinearProbe"),
+    "probe_r2": _r2("probe R²", role="detail", measure="LinearProbe"),
+    "probe_gap": _detail("probe minus model"),
+    "probe_control": _detail("probe on shuffled labels", highest=1),
+    "ridge_r2": _r2("ridge R²", role="detail", measure="LinearProbe"),
+    "ridge_accuracy": _share("ridge accuracy", role="detail", measure="LinearProbe"),
+    "hessian_top": Metric("top Hessian eigenvalue", panel="curvature", measure="HessianSpectrum"),
+    "hessian_trace": _detail("Hessian trace", measure="HessianSpectrum"),
+    "llc": Metric("LLC", measure="LLC"),
+    "llc_r_hat": _detail("R-hat of the LLC's chains", higher_is_better=False),
+    "gradient_rank": _detail("gradient rank", lowest=0, measure="GradientRank"),
+    "gradient_covariance_rank": _detail(
+        "gradient covariance rank", lowest=0, measure="GradientRank"
+    ),
+    "previous_token": _fraction("previous-token attention", measure="AttentionPatterns"),
+    "prefix_matching": _fraction("prefix matching", measure="AttentionPatterns"),
+    "rankme_layers": _rank("RankMe", role="detail", measure="LayerwiseCollapse"),
+    "probe_layers": _r2("probe score", role="detail"),
+    "pga_layers": _detail("PGA z-score", measure="SubspacePGA"),
+    "previous_token_heads": _fraction("previous-token attention"),
+    "prefix_matching_heads": _fraction("prefix matching"),
 }
 """The most telling first."""
+_UNTITLED = dict.fromkeys(
+    [
+        *("*_chance", "*_stderr", "event_*_count", "event_*_completed"),
+        *("alpha_req_r2", "nan_share", "zero_share", "rankme_floor", "rankme_floor_step"),
+        *("forecast_low", "forecast_median", "forecast_high", "forecast_final_*"),
+        *("probe_coverage", "probe_initial", "probe_model_accuracy", "probe_model_r2"),
+        *("llc_localization", "llc_nbeta", "llc_step_size", "hessian_top_spread"),
+        *("pga_null", "pga_null_std"),
+    ],
+    _supporting(""),
+) | {
+    "event_*": _share("", role="detail", panel="stages"),
+    "hessian_top_[0-9]*": _detail("", panel="curvature"),
+    "hessian_min": _detail("", panel="curvature"),
+}
+"""The metrics that go by their names, by pattern. The first that matches counts."""
 CURVES = ("eigenspectrum", "hessian_density", "llc_traces")
 SCORES = ("heldout_accuracy", "heldout_r2", "heldout_average_precision")
 """At most 1, and higher is better. The first that is measured is the default behaviour."""
 STAND_INS = {"probe_r2": "probe_accuracy", "train_r2": "train_accuracy"}
 """The metrics of a regression that play an accuracy's role."""
-_SUPPORTING = re.compile(
-    r"alpha_req_r2|(nan|zero)_share|forecast_(final_)?(low|median|high)"
-    r"|llc_(localization|nbeta|step_size)|pga_null(_std)?"
-    r"|probe_(coverage|initial|model_accuracy|model_r2)|rankme_floor(_step)?"
-    r"|event_.*_(count|completed)|.*_(chance|stderr)|hessian_top_spread"
-)
 
 
 def key_of(name: str, group: str) -> str:
-    """
+    """Returns the key of a metric, or of one of its layers, in a group.
+
     Examples:
         >>> key_of("rankme", "val"), key_of("rankme_layers/blocks.0", "val")
         ('rankme/val', 'rankme_layers/val/blocks.0')
@@ -84,7 +123,7 @@ def key_of(name: str, group: str) -> str:
 
 
 def groups_of(name: str | None, available: Iterable[str]) -> list[str]:
-    """The groups for which there is a key of this metric."""
+    """Returns the groups for which there is a key of this metric."""
     if name is None:
         return []
     pattern = name if GROUP_PLACEHOLDER in name else f"{name}/"
@@ -97,24 +136,27 @@ def groups_of(name: str | None, available: Iterable[str]) -> list[str]:
 
 
 def bare(metric: str) -> str:
-    """A metric without the prefix of its measure."""
+    """Returns a metric without the prefix of its measure."""
     return metric.rpartition("/")[2]
 
 
-def is_supporting(metric: str) -> bool:
-    """Whether a metric only qualifies another one, and gets no figure of its own."""
-    return _SUPPORTING.fullmatch(bare(metric)) is not None
+@lru_cache(maxsize=4096)
+def declaration(metric: str) -> Metric:
+    """Returns what is known of a bundled measure's metric. Of any other, nothing is."""
+    matching = (each for name, each in _UNTITLED.items() if fnmatchcase(bare(metric), name))
+    return METRICS.get(bare(metric)) or next(matching, _detail(""))
+
+
+def titled(metric: str, title: str) -> Metric:
+    """Declares a metric by its title alone. One such as ``x_chance`` stays a supporting one."""
+    return _supporting(title) if declaration(metric).role == "supporting" else Metric(title)
 
 
 def is_forecast(key: str) -> bool:
-    """Its gaps are abstentions, and no faults."""
+    """Whether a key is a forecast's, whose gaps are abstentions and not faults."""
     return key.startswith(FORECAST_PREFIX)
 
 
-def is_stage(metric: str) -> bool:
-    return bare(metric).startswith("event_") and not is_supporting(metric)
-
-
 def sibling(metric: str, name: str) -> str:
-    """Another metric of the same measure."""
+    """Returns another metric of the same measure."""
     return metric.removesuffix(bare(metric)) + name

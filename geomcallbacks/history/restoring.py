@@ -16,7 +16,7 @@ from .journal import Bookmark
 
 
 def restore(bookmark: Bookmark, folders: Sequence[str]) -> History | None:
-    """The history as it was at a bookmark, from its own file or one in ``folders``."""
+    """Rebuilds the history as it was at a bookmark, from its own file or one in ``folders``."""
     own = [posixpath.dirname(with_password(bookmark.path, folders))] if bookmark.path else []
     versions = [found for folder in own for found in _versions_beside(folder)]
     files = list(_lines_of_run(bookmark.run, dict.fromkeys([*own, *folders, *versions])))
@@ -32,7 +32,7 @@ def restore(bookmark: Bookmark, folders: Sequence[str]) -> History | None:
 
 
 def _alerts(files: list[list[str]]) -> Iterator[Info]:
-    """They outlive a return to an earlier checkpoint: an alert can't be unsent."""
+    """Returns the alerts, which outlive a return to a checkpoint since they can't be unsent."""
     for line in (line for lines in files for line in lines if topics.ALERT in line):
         with suppress(ValueError):  # torn
             if isinstance(entry := decode(line), Info) and entry.topic == topics.ALERT:
@@ -50,7 +50,7 @@ def _lines_of_run(run: str, folders: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _versions_beside(folder: str) -> list[str]:
-    """Each earlier resume from the same checkpoint left a ``version_N`` of its own."""
+    """Lists the ``version_N`` folders that earlier resumes may have left."""
     if not posixpath.basename(folder).startswith("version_"):
         return []
     return [p for p, name in _listing(posixpath.dirname(folder)) if name.startswith("version_")]

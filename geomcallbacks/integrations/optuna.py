@@ -66,7 +66,7 @@ class ForecastPruner(optuna.pruners.BasePruner):
         return own is not None and leaders is not None and own < self.ratio * leaders
 
     def _chance(self, trial: FrozenTrial, step: int, criterion: Criterion) -> float | None:
-        """Of meeting the criterion, as it looked at this step."""
+        """Returns the chance of meeting the criterion, as it looked at this step."""
         outlook = Outlook("trial", criterion, self._forecaster)
         known = {at: value for at, value in _curve(trial).items() if at <= step}
         for at, value in known.items():
@@ -80,7 +80,7 @@ def _curve(trial: FrozenTrial) -> dict[int, float]:
 
 
 def _is_feasible(trial: FrozenTrial) -> bool:
-    """Optuna 4 has only a sampler's constraints, which are ``None`` if they failed."""
+    """Whether a trial keeps its constraints. Optuna 4 has only a sampler's, ``None`` on error."""
     if hasattr(trial, "constraints"):
         return all(excess <= 0 for excess in trial.constraints.values())
     found = trial.system_attrs.get("constraints", ())
@@ -88,6 +88,6 @@ def _is_feasible(trial: FrozenTrial) -> bool:
 
 
 def _result(trial: FrozenTrial) -> float:
-    """Its value if that is one that it reported, as its best or its last is. Else its last."""
+    """Returns a trial's value if it reported that one, and else the last that it reported."""
     values = list(_curve(trial).values())
     return trial.value if trial.value in values else values[-1]

@@ -44,7 +44,7 @@ def _outcome(view: RunView, alarm: Event) -> tuple[Outcome, str]:
 
 
 def track_record(found: Sequence[Alarm]) -> Iterator[str]:
-    """The tally, and then by name whatever was not borne out."""
+    """Gives the tally, and then names whatever was not borne out."""
     if not found:
         return
     tally = Counter(alarm.outcome for alarm in found)

@@ -1,12 +1,11 @@
 """Which figures a run has. The report, the dashboards and notebooks all draw from this list."""
 
 import html
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from geomcallbacks.history.metrics import bare, is_stage, is_supporting, sibling
+from geomcallbacks.history.metrics import bare, sibling
 
 from .plots.layers import plot_layers
 from .plots.llc import plot_llc
@@ -45,7 +44,6 @@ _FAMILIES = {
     "stages": ("Factors of the answer", "probability"),
     "curvature": ("Extreme Hessian eigenvalues", "eigenvalue"),
 }
-_EXTREME_EIGENVALUE = re.compile(r"hessian_(top(_\d+)?|min)")
 _SHOWN_IN_NOTEBOOK = 6
 
 
@@ -63,21 +61,21 @@ class Section:
 
 
 def sections(view: RunView) -> list[Section]:
-    """The most telling first."""
+    """Returns the sections of a report, the most telling first."""
     found = [*_phases(view), *_details(view, in_full=True), _other_metrics(view)]
     return [section for section in found if section.figures]
 
 
 def _details(view: RunView, in_full: bool) -> Iterator[Section]:
     catalog = view.catalog
-    by_layer = [metric for metric in catalog.layers if not is_supporting(metric)]
+    by_layer = [metric for metric in catalog.layers if not catalog.is_supporting(metric)]
     yield from (_layers(view, metric, in_full) for metric in by_layer if catalog.is_titled(metric))
     yield from (*_curves(view), *_llc(view, in_full), *_families(view))
     yield from (_layers(view, m, in_full) for m in by_layer if not catalog.is_titled(m))
 
 
 def dashboard_sections(view: RunView) -> list[Section]:
-    """A dashboard has small cards, and plots single metrics by itself."""
+    """Returns small cards for a dashboard, which plots single metrics by itself."""
     groups = list(view.summaries)[:MOST_ROWS]
     timelines: dict[str, Draw] = {group: partial(timeline_card, view, group) for group in groups}
     found = [
@@ -141,18 +139,22 @@ def _llc(view: RunView, in_full: bool) -> Iterator[Section]:
 
 
 def _families(view: RunView) -> Iterator[Section]:
-    """Metrics that are read together share a panel."""
+    """Yields a section for each panel that several metrics share."""
     lines: dict[tuple[str, str], dict[str, dict[str, str]]] = {}
     for metric, keys in view.catalog.scalars.items():
         if family := _family_of(view, metric):
             by_group = lines.setdefault((family, sibling(metric, family)), {})
             for group, key in keys.items():
-                by_group.setdefault(group, {})[bare(metric).partition("_")[2]] = key
+                by_group.setdefault(group, {})[_line_name(metric)] = key
     for (family, name), by_group in lines.items():
-        title, label = _FAMILIES[family]
+        title, label = _FAMILIES.get(family, (family, "value"))
         draw = partial(plot_together, view, label=label)
         figures: dict[str, Draw] = {g: partial(draw, g, keys) for g, keys in by_group.items()}
         yield _section(name, _of_callback(title, name), figures)
+
+
+def _line_name(metric: str) -> str:
+    return bare(metric).split("_", 1)[-1]
 
 
 def _of_callback(title: str, metric: str) -> str:
@@ -161,18 +163,15 @@ def _of_callback(title: str, metric: str) -> str:
 
 
 def _family_of(view: RunView, metric: str) -> str | None:
-    if not view.has_course:
-        return None
-    if is_stage(metric):
-        return "stages"
-    return "curvature" if _EXTREME_EIGENVALUE.fullmatch(bare(metric)) else None
+    return view.catalog.about(metric).panel if view.has_course else None
 
 
 def _other_metrics(view: RunView) -> Section:
     figures: dict[str, Draw] = {
         metric: partial(plot_metric, view, metric)
         for metric, keys in view.catalog.scalars.items()
-        if not (is_supporting(metric) or bare(metric) == "llc" or _family_of(view, metric))
+        if not view.catalog.is_supporting(metric)
+        if bare(metric) != "llc" and not _family_of(view, metric)
         if view.has_course or len(keys) > 1
     }
     return _section("metrics", "Each metric", figures)
@@ -216,7 +215,7 @@ class Gallery(Mapping[str, Sheet]):
 
 
 def figures(run: Run) -> Gallery:
-    """All figures of a run, by names such as ``"overview"`` and ``"timeline/<group>"``.
+    """Returns a run's figures, by names such as ``"overview"`` and ``"timeline/<group>"``.
 
     In a notebook, the result shows the first few of each kind.
 

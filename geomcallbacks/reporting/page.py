@@ -25,7 +25,7 @@ FILE_NAME = "report.html"
 
 
 def write_report(runs: Runs, path: PathLike, *, groups: Sequence[str] | None = None) -> str:
-    """Write the report on one run, or the comparison of several, and return where it is.
+    """Writes the report on one run, or the comparison of several, and returns where it is.
 
     Args:
         runs: A ``History`` or a run's folder, several of them, or a mapping from names to them.
@@ -61,7 +61,7 @@ def destination(path: PathLike) -> tuple[AbstractFileSystem, str]:
 
 
 def is_report(start: bytes) -> bool:
-    """Going by a file's first bytes. It holds for the reports of every release."""
+    """Whether a file's first bytes are those of a report, of any release."""
     return start.startswith(b"<!DOCTYPE html>") and b'<p class="run">geomcallbacks report' in start
 
 

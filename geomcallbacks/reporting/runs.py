@@ -16,7 +16,7 @@ _NAMED_BY_FOLDER = (FILE_NAME, "metrics.csv", "trainer_state.json", "summary.csv
 
 
 def views_of(runs: Runs) -> dict[str, RunView]:
-    """By name. Those that a mapping doesn't name are named after their folders."""
+    """Opens runs by name. Those that a mapping doesn't name are named after their folders."""
     if isinstance(runs, Mapping):
         named = [([str(name)], view_of(run)) for name, run in runs.items()]
     else:
@@ -55,7 +55,7 @@ def _models(path: list[str], view: RunView) -> list[tuple[list[str], RunView]]:
 
 
 def _told_apart(paths: Sequence[list[str]]) -> list[str]:
-    """The fewest trailing parts that differ. Lightning's version_N says nothing by itself."""
+    """Names runs by the fewest trailing parts that differ, and never by version_N alone."""
     least = 2 if any(parts[-1].startswith("version_") for parts in paths) else 1
     for depth in range(least, max(least, *map(len, paths)) + 1):
         names = ["/".join(parts[-depth:]) for parts in paths]

@@ -15,7 +15,7 @@ _BINS = 300  # about the width of a panel in pixels
 
 @dataclass(frozen=True)
 class Series:
-    """In order of step. A gap is NaN, and ``doubted`` marks the values that carry a note."""
+    """Holds values in order of step. A gap is NaN, and ``doubted`` marks those with a note."""
 
     steps: Floats
     values: Floats
@@ -23,7 +23,7 @@ class Series:
 
     @classmethod
     def of(cls, history: History, key: str | None) -> "Series":
-        """Empty if the history has no such key."""
+        """Reads a key's records. They are empty if the history has no such key."""
         if key is None or key not in history:
             return cls(np.empty(0), np.empty(0), np.empty(0, bool))
         known, values = history.series(key)
@@ -42,7 +42,7 @@ class Series:
         return Series(self.steps[chosen], self.values[chosen], self.doubted[chosen])
 
     def thinned(self) -> "Series":
-        """Few enough points to draw. Each stretch of log steps keeps its extremes and a gap."""
+        """Keeps few enough points to draw: the extremes and a gap of each stretch of log steps."""
         if len(self) <= 3 * _BINS:
             return self
         position = np.log1p(self.steps.clip(0))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from geomcallbacks.console import spelled_out
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history import Event
-from geomcallbacks.history.metrics import is_forecast, is_supporting
+from geomcallbacks.history.metrics import is_forecast
 
 from . import wording
 from .alarms import Alarm
@@ -139,7 +139,7 @@ def notes_table(view: RunView, concerns: Iterable[Concern], by_group: bool = Tru
 def latest_table(view: RunView) -> Table:
     """The last record of the leading metrics, for each group."""
     scalars = view.catalog.scalars
-    metrics = [m for m in scalars if not is_supporting(m) and m != "forecast_probability"]
+    metrics = [m for m in scalars if not (view.catalog.is_supporting(m) or is_forecast(m))]
     metrics = metrics[:_MOST_METRICS] if view.has_course else metrics
     groups = dict.fromkeys(group for metric in metrics for group in scalars[metric])
     rows = [

@@ -7,7 +7,7 @@ from geomcallbacks.detection.summary import GroupSummary
 
 
 def format_table(rows: Sequence[Sequence[str]], left: int = 1) -> str:
-    """Aligned columns, the first ``left`` of them to the left."""
+    """Aligns columns, the first ``left`` of them to the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(

@@ -10,7 +10,7 @@ from typing import TypeVar
 from geomcallbacks.detection import Forecast, GroupSummary, summarize
 from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.forecast import forecast_key
-from geomcallbacks.detection.forecast.alarms import TURNED
+from geomcallbacks.detection.forecast.outlook import TURNED
 from geomcallbacks.detection.replaying import plan_of
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.errors import SetupError
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class RunView:
-    """It remembers its answers, so a history that has grown needs a new one."""
+    """Answers questions about a history, and caches them. One that has grown needs a new view."""
 
     def __init__(self, history: History) -> None:
         self._plan = plan_of(history)
@@ -56,7 +56,7 @@ class RunView:
         return bool(self.steps and self.horizon and self.steps[-1] < self.horizon)
 
     def followed(self, groups: str | Sequence[str] | None, most: int) -> list[str]:
-        """These groups, checked, or the first that have phases."""
+        """Returns these groups, checked, or the first that have phases."""
         if not self.summaries:
             raise SetupError("Phases take RankMe or TaskAccuracy at two steps or more.")
         wanted = [groups] if isinstance(groups, str) else groups or list(self.summaries)[:most]
@@ -66,12 +66,12 @@ class RunView:
         return Series.of(self.history, key)
 
     def key(self, group: str, role: str) -> str | None:
-        """Where a group's signal or behaviour is recorded, if it is."""
+        """Returns where a group's signal or behaviour is recorded, if it is."""
         key = self.summaries[group].keys.get(role)
         return key if key is not None and key in self.history else None
 
     def metrics(self, role: str, groups: Iterable[str] | None = None) -> set[str]:
-        """Those that are the signal or the behaviour of these groups."""
+        """Returns those that are the signal or the behaviour of these groups."""
         keys = filter(None, (self.key(group, role) for group in groups or self.summaries))
         return set(map(self._metric, keys))
 
@@ -80,11 +80,11 @@ class RunView:
         return role if len(metrics) > 1 else next(map(self.catalog.title, metrics), None)
 
     def heading(self, metric: str) -> str:
-        """A metric's title is capitalised, but not a bare name of the user's."""
+        """Returns a metric's title with a capital, or else the user's name for it as it is."""
         return capital(self.catalog.title(metric)) if self.catalog.is_titled(metric) else metric
 
     def level(self, group: str) -> float:
-        """The behaviour at which a group counts as acquired."""
+        """Returns the behaviour at which a group counts as acquired."""
         return self._plan.level(group, self.history)
 
     def holds(self, group: str) -> bool:
@@ -98,7 +98,7 @@ class RunView:
         return self._plan.criterion.mode
 
     def awaiting(self, group: str) -> int | None:
-        """Since when a task has been at its level, if for too short a time to count as acquired."""
+        """Returns since when a task has been at its level, if too briefly to count as acquired."""
         key = self.key(group, BEHAVIOR)
         if key is None or self.summaries[group].acquired is not None or not self.holds(group):
             return None
@@ -108,7 +108,7 @@ class RunView:
         return min(s for s, _ in takewhile(lambda p: criterion.is_met(p[1], chance), latest_first))
 
     def withdrawal(self, stall: Event) -> int | None:
-        """When the forecast stopped believing in a stall. Older histories have no event for it."""
+        """Returns when the forecast gave up a stall. Older histories have no event for that."""
         later = self.series(forecast_key("probability", stall.group))
         turned = later.steps[(later.steps > stall.detected_at) & (later.values >= TURNED)].tolist()
         said = (e for e in self.summaries[stall.group].events if e.kind == "stall_withdrawn")
@@ -123,7 +123,7 @@ class RunView:
         return self.withdrawal([e for e in summary.events if e.kind == "stalled"][-1]) is None
 
     def standing(self, group: str) -> str | None:
-        """What there is to say of a task beyond its phase."""
+        """Returns what there is to say of a task beyond its phase."""
         summary = self.summaries[group]
         if self.awaiting(group) is not None:
             return "awaits confirmation"
@@ -140,13 +140,13 @@ class RunView:
         return any(key and self.history.notes(key) for key in keys)
 
     def open_forecast(self, group: str) -> Forecast | None:
-        """The latest forecast, as long as there are steps left in which it could come true."""
+        """Returns the latest forecast, while there are steps left in which it could come true."""
         forecast = self.summaries[group].forecast
         is_open = forecast and forecast.probability is not None and self.is_short_of_horizon
         return forecast if is_open else None
 
     def shown_forecast(self, group: str) -> Forecast | None:
-        """The open forecast, or else the one that raised the precursor, to hold against facts."""
+        """Returns the open forecast, or else the one that raised the precursor."""
         if forecast := self.open_forecast(group):
             return forecast
         events = self.summaries[group].events
@@ -183,7 +183,7 @@ def view_of(run: Run) -> RunView:
 def choose(
     options: Mapping[str, T], name: str | None, kind: str, remedy: str = ""
 ) -> tuple[str, T]:
-    """The named option, or the first."""
+    """Returns the named option, or the first."""
     if not options:
         raise SetupError(f"The history has no {kind}. {remedy}".strip())
     name = next(iter(options)) if name is None else name
@@ -193,7 +193,7 @@ def choose(
 
 
 def _in_shares(history: History, plan: Plan) -> History:
-    """Percentages as the detector read them, so that they compare with its target."""
+    """Converts percentages as the detector did, so that they compare with its target."""
     keys = {each.keys.get(BEHAVIOR) for each in plan.wirings.values() if each.in_percent}
     if not keys:
         return history

@@ -11,7 +11,8 @@ _LONG_SHOT = 0.2
 
 
 def number(value: float | None) -> str:
-    """
+    """Writes a value to three digits.
+
     Examples:
         >>> [number(value) for value in (0.12345, 4321.6, 2e-7, None)]
         ['0.123', '4,322', '2e-07', '–']
@@ -32,7 +33,7 @@ def span(steps: Iterable[float]) -> str:
 
 
 def percent(share: float) -> str:
-    """Never rounded to a certainty."""
+    """Writes a probability, and never rounds it to a certainty."""
     if 0.01 <= share <= 0.99 or share in (0, 1):
         return f"{share:.0%}"
     return "<1%" if share < 0.5 else ">99%"
@@ -43,7 +44,8 @@ def count(amount: int, noun: str) -> str:
 
 
 def listing(names: Iterable[str], most: int = 6) -> str:
-    """
+    """Joins names, and counts those that are left out.
+
     Examples:
         >>> listing("ab"), listing("abcde", most=2)
         ('a and b', 'a, b and 3 more')
@@ -55,17 +57,17 @@ def listing(names: Iterable[str], most: int = 6) -> str:
 
 
 def capital(text: str) -> str:
-    """Only for our own words: it would change a name. α stays α."""
+    """Capitalises our own words, and leaves α as it is. It would change a user's name."""
     return text[0].upper() + text[1:] if text[:1].isascii() and text else text
 
 
 def is_plausible(forecast: Forecast) -> bool:
-    """An interval says when, if at all. Shown for a long shot, it would be read as a promise."""
+    """Whether to show the interval. For a long shot, it would be read as a promise."""
     return (forecast.probability or 0) >= _LONG_SHOT
 
 
 def expected_step(forecast: Forecast | None) -> str:
-    """To three digits, since more would claim too much."""
+    """Writes the interval to three digits, since more would claim too much."""
     if forecast is None or forecast.probability is None:
         return NOTHING
     if not is_plausible(forecast):

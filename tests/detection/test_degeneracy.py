@@ -13,7 +13,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 import geomcallbacks as g
 from geomcallbacks import replay
 from geomcallbacks.detection import summarize
-from geomcallbacks.reporting.headline import headline
+from geomcallbacks.reporting.story import headline
 from geomcallbacks.reporting.view import view_of
 
 FALLING = through({0: 20, 800: 8})

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit, log_expit
 
-from ..gaussian_process import Floats
+from ..stages import Floats
 from .features import FEWEST_POINTS
 from .finished import FinishedTask
 from .scoring import outcomes, scored_steps
@@ -21,7 +21,7 @@ def time_alone(task: FinishedTask, step: float) -> list[float]:
 
 
 def extrapolation(task: FinishedTask, step: float) -> list[float]:
-    """The time, and how far the best-fitting ``a + b tᶜ`` passes the target by the horizon."""
+    """Returns the time, and how far a fitted ``a + b tᶜ`` passes the target by the horizon."""
     steps, values = map(np.array, task.behavior)
     known = np.flatnonzero((steps > 0) & (steps <= step))
     if len(known) < FEWEST_POINTS:
@@ -46,7 +46,7 @@ def left_out_probabilities(
     tasks: Sequence[FinishedTask],
     folds: Sequence[Hashable],
 ) -> Floats:
-    """At each scored moment, by a logistic regression on the tasks of the other folds."""
+    """Predicts each scored moment by a logistic regression on the tasks of the other folds."""
     rows = np.array([describe(task, step) for task in tasks for step in scored_steps(task)])
     owners = np.array([f for task, f in zip(tasks, folds, strict=True) for _ in scored_steps(task)])
     came, found = outcomes(tasks), np.zeros(len(rows))

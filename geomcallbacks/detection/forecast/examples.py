@@ -13,8 +13,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.random import Generator
 from scipy.special import logit
 
-from ..gaussian_process import Floats
 from ..settings import BEHAVIOR
+from ..stages import Floats
 from .features import FEWEST_POINTS, Evidence, Situation
 from .finished import FinishedTask
 from .network import FINAL_UNIT
@@ -45,7 +45,7 @@ class Example:
 def examples_of(
     task: FinishedTask, sources: Collection[str], moments: int, rng: Generator
 ) -> Iterator[Example]:
-    """For each moment, the run's own horizon and patience, and then another choice of both."""
+    """Makes two examples of each moment: with the run's own horizon and patience, and others."""
     steps, values = map(np.array, task.behavior)
     chosen, evidence, index = _moments(steps, moments, rng), Evidence(sources), -1
     for step, readings in task.rows:
@@ -65,7 +65,7 @@ def examples_of(
 
 
 def _moments(steps: Floats, count: int, rng: Generator) -> set[int]:
-    """Half go by the run's time, as scores do, and half by its readings, as alarms do."""
+    """Draws half by the run's time, as scores go, and half by its readings, as alarms do."""
     candidates = np.arange(FEWEST_POINTS - 1, len(steps) - 1)
     if len(candidates) <= count:
         return set(candidates)
@@ -101,7 +101,7 @@ def _example(
 
 
 def _targets(situation: Situation, record: float, rng: Generator) -> Floats:
-    """From just above the record to far beyond it, and for a share anywhere up to 1."""
+    """Draws targets from just above the record to far beyond it, and for a share up to 1."""
     scale, anchors = situation.scale, situation.anchors
     own = abs(anchors.pace) + anchors.noise
     farthest = 300 if scale.kind == "free" else 8

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..gaussian_process import Floats
 from ..settings import BEHAVIOR, LOSS, SIGNAL, Mode
+from ..stages import Floats
 from .scales import Scale
 from .trace import ThinnedSeries, scatter, window_means
 
@@ -70,7 +70,7 @@ class Evidence:
             self._traces.pop(role, None)
 
     def situation(self, mode: Mode, chance: float) -> Situation | None:
-        """``None`` until the behaviour has been read often enough."""
+        """Returns the forecaster's inputs, once the behaviour has been read often enough."""
         if len(self._traces[BEHAVIOR]) < FEWEST_POINTS:
             return None
         times, values = self._traces[BEHAVIOR].points()
@@ -87,12 +87,12 @@ class Evidence:
 
 
 def _squashed(values: Floats | float, scale: Floats | float) -> Floats:
-    """Linear near zero and logarithmic beyond ``scale``, so that faint trends show."""
+    """Maps linearly near zero and logarithmically beyond ``scale``, so that faint trends show."""
     return np.arcsinh(values / scale)
 
 
 def _noise(times: Floats, values: Floats, points: int) -> float:
-    """Of the latest points. Two alone can't tell noise from a trend."""
+    """Estimates the noise of the latest points. Two alone can't tell it from a trend."""
     if len(times) == 2:
         return abs(values[1] - values[0]) / 4 + _LEAST_NOISE
     return scatter(times[-points - 2 :], values[-points - 2 :]).mean() + _LEAST_NOISE
@@ -131,7 +131,7 @@ def _behavior(
 
 
 def _shape(times: Floats, values: Floats, faint: float) -> Floats:
-    """Recent trends, and where the curve stands against its start and its extremes."""
+    """Describes recent trends, and where the curve stands against its start and its extremes."""
     means, last = window_means(times, values, _COARSE_EDGES), values[-1]
     trends = _squashed(np.append(means[:-1] - means[1:], last - means[0]), faint)
     standing = np.array([last - values[0], last - values.min(), values.max() - last])
@@ -139,7 +139,7 @@ def _shape(times: Floats, values: Floats, faint: float) -> Floats:
 
 
 def _positive(times: Floats, values: Floats) -> Floats:
-    """Something that changes by ratios, and whose size means nothing, such as a rank."""
+    """Describes a series that changes by ratios, and whose size means nothing, such as a rank."""
     return _shape(times, np.log(np.maximum(values, 1e-6 * np.abs(values).max())), 0.02)
 
 
@@ -149,7 +149,7 @@ def _loss(times: Floats, values: Floats) -> Floats:
 
 
 def _score(times: Floats, values: Floats) -> Floats:
-    """Something whose level means the same in every run, such as an accuracy."""
+    """Describes a series whose level means the same in every run, such as an accuracy."""
     remaining = np.log(1.01 - min(values[-1], 1))
     return np.append(_shape(times, values, 0.01), [_squashed(values[-1], 1), remaining])
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from geomcallbacks.history import History, Measurement
 
 from ..settings import BEHAVIOR, Criterion, Router, Wiring, finite
-from ..trackers.acquisition import AcquisitionTracker
+from ..trackers.progress import AcquisitionTracker
 
 Readings = dict[str, float]
 
@@ -31,7 +31,7 @@ class FinishedTask:
 
     @cached_property
     def behavior(self) -> tuple[list[int], list[float]]:
-        """Its steps and values."""
+        """The behaviour's steps and values."""
         known = [(step, row[BEHAVIOR]) for step, row in self.rows if BEHAVIOR in row]
         return [step for step, _ in known], [value for _, value in known]
 
@@ -52,7 +52,7 @@ class FinishedTask:
 def tasks_in(
     run: str, history: History, wirings: Mapping[str, Wiring], criterion: Criterion, horizon: int
 ) -> Iterator[FinishedTask]:
-    """The groups of a history that have a behaviour, up to the horizon."""
+    """Returns the groups of a history that have a behaviour, up to the horizon."""
     router = Router(wirings)
     rows: defaultdict[str, dict[int, dict[str, float | None]]] = defaultdict(dict)
     for entry in history.entries:

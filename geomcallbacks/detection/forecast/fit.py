@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from ..gaussian_process import Floats
 from ..settings import LOSS
+from ..stages import Floats
 from . import network
 from .examples import Example
 from .model import Forecaster, patience_input
@@ -98,7 +98,7 @@ def fit(
 
 
 def inputs_of(forecaster: Forecaster, table: ExampleTable) -> tuple[Tensor, Tensor]:
-    """As the forecaster lays them out, and for each column the number of its source."""
+    """Lays out inputs as the forecaster does, with the number of each column's source."""
     parts, owners = [table.columns["patience"][:, None]], [0]
     for number, (source, spread) in enumerate(forecaster.spreads.items()):
         part = np.zeros((len(table), len(spread.mean) + 1), np.float32)

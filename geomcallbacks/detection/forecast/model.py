@@ -17,8 +17,8 @@ from scipy.special import expit
 
 from geomcallbacks.errors import SetupError
 
-from ..gaussian_process import Floats
 from ..settings import BEHAVIOR
+from ..stages import Floats
 from . import network
 from .features import SOURCES, Situation
 from .prediction import Forecast
@@ -69,7 +69,7 @@ class Forecaster:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Forecaster":
-        """Read a file that ``geomcallbacks backtest --fit`` wrote."""
+        """Reads a file that ``geomcallbacks backtest --fit`` wrote."""
         remedy = "Write one with `geomcallbacks backtest DIR --fit FILE`."
         if not Path(path).is_file() or Path(path).stat().st_size > _LARGEST_FILE:
             raise SetupError(f"There is no forecaster of at most 20 MB at {path}. {remedy}")
@@ -98,7 +98,7 @@ class Forecaster:
         return cls(spreads, weights, Calibration(**data["calibration"]), data["about"])
 
     def as_text(self) -> str:
-        """The file that ``load`` reads: JSON with a line for each row of numbers."""
+        """Returns the file that ``load`` reads: JSON with a line for each row of numbers."""
         data = {
             "format": FORMAT,
             "version": VERSION,
@@ -127,7 +127,7 @@ class Forecaster:
     def forecast(
         self, group: str, step: int, horizon: int, situation: Situation, level: float, patience: int
     ) -> Forecast:
-        """Predict from the readings so far, or abstain with a reason."""
+        """Predicts from the readings so far, or abstains with a reason."""
         scale, anchors = situation.scale, situation.anchors
         if not scale.contains(level):
             side = "at most 1" if scale.kind == "share" else "positive"
@@ -152,7 +152,7 @@ class Forecaster:
         return Forecast(group, step, probability, low, median, high, None, *finals)
 
     def _inputs(self, situation: Situation, patience: int) -> Floats:
-        """A signal that is missing, or unlike any in the fit, is hidden, as it often was there."""
+        """Lays out the inputs. A signal that is missing, or unlike any in the fit, is hidden."""
         parts = [np.array([patience_input(patience)])]
         for source, spread in self.spreads.items():
             features = situation.features.get(source)
@@ -171,7 +171,7 @@ def patience_input(patience: int) -> float:
 
 
 def _pooled(quantiles: Floats) -> Floats:
-    """The members' mean interval, which is wider where they disagree."""
+    """Returns the members' mean interval, which is wider where they disagree."""
     low, median, high = quantiles.mean(0)
     doubt = 1.28 * quantiles[:, 1].std()  # to the 90th percentile of a normal distribution
     below, above = _WIDENING * np.hypot([median - low, high - median], doubt)

@@ -29,7 +29,7 @@ class Outputs(NamedTuple):
 
 
 def shapes(inputs: int, width: int) -> dict[str, tuple[int, int]]:
-    """The inputs and outputs of each layer. Its weights have one more row, for the bias."""
+    """Returns each layer's inputs and outputs. Its weights have one more row, for the bias."""
     return {
         "first": (inputs, width),
         "second": (width, width),
@@ -47,7 +47,7 @@ def shapes(inputs: int, width: int) -> dict[str, tuple[int, int]]:
 def run(
     xp: Any, weights: Weights, inputs: Array, anchors: Array, targets: Array, left: Array
 ) -> Outputs:
-    """``targets`` are heights, and ``left`` is the logarithm of the horizon over the step."""
+    """Runs the network. ``targets`` are heights, and ``left`` is log(horizon / step)."""
 
     def layer(name: str, x: Array) -> Array:
         flat = x.reshape(len(x), -1, x.shape[-1]) @ weights[name][:, :-1] + weights[name][:, -1:]

@@ -5,12 +5,62 @@ import math
 from collections.abc import Mapping
 
 from ..settings import BEHAVIOR, Criterion
-from .alarms import Alarms
 from .features import Evidence
-from .model import Forecaster
+from .model import Calibration, Forecaster
 from .prediction import Forecast
 
+ALARM_KINDS = ("precursor", "stalled", "stall_withdrawn")
+
+TURNED = 0.25
+"""The probability at which a stall is withdrawn."""
+# Larger models grok far later than the corpus's small ones, so the probability is too low for them.
+_WAIT_FOR_GROKKING = 0.75  # of the horizon
 _MEMORIZED, _NEAR_CHANCE = 0.95, 0.25
+
+
+class Alarms:
+    """Raises ``precursor`` once, and ``stalled`` whenever no stall stands.
+
+    Attributes:
+        is_stalled: Whether a stall was raised, and not withdrawn since.
+    """
+
+    def __init__(self, levels: Calibration) -> None:
+        self.is_stalled = False
+        self._levels = levels
+        self._announced = False
+        self._previous: float | None = None
+
+    def check(
+        self, probability: float | None, spent: float, is_met: bool, may_grok: bool = False
+    ) -> list[str]:
+        """Returns the alarms that a forecast raises.
+
+        ``spent`` is the share of the horizon. ``is_met`` says that a streak is under way.
+        """
+        previous, self._previous = self._previous, probability
+        if probability is None:
+            return []
+        kinds = ["stall_withdrawn"] if self.is_stalled and probability >= TURNED else []
+        if not is_met and not self._announced and probability >= self._levels.precursor:
+            kinds.append("precursor")
+        # Stopping a run that would have succeeded is the costlier mistake, so it takes two
+        # forecasts, and lower ones early on, when a late jump looks like no jump.
+        level = self._levels.stalled * spent
+        hopeless = previous is not None and max(previous, probability) <= level
+        waits = is_met or (may_grok and spent < _WAIT_FOR_GROKKING)
+        if hopeless and not waits and not self.is_stalled:
+            kinds.append("stalled")
+        for kind in kinds:
+            self.note(kind)
+        return kinds
+
+    def note(self, kind: str) -> None:
+        """Takes account of an alarm, wherever it was raised."""
+        if kind == "precursor":
+            self._announced = True
+        else:
+            self.is_stalled = kind == "stalled"
 
 
 class Outlook:
@@ -33,7 +83,7 @@ class Outlook:
     def forecast(
         self, step: int, horizon: int | None, chance: float, met_at: int | None
     ) -> Forecast:
-        """``met_at`` is the start of a streak that meets the criterion, but is still too short."""
+        """Forecasts, or abstains. ``met_at`` starts a streak that is still too short."""
         group, criterion = self._group, self._criterion
         if horizon is None:
             return Forecast(group, step, reason="the run has no known last step")
@@ -50,7 +100,7 @@ class Outlook:
         return dataclasses.replace(made, low=met_at, median=met_at)
 
     def describe(self, kind: str, forecast: Forecast, horizon: int | None, chance: float) -> str:
-        """The message of an alarm that this forecast raised."""
+        """Returns the message of an alarm that this forecast raised."""
         assert forecast.probability is not None
         rounded = math.ceil if kind == "stalled" else round
         percent = min(99, max(1, rounded(100 * forecast.probability)))

@@ -33,14 +33,14 @@ class Forecast:
 
     @classmethod
     def stored_in(cls, entry: Measurement, group: str) -> "Forecast | None":
-        """The forecasts that a measurement's keys hold."""
+        """Reads the forecast that a measurement's keys hold."""
         if (key := forecast_key("probability", group)) not in entry.values:
             return None
         numbers = {name: entry.values.get(forecast_key(name, group)) for name in FIELDS}
         return cls(group, entry.step, reason=entry.notes.get(key), **numbers)
 
     def by_key(self) -> dict[str, float | None]:
-        """Its numbers, by the keys under which they are recorded."""
+        """Returns its numbers, by the keys under which they are recorded."""
         return {forecast_key(name, self.group): getattr(self, name) for name in FIELDS}
 
 

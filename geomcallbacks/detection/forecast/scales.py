@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..gaussian_process import Floats
 from ..settings import Mode
+from ..stages import Floats
 
 Kind = Literal["share", "loss", "free"]
 
@@ -18,7 +18,7 @@ _LOWEST_SHARE = -0.5  # an R² that isn't learned yet, as against a log-likeliho
 
 @dataclass(frozen=True)
 class Scale:
-    """Equal gains in height are about equally hard.
+    """Maps values to heights, in which equal gains are about equally hard.
 
     A ``share``, such as an accuracy or an R², gains by closing a part of its distance to 1, and a
     ``loss`` by losing a part of itself. A ``free`` metric has no known bound, and is measured by
@@ -31,7 +31,7 @@ class Scale:
 
     @classmethod
     def of(cls, values: Floats, mode: Mode, chance: float) -> "Scale":
-        """From the values alone, so that the target has no say in what the curve looks like."""
+        """Chooses a scale from the values alone, so that the target can't shape the curve."""
         first, lowest, highest = float(values[0]), float(values.min()), float(values.max())
         if mode == "max" and _LOWEST_SHARE <= highest <= 1 + 1e-6 and chance < 1:
             return cls("share", chance, 1 - chance)
@@ -50,7 +50,7 @@ class Scale:
         return -np.log(_NEARLY_ZERO + np.maximum(scaled, 0)) if self.kind == "loss" else scaled
 
     def value(self, heights: Floats) -> Floats:
-        """The inverse of ``height``."""
+        """Inverts ``height``."""
         if self.kind == "free":
             return self.origin + self.unit * heights
         remaining = np.exp(-heights.clip(min=-50))

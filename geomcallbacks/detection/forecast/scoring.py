@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..gaussian_process import Floats
+from ..stages import Floats
 from .finished import FinishedTask
 from .prediction import Forecast
 
@@ -32,14 +32,14 @@ class TaskForecasts:
         return next((each for each in made if each.step <= step), None)
 
     def probabilities(self) -> list[float]:
-        """At the scored moments. Having said nothing counts as one half."""
+        """Returns those at the scored moments. Having said nothing counts as one half."""
         found = (self.latest(step) for step in scored_steps(self.task))
         return [0.5 if each is None else float(each.probability or 0) for each in found]
 
 
 @dataclass(frozen=True)
 class Scores:
-    """NaN stands for a figure that no case bears on.
+    """Holds a backtest's figures. NaN stands for one that no case bears on.
 
     Attributes:
         brier: The mean squared error of the probabilities.
@@ -68,7 +68,7 @@ class Scores:
 
 
 def is_scored(task: FinishedTask) -> bool:
-    """Nothing can be said in time about a task that is acquired within three readings."""
+    """Whether a task took over three readings, since nothing can be said in time otherwise."""
     return task.acquired is None or task.acquired not in task.behavior[0][:3]
 
 
@@ -78,7 +78,7 @@ def scored_steps(task: FinishedTask) -> list[float]:
 
 
 def outcomes(tasks: Iterable[FinishedTask]) -> Floats:
-    """For each scored moment, whether its task was acquired."""
+    """Returns, for each scored moment, whether its task was acquired."""
     return np.array([t.acquired is not None for t in tasks for _ in scored_steps(t)], float)
 
 

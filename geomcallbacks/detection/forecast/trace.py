@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..gaussian_process import Floats
+from ..stages import Floats
 
 _CLOSEST = 0.01  # of the step
 
@@ -30,12 +30,12 @@ class ThinnedSeries:
         return self._steps[-1]
 
     def points(self) -> tuple[Floats, Floats]:
-        """The steps, as shares of the latest, and the values."""
+        """Returns the steps, as shares of the latest, and the values."""
         return np.array(self._steps) / self._steps[-1], np.array(self._values)
 
 
 def window_means(times: Floats, values: Floats, edges: Floats) -> Floats:
-    """The means of the straight-line curve between falling ``edges``. It is level before it starts.
+    """Averages the joined points between falling ``edges``. Before the first, they are level.
 
     Examples:
         >>> window_means(np.array([0.5, 1.0]), np.array([2.0, 4.0]), np.array([1, 0.75, 0.25]))
@@ -49,6 +49,6 @@ def window_means(times: Floats, values: Floats, edges: Floats) -> Floats:
 
 
 def scatter(times: Floats, values: Floats) -> Floats:
-    """How far each inner point lies from the line through its neighbours."""
+    """Returns how far each inner point lies from the line through its neighbours."""
     between = (times[1:-1] - times[:-2]) / (times[2:] - times[:-2])
     return np.abs(values[1:-1] - values[:-2] - between * (values[2:] - values[:-2]))

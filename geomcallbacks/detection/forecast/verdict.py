@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..gaussian_process import Floats
+from ..stages import Floats
 from .baselines import BASELINES, left_out_probabilities
 from .scoring import (
     Scores,
@@ -37,7 +37,7 @@ class Rival:
 
 @dataclass(frozen=True)
 class Verdict:
-    """``by_luck`` is a calibration error that right probabilities would rarely exceed here."""
+    """Judges scores. ``by_luck`` is a calibration error that right odds would rarely exceed."""
 
     runs: int
     scores: Scores
@@ -105,11 +105,11 @@ def _alarm(kind: str, record: str, wrong: float) -> str:
 
 
 def _calibration_error_by_luck(stated: Floats, owners: Sequence[int]) -> float:
-    """A run's moments share one outcome, so they share one draw."""
+    """Simulates right probabilities. A run's moments share one outcome, and so one draw."""
     draws = np.random.default_rng(0).random((200, max(owners) + 1))[:, owners]
     return float(np.quantile([calibration_error(stated, draw < stated) for draw in draws], 0.9))
 
 
 def _standard_error(values: Floats, owners: Sequence[int]) -> float:
-    """Of the mean, when only values of different owners are independent."""
+    """Returns that of the mean, when only values of different owners are independent."""
     return float(np.linalg.norm(np.bincount(owners, values - values.mean())) / len(values))

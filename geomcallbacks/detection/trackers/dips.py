@@ -1,14 +1,17 @@
 """Collapse, recovery, relapse and compression of one signal."""
 
 import math
+import statistics
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from .smoothing import Point, RunningMedian
-
+_NOISE_WINDOW = 20
+# For independent normal noise, the mean distance from a running median of three, in σ.
+_RESIDUAL_PER_SIGMA = 0.56
 Shape = Literal["steady", "collapsed", "recovered", "compressing"]
-Excuse = Callable[[Point, Point], str | None]
+Excuse = Callable[["Point", "Point"], str | None]
 """Why the fall from one point to another does no harm, if it doesn't."""
 
 _FALL = 0.3  # of the peak
@@ -19,6 +22,38 @@ _SIGMAS = 4.0  # about the range of smoothed noise
 _ABRUPT = 3  # measurements
 _PARDONED = 4  # smoothed points
 _SUSTAINED = {"collapse": 1, "relapse": 2, "recovery": 2, "compression": 3}  # smoothed points
+
+
+class Point(NamedTuple):
+    step: int
+    value: float
+
+
+class RunningMedian:
+    """The median of each three neighbours. It drops spikes, and leaves a monotone run as it is."""
+
+    def __init__(self) -> None:
+        self._recent: deque[Point] = deque(maxlen=3)
+        self._residuals: deque[float] = deque(maxlen=_NOISE_WINDOW)
+
+    def add(self, point: Point) -> Point | None:
+        """Returns the smoothed point before this one. The very first point stands as it is."""
+        self._recent.append(point)
+        if len(self._recent) < 3:
+            return point if len(self._recent) == 1 else None
+        middle = self._recent[1]
+        median = statistics.median(each.value for each in self._recent)
+        size = max(abs(median), abs(middle.value))
+        self._residuals.append(abs(middle.value - median) / size if size else 0.0)
+        return Point(middle.step, median)
+
+    @property
+    def noise(self) -> float:
+        """The recent scatter, relative to the level. One spike or turning point doesn't count."""
+        if len(self._residuals) < 2:
+            return 0.0
+        typical = (sum(self._residuals) - max(self._residuals)) / (len(self._residuals) - 1)
+        return typical / _RESIDUAL_PER_SIGMA
 
 
 @dataclass(frozen=True)
@@ -52,7 +87,7 @@ class DipTracker:
     def add(
         self, point: Point, performing: bool | None, why_harmless: Excuse, is_early: bool
     ) -> Turn | None:
-        """The turn that this point confirms.
+        """Returns the turn that this point confirms.
 
         Args:
             performing: Whether the task is acquired and still held, or ``None`` if unknown.
@@ -87,7 +122,7 @@ class DipTracker:
         return None
 
     def _pardon(self, point: Point, why_harmless: Excuse) -> Turn | None:
-        """A signal that stays low while the model does well. It may still recover."""
+        """Calls it compression if the signal stays low while the model does well."""
         assert self.peak
         excuse = None if self._is_pardoned else why_harmless(self.peak, point)
         return Turn("compression", self.peak, point, excuse) if excuse else None

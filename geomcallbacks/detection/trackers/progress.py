@@ -1,10 +1,10 @@
-"""Whether a fall in rank does harm, going by the task or else by a probe."""
+"""How a group's task is doing: whether it is acquired, and whether a fall in rank harms it."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
 
 from ..settings import BEHAVIOR, CONTROL, Criterion
-from .smoothing import Point
+from .dips import Point
 
 _PROBES = ("probe_accuracy", "knn_accuracy")
 _CLEAR = 0.1  # of the way to a perfect score
@@ -14,6 +14,32 @@ _CLEAR_FOR_A_LOSS = 0.5  # of the way to the target: at first it falls by learni
 _KEPT_SPREAD = 0.5
 _KEPT_SCORE = 0.8  # of the most by which the probe beat its control
 _SHALLOW = 0.25  # of the peak
+
+
+class AcquisitionTracker:
+    """Counts measurements in a row that meet the criterion.
+
+    Attributes:
+        step: Where the first long enough streak began.
+        holds: Whether the task is acquired and the latest measurement still meets the criterion.
+    """
+
+    def __init__(self, criterion: Criterion) -> None:
+        self.step: int | None = None
+        self.holds = False
+        self.streak: list[int] = []
+        self._criterion = criterion
+
+    def add(self, step: int, behavior: float, chance: float) -> bool:
+        """Returns whether this is the one measurement that confirms the acquisition."""
+        met = self._criterion.is_met(behavior, chance)
+        if self.step is not None:
+            self.holds = met
+            return False
+        self.streak = [*self.streak, step] if met else []
+        if len(self.streak) >= self._criterion.patience:
+            self.step, self.holds = self.streak[0], True
+        return self.holds
 
 
 class ProgressTracker:
@@ -31,7 +57,7 @@ class ProgressTracker:
 
     @property
     def at_chance(self) -> bool | None:
-        """``None`` if there is no task, or nothing says what guessing would score."""
+        """Whether the task is near chance. ``None`` if there is none, or chance is unknown."""
         if BEHAVIOR not in self._scores:
             return None
         latest = self._scores[BEHAVIOR][-1].value
@@ -42,7 +68,7 @@ class ProgressTracker:
     def why_harmless(
         self, peak: Point, now: Point, narrowing: float | None, is_collapsed: bool
     ) -> str | None:
-        """What speaks for a fall from ``peak``. A task that is at chance always speaks against."""
+        """Says what speaks for a fall from ``peak``. A task at chance always speaks against."""
         if BEHAVIOR in self._scores:
             return self._of_task(peak.step, is_collapsed)
         if narrowing is not None and narrowing < _KEPT_SPREAD:
@@ -53,7 +79,7 @@ class ProgressTracker:
         return "the examples stay apart" if is_shallow else None
 
     def describe(self) -> str:
-        """For a collapse: whether to worry."""
+        """Says whether to worry about a collapse."""
         if self.at_chance:
             return (
                 "The task is near chance. That is usual before a hard one is learnt: "
@@ -96,7 +122,7 @@ class ProgressTracker:
         return f"the probe holds at {latest:.3g}" if is_kept else None
 
     def _around(self, role: str, step: int) -> tuple[float, float]:
-        """The score at that step, or the first one, and the latest."""
+        """Returns the score at that step, or the first one, and the latest."""
         points = self._scores[role]
         index = bisect_right(points, step, key=lambda point: point.step)
         return points[max(0, index - 1)].value, points[-1].value

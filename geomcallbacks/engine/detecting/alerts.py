@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from geomcallbacks.detection.forecast.alarms import ALARM_KINDS
+from geomcallbacks.detection.detector import EVENT_KINDS
+from geomcallbacks.detection.forecast.outlook import ALARM_KINDS
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import Event
 
@@ -37,7 +38,7 @@ def describe_event(event: Event) -> str:
 
 
 def summarize_events(events: Sequence[Event]) -> Iterator[str]:
-    """A line for each event, but one for a turn of the signal that many groups take together."""
+    """Yields a line for each event, but one for a turn that many groups take together."""
     for kind in dict.fromkeys(event.kind for event in events):
         alike = [event for event in events if event.kind == kind]
         if len(alike) > _MOST_LINES and kind not in ALARM_KINDS:
@@ -51,7 +52,7 @@ def summarize_events(events: Sequence[Event]) -> Iterator[str]:
 
 def alert_wandb(run: Any, events: Sequence[Event]) -> None:
     title = f"Step {events[0].detected_at}: " + ", ".join(f"{e.group} {e.kind}" for e in events)
-    level = "WARN" if any(event.kind in ("stalled", "degenerate") for event in events) else "INFO"
+    level = "WARN" if any(EVENT_KINDS[event.kind].is_problem for event in events) else "INFO"
     text = "\n".join(map(describe_event, events))
     run.alert(title[:_WANDB_TITLE], text[:_WANDB_TEXT], level, wait_duration=0)
 
@@ -105,7 +106,7 @@ class Webhook:
                 self.failure = f"({kind}). Check its URL, and that this machine can reach it."
 
     def _post(self, body: bytes) -> None:
-        """Again only if the server says that it didn't take it, so that none is sent twice."""
+        """Posts, and again only if the server says that it didn't take it, so none goes twice."""
         request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
         opener = urllib.request.build_opener(_NoRedirects)
         for pause in (*_PAUSES, None):
@@ -121,7 +122,7 @@ class Webhook:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow one with an empty GET."""
+    """Refuses redirects, which urllib would follow with an empty GET."""
 
     def redirect_request(self, *_: Any, **__: Any) -> None:
         return None

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from geomcallbacks.detection.detector import Plan
-from geomcallbacks.detection.forecast.alarms import ALARM_KINDS
+from geomcallbacks.detection.detector import EVENT_KINDS, Plan
+from geomcallbacks.detection.forecast.outlook import ALARM_KINDS
 from geomcallbacks.detection.settings import BEHAVIOR, LLC, SIGNAL, Criterion
 from geomcallbacks.errors import SetupError, near_matches
 from geomcallbacks.history import History, topics
-from geomcallbacks.history.metrics import METRICS, SCORES, groups_of
+from geomcallbacks.history.catalog import stored_declarations
+from geomcallbacks.history.metrics import METRICS, Metric, declaration, groups_of
 
 from .responses import StopRule
 
@@ -20,20 +21,20 @@ _REMEDIES = {
     SIGNAL: "there is no signal. Add RankMe(), and leave PhaseDetector's signal as it is.",
     LLC: "nothing measures the LLC. Add LLC().",
 }
-_ROLE_BEHIND = dict.fromkeys(("acquired", *ALARM_KINDS), BEHAVIOR) | {"stage_boundary": LLC}
 
 
 def check_direction(behavior: str | Mapping[str, str] | None, criterion: Criterion) -> None:
-    """Our own metrics have a known direction, and the wrong one would be met at once."""
+    """Refuses to wait for a bundled metric to get worse, which it may be at once."""
     if criterion.target is None:
         return
     for name in behavior.values() if isinstance(behavior, Mapping) else [behavior or ""]:
-        if "heldout_loss" in name.split("/") and criterion.mode == "max":
+        ours = [METRICS[part] for part in name.split("/") if part in METRICS]
+        if criterion.mode == "max" and any(x.measure and x.higher_is_better is False for x in ours):
             raise SetupError(f"{name} has to fall to its target. Add mode='min' to PhaseDetector.")
 
 
 def require_measured(name: str | None, produced: Collection[str]) -> None:
-    """A name that isn't one of our metrics may be one that the user logs."""
+    """Refuses a bundled metric that nothing records. Any other may be one that the user logs."""
     if name is None or name in produced or groups_of(name, produced):
         return
     for part in name.split("/"):
@@ -45,14 +46,14 @@ def require_measured(name: str | None, produced: Collection[str]) -> None:
 
 
 def metric_names(keys: Collection[str]) -> str:
-    """Each key up to its metric's name, with any prefix."""
+    """Lists each key up to its metric's name, with any prefix."""
     parts = ([*key.split("/"), ""] for key in keys)
     names = (f"{first}/{second}" if second in METRICS else first for first, second, *_ in parts)
     return ", ".join(dict.fromkeys(names)) or "nothing"
 
 
 def check_goals(plan: Plan, stop: StopRule, history: History, is_suite: bool) -> Iterator[str]:
-    """Raise for what makes no sense, and yield what may not be what the user means."""
+    """Raises for what makes no sense, and yields what may not be what the user means."""
     tasks = [group for group, wiring in plan.wirings.items() if BEHAVIOR in wiring.keys]
     target = plan.criterion.target
     if not tasks and (target is not None or "acquired" in stop.kinds):
@@ -65,7 +66,9 @@ def check_goals(plan: Plan, stop: StopRule, history: History, is_suite: bool) ->
         if group not in tasks:
             raise SetupError(f"target has no group {group!r}. {near_matches(group, tasks)}")
     for group in tasks:
-        yield from _doubts_about_target(plan.wirings[group].keys[BEHAVIOR], plan, group)
+        name = plan.wirings[group].keys[BEHAVIOR].removesuffix(f"/{group}")
+        metric = stored_declarations(history).get(name) or declaration(name)
+        yield from _doubts_about_target(name, metric, plan.criterion.for_group(group))
     yield from _events_that_cannot_come(plan, stop)
     earlier = history.info(topics.DETECTOR)
     if earlier and Plan.from_data(earlier[-1].data).criterion != plan.criterion:
@@ -75,18 +78,18 @@ def check_goals(plan: Plan, stop: StopRule, history: History, is_suite: bool) ->
         )
 
 
-def _doubts_about_target(key: str, plan: Plan, group: str) -> Iterator[str]:
-    criterion = plan.criterion.for_group(group)
+def _doubts_about_target(name: str, metric: Metric, criterion: Criterion) -> Iterator[str]:
     target = criterion.target
     if not isinstance(target, float):
         return
-    name = key.removesuffix(f"/{group}")
-    is_score = name.endswith(SCORES)
-    if criterion.mode == "max" and is_score and target > 1:
+    rises = metric.higher_is_better
+    if rises is None and "loss" in name.lower():  # all that is known of a key that the user logs
+        rises = False
+    if criterion.mode == "max" and metric.highest == 1 and target > 1:
         yield f"The target is {target:g}, but {name} is at most 1. For {target:g}%, divide by 100."
-    elif criterion.mode == "max" and "loss" in name.lower():
+    elif criterion.mode == "max" and rises is False:
         yield f"{name} has to rise to the target of {target:g}. If it should fall, add mode='min'."
-    elif criterion.mode == "min" and is_score:
+    elif criterion.mode == "min" and rises and metric.highest is not None:
         yield f"{name} has to fall to the target of {target:g}. Name a loss with behavior=."
 
 
@@ -105,8 +108,8 @@ def _events_that_cannot_come(plan: Plan, stop: StopRule) -> Iterator[str]:
 
 
 def _why_not(kind: str, group: str, plan: Plan) -> str | None:
-    if (role := _ROLE_BEHIND.get(kind, SIGNAL)) not in plan.wirings[group].keys:
-        return _REMEDIES[role]
+    if (role := EVENT_KINDS[kind].role) not in plan.wirings[group].keys:
+        return _REMEDIES.get(role, f"nothing records its {role}.")
     if kind in ALARM_KINDS and plan.horizon is None:
         return "the run has no known last step. Give PhaseDetector(horizon=...)."
     return None

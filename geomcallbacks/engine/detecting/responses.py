@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from geomcallbacks.credentials import redacted
+from geomcallbacks.detection.detector import EVENT_KINDS
 from geomcallbacks.detection.phases import is_stalled
-from geomcallbacks.detection.settings import EVENT_KINDS
 from geomcallbacks.errors import SetupError, is_meant_to_end_the_run, near_matches
 from geomcallbacks.history import Event, Info, topics
 

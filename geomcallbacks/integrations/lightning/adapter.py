@@ -29,7 +29,7 @@ _RAW = (
 
 
 class _Inserted(Callback):
-    """Is among a Trainer's callbacks only while that trains. A copy of it does nothing."""
+    """Stays among a Trainer's callbacks only while that trains. A copy of it does nothing."""
 
     def __reduce__(self) -> Any:
         return Callback, ()
@@ -46,6 +46,7 @@ class FitAdapter(_Inserted):
         if earlier:
             self.engine.run.follow(earlier.engine.run)
         self._resumed: dict[str, Any] = {}
+        self._unsaved: list[str] = []
         self._has_begun = self._has_started = False
 
     def on_train_epoch_start(self, *_: Any) -> None:
@@ -90,7 +91,7 @@ class FitAdapter(_Inserted):
         self.teardown()  # this makes a new list, since Lightning is going through the old one
         callbacks = self.trainer.callbacks
         callbacks.insert(callbacks.index(before), self)
-        callbacks.insert(0, AheadOfAveraging(self))
+        callbacks[:] = [AheadOfAveraging(self), *callbacks, BehindAveraging(self)]
         with self.engine.shielded():
             self._begin()
 
@@ -134,6 +135,13 @@ class FitAdapter(_Inserted):
         x = int(self.progress.logger_step) if self._has_begun else self._resumed.get("logger_step")
         checkpoint[STATE_KEY] = engine.state_dict() | {"logger_step": x}
 
+    def save_checkpoints(self) -> None:
+        """Saves those that the engine has asked for. The module must hold its raw weights."""
+        is_strict = bool(self.engine.detector and self.engine.detector.strict)
+        while self._unsaved:
+            with self.engine.run.console.guarded("Saving a checkpoint", is_strict):
+                self._save(self._unsaved.pop(0))
+
     @property
     def _ranks(self) -> Any:
         return self.engine.run.ranks
@@ -147,10 +155,9 @@ class FitAdapter(_Inserted):
 
     def _apply(self, actions: Actions) -> None:
         monitored.show(self.trainer, actions.values, actions.phase)
-        for reason in actions.save:
-            is_strict = bool(self.engine.detector and self.engine.detector.strict)
-            with self.engine.run.console.guarded("Saving a checkpoint", is_strict):
-                self._save(reason)
+        self._unsaved += actions.save
+        if self.engine.run.now.may_measure:
+            self.save_checkpoints()
         if actions.stop:
             self.trainer.should_stop = True
 
@@ -206,6 +213,17 @@ class AheadOfAveraging(_Inserted):
     def on_train_end(self, *_: Any) -> None:
         with self._shielded():
             self._adapter.finish()
+
+
+class BehindAveraging(_Inserted):
+    """Gets the end of validation last, when the raw weights are back in the module."""
+
+    def __init__(self, adapter: FitAdapter) -> None:
+        self._adapter = adapter
+
+    def on_validation_end(self, *_: Any) -> None:
+        with self._adapter.engine.shielded():
+            self._adapter.save_checkpoints()
 
 
 def measure_once(trainer: Any, members: Sequence[Observer]) -> None:

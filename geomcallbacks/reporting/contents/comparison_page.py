@@ -7,12 +7,11 @@ from typing import Any
 
 from geomcallbacks.detection import GroupSummary, compare_runs
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
-from geomcallbacks.history.metrics import is_supporting
 
 from .. import tables, wording
-from ..headline import headline
 from ..notes import concerns
 from ..plots.comparison import groups_by_metric, plot_comparison, runs_legend, view_with
+from ..story import headline
 from ..tables import Cell, Table
 from ..view import RunView
 from .pictures import Chapter, Picture, select
@@ -116,7 +115,7 @@ def _chapters(views: Views, groups: Sequence[str]) -> Iterator[Chapter]:
     ordered = dict.fromkeys(
         [*followed, *(m for m in by_layer if m.endswith("_layers")), *available]
     )
-    metrics = [metric for metric in ordered if not is_supporting(metric)]
+    metrics = [m for m in ordered if not any(v.catalog.is_supporting(m) for v in views.values())]
     if not any(view.has_course for view in views.values()):  # the table has the rest
         metrics = [metric for metric in metrics if metric in by_layer]
     leading = min(_MOST_LEADING, max(3, _MOST_LINES // len(views)))

@@ -9,9 +9,9 @@ from geomcallbacks.history import Event
 
 from .. import story, tables
 from ..gallery import Section
-from ..headline import of_group
 from ..notes import concerns
 from ..plots.timeline import plot_timeline
+from ..story import of_group
 from ..view import RunView
 from .pictures import Picture
 
@@ -37,7 +37,7 @@ def group_sections(
     chosen: Sequence[str],
     outcomes: Mapping[Event, str],
 ) -> Iterator[GroupSection]:
-    """Timelines are drawn first. Then groups get all their other figures, while room lasts."""
+    """Yields each group's section. Timelines are drawn first, and the rest while room lasts."""
     drawn = [group for group in groups if group in chosen] if chosen else groups[:_MOST_TIMELINES]
     room = _MOST_FIGURES - len(drawn)
     notes, events = defaultdict(list), defaultdict(list)

@@ -11,12 +11,10 @@ from ..plots.style import PHASES
 from ..view import RunView
 from ..wording import is_plausible, step
 
-_GLYPHS = {"precursor": "◆", "acquired": "★", "stalled": "✕", "stall_withdrawn": "✚"}
-
 
 @dataclass(frozen=True)
 class Piece:
-    """Of a bar. Places and widths are percentages of its length."""
+    """A piece of a bar. Places and widths are percentages of its length."""
 
     left: float
     width: float = 0.0
@@ -56,7 +54,7 @@ def _bar(view: RunView, group: str, place: Callable[[float], float]) -> list[Pie
         left, right = place(forecast.low), place(forecast.high)
         pieces.append(Piece(left, right - left, tip="the forecast's 80% interval"))
     return pieces + [
-        Piece(place(e.step), text=_GLYPHS[e.kind], tip=f"{e.kind} at step {step(e.step)}")
+        Piece(place(e.step), text=marks.GLYPHS[e.kind], tip=f"{e.kind} at step {step(e.step)}")
         for e in summary.events
-        if e.kind in _GLYPHS
+        if e.kind in marks.GLYPHS
     ]

@@ -21,7 +21,7 @@ class Picture:
 
     @classmethod
     def of(cls, description: str, draw: Draw) -> "Picture":
-        """A run that went wrong may hold anything, and it is the one whose report is needed."""
+        """Draws a figure, or says why not. A run that went wrong needs its report most."""
         try:
             sheet = draw()
             width, height = (round(inches * _PIXELS) for inches in sheet.get_size_inches())
@@ -43,6 +43,6 @@ class Chapter:
 
 
 def select(names: Sequence[str], chosen: Sequence[str], most: int) -> tuple[list[str], list[str]]:
-    """Those to draw, and the others."""
+    """Returns those to draw, and the others."""
     shown = [name for name in chosen if name in names] if chosen else list(names[:most])
     return shown, [name for name in names if name not in shown]

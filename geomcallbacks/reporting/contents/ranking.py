@@ -100,13 +100,13 @@ class Ranking:
         return Table(header, rows).without_empty_columns()
 
     def _place(self, entry: Entry) -> int:
-        """Runs that nothing tells apart share one."""
+        """Returns a run's rank. Runs that nothing tells apart share one."""
         outcomes = [(each.score, each.arrival, each.is_dead) for each in self.entries]
         return 1 + outcomes.index((entry.score, entry.arrival, entry.is_dead))
 
 
 def rank(views: Views) -> Ranking | None:
-    """By the task if all runs follow the same score; else by a probe, RankMe or LiDAR."""
+    """Ranks by the task if all runs follow the same score, and else by a probe, RankMe or LiDAR."""
     views = {name: view for name, view in views.items() if view.has_course}
     if len(views) < 2:
         return None
@@ -132,7 +132,8 @@ def _yardsticks(views: Views) -> Iterator[tuple[str, int, dict[str, Keys], bool]
         yield title, -1 if first.mode == "min" else 1, keys, True
     for metric in _WITHOUT_A_TASK:
         keys = {name: _keys(view, metric) for name, view in views.items()}
-        yield first.catalog.title(metric), 1, keys, False
+        sign = 1 if first.catalog.about(metric).higher_is_better else -1
+        yield first.catalog.title(metric), sign, keys, False
 
 
 def _keys(view: RunView, metric: str) -> Keys:
@@ -161,7 +162,7 @@ def _ranked(
 
 
 def _score(view: RunView, keys: Keys, groups: Sequence[str], at: int) -> float | None:
-    """Between two measurements, it is read off the line that joins them."""
+    """Returns the groups' mean at a step, interpolated between two measurements."""
     found = []
     for series in (view.series(keys.get(group)) for group in groups):
         index = bisect.bisect_left(series.steps.tolist(), at)

@@ -5,16 +5,17 @@ from functools import partial
 from typing import Any
 
 from geomcallbacks.credentials import redacted
+from geomcallbacks.detection.detector import EVENT_KINDS
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history import topics
 
 from .. import story, tables
 from ..alarms import alarms
 from ..gallery import Section, sections
-from ..headline import headline
 from ..notes import concerns
 from ..plots.overview import MOST_ROWS
 from ..plots.timeline import timeline_legend
+from ..story import headline
 from ..view import RunView
 from .group_sections import group_sections
 from .overview import overview_of
@@ -35,13 +36,14 @@ def run_contents(name: str, view: RunView, chosen: Sequence[str]) -> dict[str, A
     known = dict.fromkeys([*view.summaries, *(group for kind in kinds for group in kind.figures)])
     groups = list(dict.fromkeys([*list(known)[:MOST_ROWS], *filter(known.__contains__, chosen)]))
     followed = [group for group in groups if group in view.summaries]
+    happened = {event.kind for event in view.events}
     has_legend = len(chosen or followed) > 1 and followed
     return {
         "name": name,
         "headline": headline(view),
         "sentences": story.sentences(view, found),
         "overview": overview_of(view, followed) if followed else None,
-        "happened": {event.kind for event in view.events},
+        "happened": {name: kind for name, kind in EVENT_KINDS.items() if name in happened},
         "signal": view.title(SIGNAL),
         "behavior": view.title(BEHAVIOR),
         "groups": list(group_sections(view, groups, kinds[:_MOST_KINDS], chosen, outcomes)),

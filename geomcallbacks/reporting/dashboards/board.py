@@ -11,7 +11,7 @@ from ..view import RunView
 
 @dataclass(frozen=True)
 class Logger:
-    """Somewhere to send values.
+    """Describes somewhere to send values.
 
     Attributes:
         log: Takes values by key, and a step.
@@ -35,7 +35,7 @@ class Drawing(NamedTuple):
 
 
 class Board(Protocol):
-    """It is laid out once. Events come whenever there are new ones, so they have to be cheap."""
+    """Shows a run in a dashboard. It is laid out once, and gets events as they come."""
 
     logger: Logger
 

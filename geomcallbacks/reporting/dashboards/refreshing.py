@@ -51,12 +51,12 @@ class Dashboards:
             self._refresh(step, age >= self._next_timelines, further)
 
     def finish(self, step: int, briefly: bool = False) -> None:
-        """``briefly`` draws only the summaries, as suits a ``Budget`` that is spent by now."""
+        """Draws the last figures. ``briefly`` leaves only the summaries, for a spent ``Budget``."""
         earned = min((self._clock() - self._began) / _AGE_PER_LAST_FIGURE, _MOST_LAST)
         self._refresh(step, not briefly, 0 if briefly else _ONE_OF_EACH_KIND + earned)
 
     def _refresh(self, step: int, with_timelines: bool, further: float) -> None:
-        """The summaries, perhaps every group's timeline, and so many further figures."""
+        """Draws the summaries, perhaps every group's timeline, and so many further figures."""
         view, drawings = RunView(self._history), []
         self._tell_boards(lambda board: board.show_tables(view, step))
         kinds = dashboard_sections(view)

@@ -11,7 +11,9 @@ Values = Mapping[str, Any]
 
 
 class Rows:
-    """Lightning's axis has step 1 at x = 0. So step 0 waits, and goes to -1 if that place is taken.
+    """Sends rows to a logger, on its own axis.
+
+    Lightning's has step 1 at x = 0. So step 0 waits, and goes to -1 if that place is taken.
 
     Args:
         step: Gives the training step.
@@ -33,7 +35,7 @@ class Rows:
         return bool(self._early)
 
     def settle(self, x: int) -> None:
-        """Called before each step."""
+        """Sends what was waiting for its place. It is called before each step."""
         if x > 0:
             self._release(0)
 
@@ -55,7 +57,7 @@ class _Row:
 
 
 class WandbRows(Rows):
-    """W&B counts its rows, and drops any ``wandb.log(step=)`` that its counter has passed.
+    """Sends rows to W&B, which counts them and drops any ``step=`` that its counter has passed.
 
     So a row of ours is left open, for the user's or the loop's row of the same step to join. We
     close it only if that leaves the counter at or below the training step. Step 0 takes the
@@ -89,7 +91,7 @@ class WandbRows(Rows):
             self._commit()
 
     def close(self) -> None:
-        """W&B itself closes the last row, if the user may yet log at the last step."""
+        """Sends what is queued. W&B itself closes the last row, in which the user may yet log."""
         self._open_next()
         while self._queue:
             self._commit()

@@ -6,8 +6,8 @@ from geomcallbacks.console import spelled_out
 from geomcallbacks.history import History
 
 from .. import story, tables
-from ..headline import headline
 from ..notes import concerns
+from ..story import headline
 from ..terminal import format_table
 from ..view import RunView
 from .board import Drawing, Logger
@@ -72,6 +72,6 @@ def _item(subject: str, text: str) -> str:
 
 
 def _as_code(table: tables.Table) -> str:
-    """TensorBoard breaks the words and numbers of a real table wherever it runs out of room."""
+    """Formats a table as code, since TensorBoard breaks the words of a real one anywhere."""
     rows = [list(map(spelled_out, row)) for row in (table.header, *table.texts())]
     return "\n".join(f"    {line}" for line in format_table(rows, left=2).split("\n"))

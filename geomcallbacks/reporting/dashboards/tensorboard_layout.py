@@ -11,7 +11,7 @@ from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from geomcallbacks.detection.forecast import FIELDS, forecast_key
-from geomcallbacks.history.metrics import bare, is_stage, is_supporting
+from geomcallbacks.history.metrics import bare
 
 from ..view import RunView
 from ..wording import capital
@@ -44,7 +44,7 @@ _LARGEST_SEARCHED = 2**20  # bytes
 
 
 def write_layout(writer: Any, view: RunView, prefix: str) -> None:
-    """TensorBoard serves only a run's last layout, so one that the user wrote is taken over."""
+    """Writes our charts, and any of the user's, since TensorBoard serves only the last layout."""
     categories = {title: charts for title, charts in _categories(view) if charts}
     if not categories:
         return
@@ -67,14 +67,14 @@ def _categories(view: RunView) -> Iterator[tuple[str, Charts]]:
     scalars = dict(catalog.scalars)
     for name in FIELDS if view.horizon else ():  # still to come
         scalars[f"forecast_{name}"] = {group: forecast_key(name, group) for group in catalog.groups}
-    leading = filter(catalog.is_headline, scalars)
+    leading = (metric for metric in scalars if catalog.about(metric).role == "headline")
     yield "All groups", {catalog.title(metric): [*scalars[metric].values()] for metric in leading}
     for title, names in _TOGETHER.items():
         yield title, _by_group([keys for m, keys in scalars.items() if bare(m) in names])
-    stages = [keys for metric, keys in scalars.items() if is_stage(metric)]
+    stages = [keys for metric, keys in scalars.items() if catalog.about(metric).panel == "stages"]
     yield "Factors of the answer", _by_group(stages)
     for metric, groups in catalog.layers.items():
-        if not is_supporting(metric):
+        if not catalog.is_supporting(metric):
             charts = {group: list(keys.values()) for group, keys in groups.items()}
             yield f"{capital(catalog.rows_of(metric))}: {catalog.title(metric)}", charts
 
@@ -88,7 +88,7 @@ def _by_group(metrics: list[dict[str, str]]) -> Charts:
 
 
 def _users_categories(writer: Any, ours: dict[str, Charts]) -> list[Any]:
-    """From the newest event file, which is still short, since training has only begun."""
+    """Reads the user's layout from the newest event file, which is still short."""
     writer.flush()
     files = sorted(Path(writer.get_logdir()).glob("*tfevents*"), key=lambda p: p.stat().st_mtime)
     if not files or files[-1].stat().st_size > _LARGEST_SEARCHED:

@@ -15,8 +15,8 @@ from geomcallbacks.history import History
 from geomcallbacks.history.metrics import FORECAST_PREFIX
 
 from .. import tables
-from ..headline import headline
 from ..notes import concerns
+from ..story import headline
 from ..view import RunView
 from .board import Drawing, Logger
 
@@ -31,7 +31,7 @@ class WeightsAndBiases:
         self._events_shown = 0
 
     def lay_out(self, view: RunView) -> None:
-        """Lightning sets the step axis only for a run that it started itself."""
+        """Sets the step axis, which Lightning does only for a run that it started itself."""
         if self._run.settings.sync_tensorboard:  # then the axis is TensorBoard's
             return
         grouped = (m for m, keys in view.catalog.scalars.items() if "" not in keys)
@@ -62,7 +62,7 @@ class WeightsAndBiases:
         self._log({name: _table(table) for name, table in shown.items() if table.rows}, step)
 
     def show_figures(self, drawings: Sequence[Drawing], step: int) -> None:
-        """One panel for each kind. W&B makes file names of keys, so groups go in captions."""
+        """Logs a panel for each kind. W&B makes file names of keys, so groups go in captions."""
         by_kind = defaultdict(list)
         for drawing in drawings:
             by_kind[re.sub(r"[^\w-]", "_", drawing.kind)].append(drawing)
@@ -82,7 +82,7 @@ def _table(table: tables.Table) -> wandb.Table:
 
 
 def _images(drawings: Sequence[Drawing]) -> list[wandb.Image]:
-    """Padded to one height, as W&B expects of the images in a panel."""
+    """Pads the images to one height, as W&B expects within a panel."""
     height = max(len(drawing.pixels) for drawing in drawings)
     images = []
     for drawing in drawings:

@@ -16,7 +16,7 @@ from .sheet import HEIGHT, WIDTH, Sheet
 def plot_comparison(
     runs: Runs, metric: str = "rankme", group: str | None = None, *, legend: bool = True
 ) -> Sheet:
-    """One metric of one group, with a line for each run.
+    """Draws one metric of one group, with a line for each run.
 
     A metric by layer is shown at each run's last step, by relative depth.
 
@@ -56,7 +56,7 @@ def view_with(views: Mapping[str, RunView], metric: str) -> RunView:
 
 
 def runs_legend(names: list[str]) -> Sheet:
-    """One legend for comparisons that are drawn without."""
+    """Draws one legend for comparisons that are drawn without."""
     key = _legend(names, 3 * WIDTH)
     sheet = Sheet(3 * WIDTH, key.height + 0.05)
     key.draw(sheet)

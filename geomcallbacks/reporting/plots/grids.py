@@ -28,7 +28,7 @@ def heatmap(
     signed: bool = False,
     grows: bool = True,
 ) -> Sheet:
-    """Each cell has the value of the nearest measurement. Gaps are grey."""
+    """Draws rows by step. Each cell has the nearest measurement's value, and gaps are grey."""
     steps = np.unique(np.concatenate([series.steps for series in rows.values()]))
     sheet, axes, labels = _frame(list(rows), right=0.82, grows=grows)
     step_axis(axes, steps.tolist())
@@ -47,7 +47,7 @@ def heatmap(
 
 
 def profile(rows: Mapping[str, Series], label: str, *, joined: bool) -> Sheet:
-    """The last value of each row."""
+    """Draws the last value of each row."""
     sheet, axes, labels = _frame(list(rows), right=0.2)
     values = np.array([series.values[-1] for series in rows.values()])
     doubted = np.array([series.doubted[-1] for series in rows.values()])
@@ -72,7 +72,7 @@ def _nearest(known: Floats, wanted: Floats) -> NDArray[np.intp]:
 
 
 def _sample(series: Series, steps: Floats) -> Floats:
-    """NaN beyond a series' ends, as when a group's forecasts stop at its acquisition."""
+    """Samples a series, with NaN beyond its ends, as where forecasts stop at an acquisition."""
     inside = (steps >= series.steps[0]) & (steps <= series.steps[-1])
     return np.where(inside, series.values[_nearest(series.steps, steps)], np.nan)
 

@@ -12,7 +12,7 @@ from .sheet import Sheet
 def plot_layers(
     run: Run, group: str | None = None, metric: str = "rankme_layers", *, grows: bool = True
 ) -> Sheet:
-    """A heatmap of layer × step, or a profile by layer if there is one step.
+    """Draws a heatmap of layer × step, or a profile by layer if there is one step.
 
     Args:
         run: A ``History``, or the folder of a run.
@@ -32,10 +32,10 @@ def plot_layers(
     if not rows:
         raise SetupError(f"{metric} has no values for {group!r}.")
     if any(len(series) > 1 for series in rows.values()):
-        name = bare(metric)
-        is_share = name == "probe_layers" and not any((s.values < 0).any() for s in rows.values())
-        limits = (0.0, 1.0) if is_share else None
-        sheet = heatmap(rows, title, limits=limits, signed=name == "pga_layers", grows=grows)
+        is_signed = bare(metric) == "pga_layers"
+        is_negative = any((series.values < 0).any() for series in rows.values())
+        limits = (0.0, 1.0) if view.catalog.about(metric).highest == 1 and not is_negative else None
+        sheet = heatmap(rows, title, limits=limits, signed=is_signed, grows=grows)
     else:
         sheet = profile(rows, title, joined=True)
     doubt = f" {DOUBT}" if any(series.doubted.any() for series in rows.values()) else ""

@@ -20,7 +20,7 @@ _SMALLEST = 0.6  # of its size, for a text that grew by being spelled out
 
 
 def fitted(text: str, cells: int) -> str:
-    """At most so wide. The middle goes, since names tend to differ at their ends.
+    """Shortens a text to a width. The middle goes, since names tend to differ at their ends.
 
     Examples:
         >>> fitted("encoder.layers.11.mlp", 12)
@@ -34,7 +34,7 @@ def fitted(text: str, cells: int) -> str:
 
 
 def told_apart(names: Sequence[str], cells: int) -> list[str]:
-    """Fitted too. Names that are too long first lose the dotted parts that they all share.
+    """Shortens names to a width. They first lose the dotted parts that they all share.
 
     Examples:
         >>> told_apart([f"encoder.layer.{n}.attention.output" for n in (3, 11)], 18)
@@ -56,7 +56,7 @@ def _shared(parts: Sequence[Sequence[str]]) -> int:
 
 
 def points(text: str, size: float = FONT_SIZE) -> float:
-    """An estimate of a text's width, which needs no font."""
+    """Estimates a text's width, without a font."""
     return _cells(text) * size * _EM_PER_CELL
 
 
@@ -70,7 +70,7 @@ def _cells(text: str) -> int:
 
 @contextmanager
 def in_installed_fonts(text: Text) -> Iterator[None]:
-    """Meanwhile, what no installed font has is given by its code point."""
+    """Replaces, for this block, what no installed font has by its code point."""
     original, font = text.get_text(), text.get_fontproperties().copy()
     families = [_family_with(character) for character in original]
     shown = "".join(c if f else ascii(c)[1:-1] for c, f in zip(original, families, strict=True))

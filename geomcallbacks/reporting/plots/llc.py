@@ -22,7 +22,7 @@ _MOST_NAMED_STAGES = 8
 def plot_llc(
     run: Run, group: str | None = None, metric: str = "llc", *, chains: bool = True
 ) -> Sheet:
-    """The LLC within two standard errors, its stages, and the latest traces of its chains.
+    """Draws the LLC within two standard errors, its stages, and its chains' latest traces.
 
     Args:
         run: A ``History``, or the folder of a run.

@@ -7,12 +7,16 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from geomcallbacks.detection import Forecast, GroupSummary
+from geomcallbacks.detection.detector import EVENT_KINDS
 from geomcallbacks.detection.phases import phase_changes
 
 from ..view import RunView
 from ..wording import is_plausible
 from .parts import line_key
-from .style import EVENTS, FORECAST, INK, PHASES
+from .style import FORECAST, INK, PHASES
+
+MARKERS = {name: kind.marker for name, kind in EVENT_KINDS.items() if kind.marker}
+GLYPHS = {name: kind.glyph for name, kind in EVENT_KINDS.items() if kind.glyph}
 
 _SIZES = {"*": 10.0, "D": 4.5, "s": 4.5}
 _BEGUN_BY = {
@@ -25,7 +29,7 @@ _BEGUN_BY = {
 
 
 def phase_spans(view: RunView, summary: GroupSummary) -> list[tuple[int, int, str]]:
-    """The first and last step of each phase."""
+    """Returns the first and last step of each phase."""
     changes = phase_changes(summary.events)
     starts = [max(start, view.steps[0]) for start, _ in changes]
     ends = [*starts[1:], view.steps[-1]]
@@ -38,7 +42,7 @@ def mark_events(axes: Axes, kind: str, steps: Sequence[float], heights: Sequence
 
 
 def _marker(kind: str) -> dict[str, Any]:
-    shape, color = EVENTS[kind]
+    shape, color = MARKERS[kind]
     return {"marker": shape, "ms": _SIZES.get(shape, 6.5), "mfc": color, "mec": INK, "mew": 0.7}
 
 
@@ -54,7 +58,7 @@ def farthest(forecasts: Iterable[Forecast | None]) -> float:
 
 
 def legend_entries(view: RunView, groups: Sequence[str], kinds: Collection[str]) -> list[Artist]:
-    """Only for what these groups show. A phase shares an entry with the event that begins it."""
+    """Lists what these groups show. A phase shares an entry with the event that begins it."""
     summaries = [view.summaries[group] for group in groups]
     phases = {phase for each in summaries for _, phase in phase_changes(each.events)}
     happened = {event.kind for each in summaries for event in each.events}

@@ -31,7 +31,7 @@ _MOST_COLUMNS = 14
 
 
 def plot_metric(run: Run, metric: str) -> Sheet:
-    """One metric for all groups: lines for a few, a heatmap for many, dots if there is one step.
+    """Draws one metric for all groups: lines for a few, a heatmap for many, dots for one step.
 
     Args:
         run: A ``History``, or the folder of a run.
@@ -58,7 +58,7 @@ def plot_metric(run: Run, metric: str) -> Sheet:
 
 
 def lines(rows: Mapping[str, Series], label: str, *, named: bool | None = None) -> Sheet:
-    """``named`` says whether there is a legend. By default there is for more than one line."""
+    """Draws series as lines. There is a legend if ``named``, and by default for several."""
     entries = [marked_key(name, index) for index, name in enumerate(rows)]
     key = Legend(entries if (len(rows) > 1 if named is None else named) else (), WIDTH)
     sheet = Sheet(WIDTH, HEIGHT + key.height)
@@ -78,14 +78,14 @@ def lines(rows: Mapping[str, Series], label: str, *, named: bool | None = None) 
 
 
 def plot_together(view: RunView, group: str, keys: Mapping[str, str], label: str) -> Sheet:
-    """Related metrics of one group, by the names that the legend gives them."""
+    """Draws related metrics of one group, under the names that are given."""
     sheet = lines({name: view.series(key) for name, key in keys.items()}, label, named=True)
     sheet.entitle(group)
     return sheet
 
 
 def plot_curve(view: RunView, metric: str, group: str) -> Sheet:
-    """The latest curve of a kind that has no figure of its own, against its first column."""
+    """Draws the latest curve of a kind that has no figure of its own, against its first column."""
     curve = view.history.curves(view.catalog.curves[metric][group])[-1]
     (across, positions), *others = curve.columns.items() or [("", [])]
     columns = {name: values for name, values in others if len(values) == len(positions)}

@@ -21,11 +21,11 @@ MOST_ROWS, ROWS_ON_A_CARD = 150, 8
 _ROW, _BAR = 0.2, 0.36  # inches; half a bar's height, in rows
 _BOTTOM = 0.5
 _ROWS_ON_A_SCREEN = 30
-_KINDS = ("precursor", "acquired", "stalled", "stall_withdrawn")
+_KINDS = [kind for kind in marks.GLYPHS if kind in marks.MARKERS]
 
 
 def plot_overview(run: Run, groups: Sequence[str] | None = None) -> Sheet:
-    """A row for each group: its phases by step, its floor, and its forecast or acquisition.
+    """Draws a row for each group: its phases, its floor, and its forecast or acquisition.
 
     Args:
         run: A ``History``, or the folder of a run.
@@ -62,7 +62,7 @@ def plot_overview(run: Run, groups: Sequence[str] | None = None) -> Sheet:
 
 
 def overview_card(view: RunView, groups: Sequence[str]) -> Sheet:
-    """The bars alone, of at most ``ROWS_ON_A_CARD`` groups, for a dashboard."""
+    """Draws the bars alone, of at most ``ROWS_ON_A_CARD`` groups, for a dashboard."""
     labels, forecasts = RowLabels(groups, 12), list(map(view.open_forecast, groups))
     key, sheet = (
         Legend(marks.legend_entries(view, groups, _KINDS), WIDTH),

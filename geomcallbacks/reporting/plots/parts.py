@@ -24,7 +24,8 @@ _SHAPES = "os^Dv"
 
 
 def compact(value: float, _position: object = None) -> str:
-    """
+    """Writes a number in few characters.
+
     Examples:
         >>> [compact(value) for value in (0, 0.25, 1500, 2e6, 1e-5)]
         ['0', '0.25', '1.5k', '2M', '1e-5']
@@ -36,7 +37,7 @@ def compact(value: float, _position: object = None) -> str:
 
 
 def step_axis(axes: Axes, steps: Sequence[float], until: float | None = None) -> None:
-    """Logarithmic, but for a short linear stretch that makes room for step 0."""
+    """Makes the axis logarithmic, but for a short linear stretch that has room for step 0."""
     first, last = steps[0], max(steps[-1], until or 0, steps[0] + 1)
     least = next((step for step in steps if step > 0), 1)
     axes.set_xscale("symlog", linthresh=least, linscale=0.25)
@@ -56,7 +57,7 @@ def log_ticks(low: float, high: float, most: int = 6) -> list[float]:
 
 
 def set_ticks(axis: Axis, ticks: Sequence[float] | None = None) -> None:
-    """These ticks, or a few round ones."""
+    """Sets these ticks, or a few round ones."""
     round_ones = MaxNLocator(4, steps=[1, 2, 2.5, 5, 10])
     axis.set_major_locator(round_ones if ticks is None else FixedLocator(ticks))
     axis.set_major_formatter(FuncFormatter(compact))
@@ -64,7 +65,7 @@ def set_ticks(axis: Axis, ticks: Sequence[float] | None = None) -> None:
 
 
 def value_axis(axes: Axes, label: str, color: str = MUTED, log: bool = False) -> None:
-    """Call it once the data is drawn."""
+    """Labels the axis of values, once the data is drawn."""
     if log:
         axes.set_yscale("log")
     set_ticks(axes.yaxis, log_ticks(*axes.get_ylim(), most=5) if log else None)
@@ -80,7 +81,7 @@ def twin(axes: Axes) -> Axes:
 
 
 def draw_series(axes: Axes, series: Series, color: str, **style: Any) -> None:
-    """A line that breaks at gaps. Values in doubt get hollow dots."""
+    """Draws a line that breaks at gaps. Values in doubt get hollow dots."""
     series = series.thinned()
     style = {"color": color, "lw": 1.6, "marker": "", **style}
     if places := style.pop("places", None):
@@ -98,7 +99,7 @@ def draw_series(axes: Axes, series: Series, color: str, **style: Any) -> None:
 
 
 def _mark_along(axes: Axes, series: Series, places: Sequence[float], style: dict[str, Any]) -> None:
-    """At these shares of a line's length, on a logarithmic axis."""
+    """Marks a line at these shares of its length, on a logarithmic axis."""
     if len(series := series.take(series.steps > 0)):
         along = np.log(series.steps)
         chosen = along[0] + (along[-1] - along[0]) * np.array(places)
@@ -107,12 +108,12 @@ def _mark_along(axes: Axes, series: Series, places: Sequence[float], style: dict
 
 
 def line_style(index: int) -> tuple[str, str]:
-    """A colour and a dash pattern."""
+    """Returns a colour and a dash pattern."""
     return LINES[index % len(LINES)], DASHES[index // len(LINES) % len(DASHES)]
 
 
 def line_marks(index: int, count: int) -> dict[str, Any]:
-    """Each line has its marks at other places, so that one that lies under another still shows."""
+    """Places each line's marks elsewhere, so that one that lies under another still shows."""
     spacing = max(0.2, 0.03 * count)  # of the line's length
     places = np.arange(spacing * (index + 0.5) / count, 1, spacing).tolist()
     return {"marker": _SHAPES[index % len(_SHAPES)], "ms": 5, "mew": 0, "places": places}
@@ -185,7 +186,7 @@ class RowLabels:
 def color_bar(
     axes: Axes, colors: ScalarMappable, label: str, ticks: Sequence[float] | None = None
 ) -> None:
-    """Lighter than matplotlib's own, which draws a mesh."""
+    """Draws a colour bar, more cheaply than Matplotlib's own, which is a mesh."""
     low, high = colors.get_clim()
     ramp = colors.get_cmap()(np.linspace(0, 1, 64))[:, None]
     paint(axes, ramp[::-1])
@@ -201,7 +202,7 @@ def color_bar(
 
 
 def paint(axes: Axes, colors: Floats) -> None:
-    """Fill a panel with rows × columns × RGBA, whatever its scales."""
+    """Fills a panel with rows × columns × RGBA, whatever its scales."""
     axes.set_autoscale_on(False)
     axes.imshow(
         colors,

@@ -56,7 +56,7 @@ class Sheet(Figure):
         self.text(left / across, 1 - top / down, text, **style)
 
     def entitle(self, name: str, remark: str = "", left: float = 0, top: float = 0) -> None:
-        """A panel's heading: a name, and a quieter remark at the right."""
+        """Writes a panel's heading: a name, and a quieter remark at the right."""
         remark = lettering.fitted(remark, 28)
         room = WIDTH - 0.75 - lettering.inches(remark)
         name = lettering.fitted(name, int(room / lettering.inches("n") / 1.3))
@@ -73,7 +73,7 @@ class Sheet(Figure):
             super().draw(renderer)
 
     def _labels(self) -> Iterator[Text]:
-        """All text but the ticks', which are numbers."""
+        """Returns all text but the ticks', which are numbers."""
         yield from self.texts
         for legend in self.legends:
             yield from legend.get_texts()
@@ -81,7 +81,7 @@ class Sheet(Figure):
             yield from (axes.xaxis.label, axes.yaxis.label, *axes.texts)
 
     def pixels(self) -> NDArray[np.uint8]:
-        """Height × width × RGB."""
+        """Renders to an array of height × width × RGB."""
         canvas = FigureCanvasAgg(self)
         canvas.draw()
         return np.array(canvas.buffer_rgba())[..., :3]

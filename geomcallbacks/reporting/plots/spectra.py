@@ -24,7 +24,7 @@ _DENSITY_RANGE = 1e-7  # below this share of the peak, there is only the tail of
 
 
 def plot_spectrum(run: Run, group: str | None = None, metric: str = "eigenspectrum") -> Sheet:
-    """The covariance eigenvalues at several steps, with the power law fitted to the last.
+    """Draws the covariance eigenvalues at several steps, and the power law fitted to the last.
 
     Args:
         run: A ``History``, or the folder of a run.
@@ -44,7 +44,7 @@ def plot_spectrum(run: Run, group: str | None = None, metric: str = "eigenspectr
 
 
 def plot_hessian(run: Run, group: str | None = None, metric: str = "hessian_density") -> Sheet:
-    """The density of the Hessian's eigenvalues at several steps.
+    """Draws the density of the Hessian's eigenvalues at several steps.
 
     Args:
         run: A ``History``, or the folder of a run.
@@ -76,7 +76,7 @@ def column(curve: Curve, name: str) -> Floats:
 
 
 def _draw_curves(curves: Sequence[Curve], across: str, up: str) -> tuple[Sheet, Axes]:
-    """Earlier curves are lighter."""
+    """Draws the curves, the earlier ones lighter."""
     shown = _spread(curves)
     sheet = Sheet()
     axes = sheet.panel(0.72, 0.36, WIDTH - (1.54 if len(shown) > 1 else 0.92), HEIGHT - 0.84)
@@ -95,7 +95,7 @@ def _draw_curves(curves: Sequence[Curve], across: str, up: str) -> tuple[Sheet, 
 
 
 def _spread(curves: Sequence[Curve]) -> list[Curve]:
-    """The first, and others evenly in log steps up to the last."""
+    """Picks the first curve, and others evenly in log steps up to the last."""
     if len(curves) <= _MOST_CURVES:
         return list(curves)
     positions = np.log1p([max(curve.step, 0) for curve in curves])
@@ -105,7 +105,7 @@ def _spread(curves: Sequence[Curve]) -> list[Curve]:
 
 
 def _draw_fit(axes: Axes, view: RunView, alpha_key: str, curve: Curve) -> str:
-    """The recorded slope, through the weighted middle of the ranks that it was fitted to."""
+    """Draws the recorded slope, through the weighted middle of the ranks that were fitted."""
     alpha, ends = _value_at(view, alpha_key, curve.step), column(curve, "fit_ranks")
     if alpha is None or len(ends) != 2:
         return f"no α at step {step(curve.step)}"

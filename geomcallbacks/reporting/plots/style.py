@@ -14,17 +14,6 @@ PHASES = {
     "compressing": PURPLE,
     "degenerate": VERMILION,
 }
-EVENTS = {
-    "collapse": ("v", "white"),
-    "relapse": ("v", "white"),
-    "recovery": ("^", "white"),
-    "compression": ("s", "white"),
-    "degenerate": ("o", INK),
-    "precursor": ("D", VERMILION),
-    "acquired": ("*", "white"),
-    "stalled": ("X", "white"),
-    "stall_withdrawn": ("P", "white"),
-}
 FORECAST = VERMILION
 SEQUENTIAL, DIVERGING = "viridis", "RdBu"
 

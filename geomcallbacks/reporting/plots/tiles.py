@@ -9,7 +9,7 @@ from matplotlib.patches import Rectangle
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 
 from .. import wording
-from ..headline import headline
+from ..story import headline
 from ..tables import DOUBT, latest
 from ..view import RunView
 from . import lettering
@@ -25,7 +25,7 @@ _SIGNS = {"acquired": "✓", "stalled": "✕", "stall withdrawn": "✚", "awaits
 
 
 def plot_tiles(view: RunView, groups: Sequence[str]) -> Sheet:
-    """A tile in the colour of its phase for each group."""
+    """Draws a tile for each group, in the colour of its phase."""
     sheet = Sheet(_WIDTH, _HEIGHT)
     title, key = textwrap.wrap(headline(view), 54, max_lines=2), _key(view, groups)
     for number, line in enumerate(title):
@@ -58,7 +58,7 @@ def _standing(view: RunView, group: str) -> str:
 
 
 def _key(view: RunView, groups: Sequence[str]) -> list[str]:
-    """As lines, and only of the signs that are used."""
+    """Returns the lines that explain the signs in use."""
     standings = {_standing(view, group) for group in groups}
     parts = [f"{sign} {meaning}" for meaning, sign in _SIGNS.items() if meaning in standings]
     parts += [f"{DOUBT} in doubt"] * any(map(view.is_doubted, groups))

@@ -9,6 +9,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from geomcallbacks.detection import GroupSummary
+from geomcallbacks.detection.detector import EVENT_KINDS
 from geomcallbacks.detection.forecast import forecast_key
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 
@@ -19,9 +20,8 @@ from ..view import Run, RunView, view_of
 from . import marks
 from .parts import Legend, doubt_key, draw_series, line_key, set_ticks, step_axis, twin, value_axis
 from .sheet import CARD_HEIGHT, HEIGHT, WIDTH, Sheet
-from .style import BLUE, EVENTS, FONT_SIZE, FORECAST, INK, MUTED, PHASES
+from .style import BLUE, FONT_SIZE, FORECAST, INK, MUTED, PHASES
 
-_TURNS = ("collapse", "relapse", "recovery", "compression", "degenerate")
 _COLUMNS = 3
 _RIBBON = 0.045  # of a panel's height
 _MOST_BY_DEFAULT = 24
@@ -30,7 +30,7 @@ _MOST_BY_DEFAULT = 24
 def plot_timeline(
     run: Run, groups: str | Sequence[str] | None = None, *, legend: bool = True
 ) -> Sheet:
-    """RankMe and accuracy by step, with phases shaded, events marked and the forecast's interval.
+    """Draws RankMe and accuracy by step, with the phases, the events and the forecast.
 
     Args:
         run: A ``History``, or the folder of a run.
@@ -49,7 +49,7 @@ def plot_timeline(
 
 
 def timeline_card(view: RunView, group: str) -> Sheet:
-    """For a dashboard. Its overview has the key to the phases."""
+    """Draws a timeline for a dashboard, whose overview has the key to the phases."""
     entries = [line_key("target", MUTED, ":", lw=1)] * bool(view.key(group, BEHAVIOR))
     entries += [line_key("probability", FORECAST, "--", lw=1)] * bool(len(_odds(view, group)))
     if marks.farthest([view.shown_forecast(group)]):
@@ -61,7 +61,7 @@ def timeline_card(view: RunView, group: str) -> Sheet:
 
 
 def timeline_legend(view: RunView) -> Sheet:
-    """One legend for timelines that are drawn without."""
+    """Draws one legend for timelines that are drawn without."""
     key = Legend(_legend_entries(view, list(view.summaries)), _COLUMNS * WIDTH)
     sheet = Sheet(_COLUMNS * WIDTH, key.height + 0.05)
     key.draw(sheet)
@@ -76,7 +76,7 @@ def _legend_entries(view: RunView, groups: Sequence[str]) -> list[Artist]:
         entries += [line_key(behavior, INK), line_key("target", MUTED, ":", lw=1)]
     if any(len(_odds(view, group)) for group in groups):
         entries.append(line_key("probability", FORECAST, "--", lw=1))
-    entries += marks.legend_entries(view, groups, EVENTS)
+    entries += marks.legend_entries(view, groups, marks.MARKERS)
     entries += marks.forecast_entries(map(view.shown_forecast, groups))
     return [*entries, doubt_key()] if any(map(view.is_doubted, groups)) else entries
 
@@ -93,7 +93,7 @@ def _draw_panel(
     if signal:
         series = view.series(view.key(group, SIGNAL))
         draw_series(axes, series, BLUE)
-        _mark_on(axes, series, view, group, _TURNS)
+        _mark_on(axes, series, view, group, SIGNAL)
         axes.set_ylim(_limits(series, least=0))
         _mark_floor(axes, view.summaries[group])
         value_axis(axes, signal, BLUE)
@@ -139,7 +139,7 @@ def _draw_behavior(axes: Axes, view: RunView, group: str, title: str) -> None:
     series, level = view.series(view.key(group, BEHAVIOR)), view.level(group)
     axes.axhline(level, color=MUTED, linestyle=":", linewidth=1)
     draw_series(axes, series, INK, lw=1.3)
-    _mark_on(axes, series, view, group, ["precursor", "acquired", "stalled", "stall_withdrawn"])
+    _mark_on(axes, series, view, group, BEHAVIOR)
     marks.mark_forecast(axes, view.shown_forecast(group), level)
     is_share = not ((series.values < 0) | (series.values > 1)).any() and 0 <= level <= 1
     axes.set_ylim((-0.04, 1.12) if is_share else _limits(series, least=level))
@@ -153,7 +153,8 @@ def _odds(view: RunView, group: str) -> Series:
     return view.series(forecast_key("probability", group))
 
 
-def _mark_on(axes: Axes, series: Series, view: RunView, group: str, kinds: Sequence[str]) -> None:
+def _mark_on(axes: Axes, series: Series, view: RunView, group: str, role: str) -> None:
+    kinds = [kind for kind in marks.MARKERS if EVENT_KINDS[kind].role == role]
     known = series.take(np.isfinite(series.values))
     for kind in kinds if len(known) else ():
         steps = [event.step for event in view.summaries[group].events if event.kind == kind]
@@ -161,7 +162,7 @@ def _mark_on(axes: Axes, series: Series, view: RunView, group: str, kinds: Seque
 
 
 def _limits(series: Series, least: float) -> tuple[float, float]:
-    """Around the values and ``least``, with room for the ribbon."""
+    """Returns limits around the values and ``least``, with room for the ribbon."""
     values = np.append(series.values, least)
     low, high = float(np.nanmin(values)), float(np.nanmax(values))
     room = (high - low) or 1.0
