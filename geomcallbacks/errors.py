@@ -21,11 +21,11 @@ class SetupError(ValueError):
 
 
 class NotApplicableError(SetupError):
-    """The data lacks what a callback needs. In ``geometry_suite`` that callback stays idle."""
+    """Raised if the data lacks what a callback needs. In ``geometry_suite`` it then stays idle."""
 
 
 class UnmeasurableError(SetupError):
-    """The model can't be measured, through no argument's fault. Only ``strict`` ends a fit."""
+    """Raised if the model can't be measured with any arguments. Only ``strict`` ends a fit."""
 
 
 class MeasurementError(RuntimeError):
@@ -37,7 +37,7 @@ class MeasurementWarning(UserWarning):
 
 
 def is_meant_to_end_the_run(error: BaseException) -> bool:
-    """True for our warning under ``-W error``, Optuna's pruning, and a signal's handler."""
+    """Returns True for our warning under ``-W error``, Optuna's pruning, and a signal's handler."""
     pruned = getattr(sys.modules.get("optuna"), "TrialPruned", MeasurementWarning)
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
@@ -64,7 +64,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def near_matches(name: str, names: Iterable[str]) -> str:
-    """A sentence that offers the names most like ``name``."""
+    """Returns a sentence that offers the names most like ``name``."""
     names = [candidate for candidate in names if candidate]
     close = [candidate for candidate in names if candidate.endswith(f".{name}")][:5]
     close += difflib.get_close_matches(name, names, n=5, cutoff=0.5)

@@ -31,7 +31,7 @@ def check_unit(unit: Unit) -> Unit:
 
 
 def accuracy(predictions: Tensor, targets: Tensor, unit: Unit = "token") -> float:
-    """The share of targets predicted, or of sequences with every target predicted.
+    """Returns the share of targets predicted, or of sequences with every target predicted.
 
     Args:
         predictions: Class indices, ``(examples,)`` or ``(examples, positions)``.
@@ -63,7 +63,7 @@ def accuracy(predictions: Tensor, targets: Tensor, unit: Unit = "token") -> floa
 
 
 def chance_level(targets: Tensor, unit: Unit = "token", labels: int = 1) -> float:
-    """The accuracy of always giving the commonest target, or the commonest whole answer.
+    """Returns the accuracy of always giving the commonest target, or the commonest whole answer.
 
     Args:
         labels: So many yes-or-no labels take turns in a row, each with its own commonest value.
@@ -86,7 +86,7 @@ def chance_level(targets: Tensor, unit: Unit = "token", labels: int = 1) -> floa
 
 
 def average_precision(scores: Tensor, labels: Tensor) -> Estimate:
-    """The area under the precision-recall curve, averaged over the labels that have both values.
+    """Returns the area under the precision-recall curve, averaged over labels with both values.
 
     Args:
         scores: ``(rows, labels)``, higher for yes.
@@ -107,7 +107,7 @@ def average_precision(scores: Tensor, labels: Tensor) -> Estimate:
 
 
 def prevalence(labels: Tensor) -> Estimate:
-    """The average precision of scores that are all the same: the mean share of yes."""
+    """Returns the average precision of scores that are all the same: the mean share of yes."""
     shares = ((labels == 1).sum(0) / (labels != IGNORE).sum(0))[_varying(labels)]
     return Estimate(float(shares.mean())) if len(shares) else Estimate.gap(_ONE_VALUE())
 

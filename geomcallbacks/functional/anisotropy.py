@@ -23,7 +23,7 @@ _TOO_WIDE = NoteKind(
 
 
 def top_direction_share(z: Tensor | Spectrum) -> Estimate:
-    """The share of the variance that lies along the first principal component.
+    """Returns the share of the variance that lies along the first principal component.
 
     Examples:
         >>> round(top_direction_share(torch.tensor([[2.0, 0], [-2, 0], [0, 1], [0, -1]])), 6)
@@ -37,7 +37,7 @@ def top_direction_share(z: Tensor | Spectrum) -> Estimate:
 
 
 def isotropy(z: Tensor | Spectrum) -> Estimate:
-    """How evenly the variance is spread over directions, from 0 to 1.
+    """Returns how evenly the variance is spread over directions, from 0 to 1.
 
     It is ``(P - 1) / (columns - 1)``, where ``P = (Σλ)² / Σλ²`` over the covariance's eigenvalues.
     It is 1 if all directions vary alike, and 0 if only one varies.
@@ -59,7 +59,7 @@ def isotropy(z: Tensor | Spectrum) -> Estimate:
 
 
 def condition_number(z: Tensor | Spectrum) -> Estimate:
-    """The largest singular value of the centred rows over the smallest above rounding noise.
+    """Returns the centred rows' largest singular value over the smallest above rounding noise.
 
     Examples:
         >>> import torch

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Attended(NamedTuple):
-    """The attention that each head gave to some keys, summed over the queries that have any."""
+    """Holds each head's attention to some keys, summed over the queries that have any."""
 
     total: Tensor
     queries: Tensor
@@ -19,7 +19,7 @@ class Attended(NamedTuple):
 
 
 def previous_token(weights: Tensor, real: Tensor | None = None) -> Attended:
-    """The attention from each position to the one before it.
+    """Returns the attention from each position to the one before it.
 
     Args:
         weights: ``(examples, heads, queries, keys)`` of self-attention.
@@ -37,7 +37,7 @@ def previous_token(weights: Tensor, real: Tensor | None = None) -> Attended:
 
 
 def prefix_matching(weights: Tensor, tokens: Tensor, real: Tensor | None = None) -> Attended:
-    """Each head's induction score.
+    """Returns each head's induction score.
 
     In ``A B … A``, it is the attention from the last A to B, summed over all earlier A.
 
@@ -59,13 +59,13 @@ def prefix_matching(weights: Tensor, tokens: Tensor, real: Tensor | None = None)
 
 
 def even_attention(real: Tensor) -> Tensor:
-    """The weights of one causal head that treats all real positions so far alike."""
+    """Returns the weights of one causal head that treats all real positions so far alike."""
     visible = real[:, None].expand(-1, real.shape[1], -1).float().tril()
     return (visible / visible.sum(-1, keepdim=True).clamp(min=1))[:, None]
 
 
 def repeated_tokens(vocabulary: int, length: int, count: int = 64, seed: int = 0) -> Tensor:
-    """``(count, length)`` random tokens that start over halfway: the usual test for induction.
+    """Returns ``(count, length)`` random tokens that start over halfway, to test for induction.
 
     Examples:
         >>> tokens = repeated_tokens(100, length=6, count=2)

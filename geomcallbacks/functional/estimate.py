@@ -29,7 +29,7 @@ class Estimate(float):
 
     @classmethod
     def gap(cls, reason: str) -> "Estimate":
-        """No value (NaN), and why."""
+        """Returns a missing value (NaN), with the reason as its note."""
         return cls(math.nan, reason)
 
     def __repr__(self) -> str:

@@ -23,7 +23,7 @@ _SAME_VIEWS = NoteKind(
 
 
 def lidar(views: Tensor) -> Estimate:
-    """The effective rank of the variance between examples, in units of that between their views.
+    """Returns the effective rank of the variance between examples, relative to their views'.
 
     Args:
         views: ``(examples, views, columns)`` embeddings.
@@ -37,7 +37,7 @@ def lidar(views: Tensor) -> Estimate:
 
 
 def view_moments(views: Tensor) -> tuple[Tensor, Tensor]:
-    """Each example's mean, and the sum of the examples' covariances, which adds up over batches."""
+    """Returns each example's mean, and the sum of their covariances, which adds up over batches."""
     if views.ndim != 3 or views.shape[1] < 2:
         raise ValueError(
             f"Expected (examples, views, columns) with two views or more, got {tuple(views.shape)}."

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -10,7 +11,6 @@ from torch.nn.functional import normalize
 from geomcallbacks.checks import is_count
 from geomcallbacks.notes import NoteKind
 
-from .distances import DistanceRanks
 from .estimate import MORE_ROWS, Estimate
 from .readout import Dimensions, Readout, random_subspaces
 from .spectrum import spectrum_of
@@ -38,7 +38,7 @@ _FLAT = NoteKind(
 
 
 class Alignment(Estimate):
-    """A PGA z-score, with what it was made from.
+    """Holds a PGA z-score, with what it was made from.
 
     Attributes:
         readout: Spearman's ρ between the distances in the full space and in the readout subspace.
@@ -57,7 +57,7 @@ class Alignment(Estimate):
 
 @dataclass(frozen=True)
 class Agreement:
-    """Spearman's ρ between two models' distances, in three kinds of subspace."""
+    """Holds Spearman's ρ between two models' distances, in three kinds of subspace."""
 
     inside: Estimate
     outside: Estimate
@@ -74,7 +74,7 @@ def subspace_pga(
     subspaces: int | Tensor = 100,
     seed: int = 0,
 ) -> Alignment:
-    """How much better the readout subspace keeps a layer's distances than random ones do.
+    """Returns how much better the readout subspace keeps a layer's distances than random ones do.
 
     ``z = (ρ_readout - mean ρ_random) / std ρ_random``, where each ρ is the Spearman correlation
     between pairwise cosine distances in the full space and in a subspace. Time and memory grow
@@ -127,7 +127,7 @@ def readout_agreement(
     remove_components: int = 1,
     seed: int = 0,
 ) -> Agreement:
-    """How far two models agree on distances, inside and outside their own readout subspaces.
+    """Returns how far two models agree on distances, inside and outside their readouts.
 
     Row i of both ``hidden`` must be the same example. Widths and vocabularies may differ. The
     other arguments are those of ``subspace_pga``.
@@ -153,7 +153,7 @@ def readout_agreement(
 
 
 def _ranks_by_subspace(states: Tensor, readout: Readout, seed: int) -> Tensor:
-    """Inside the readout, outside it, and in each random subspace."""
+    """Ranks the distances inside the readout, outside it, and in each random subspace."""
     basis, ranks = readout.basis.to(states), DistanceRanks(len(states), states.device)
     inside = states @ basis
     random = states @ _null_bases(_CONTROL_SUBSPACES, readout, seed).to(states)
@@ -197,7 +197,7 @@ def _why_no_geometry(hidden: Tensor, removed: int) -> str | None:
 
 
 def _without_top_components(hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The centred states without those components, and the first component."""
+    """Returns the centred states without those components, and the first component."""
     states = as_float64(hidden)
     states = states - states.mean(0)
     wide = states.shape[0] < states.shape[1]
@@ -212,3 +212,56 @@ def _sample_note(states: Tensor) -> str | None:
     repeats = int((unit @ unit.T > _SAME_DIRECTION).tril(-1).any(1).sum())
     distinct = len(states) - repeats
     return _FEW_STATES(count=distinct) if distinct < _FEW_ROWS else None
+
+
+class DistanceRanks:
+    """Ranks the cosine distances of all pairs of rows, so that Spearman's ρ is a dot product.
+
+    Examples:
+        >>> rows = torch.tensor([[1.0, 0], [1, 1], [0, 1], [-2, 1]], dtype=torch.float64)
+        >>> ranks = DistanceRanks(len(rows), rows.device)
+        >>> round(float(ranks(rows) @ ranks(3 * rows)), 6)
+        1.0
+    """
+
+    def __init__(self, rows: int, device: torch.device) -> None:
+        first, second = torch.triu_indices(rows, rows, offset=1, device=device)
+        self._pairs = first * rows + second
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """Returns the ranks, centred and of unit length, or NaN if all distances are the same."""
+        unit = normalize(rows, dim=1, eps=torch.finfo(rows.dtype).tiny)
+        distances = (unit @ unit.T).flatten().index_select(0, self._pairs).neg_()
+        ranks = _ranks_on_cpu(distances) if distances.is_cpu else _ranks_on_device(distances)
+        ranks -= (len(ranks) - 1) / 2
+        return ranks.div_(ranks.norm())
+
+
+def _ranks_on_cpu(values: Tensor) -> Tensor:
+    """Returns the ranks of values in [-1, 1], from 0, with ties averaged.
+
+    NumPy sorts integers three times as fast as it finds an order, so each value goes into the
+    high bits of one and its index into the low. A million values are still told apart to 1e-12.
+    """
+    count = len(values)
+    places, index_bits = np.arange(count), count.bit_length()
+    keys = (values.numpy() * 2.0 ** (62 - index_bits)).astype(np.int64)
+    keys <<= index_bits
+    keys |= places
+    keys.sort()
+    order = keys & (2**index_bits - 1)
+    keys >>= index_bits
+    ranks = np.empty(count)
+    if (rises := keys[1:] != keys[:-1]).all():
+        ranks[order] = places
+    else:
+        bounds = np.flatnonzero(np.r_[True, rises, True])
+        ranks[order] = np.repeat((bounds[:-1] + bounds[1:] - 1) / 2, np.diff(bounds))
+    return torch.from_numpy(ranks)
+
+
+def _ranks_on_device(values: Tensor) -> Tensor:
+    """Returns the same ranks as ``_ranks_on_cpu``, without waiting for the device."""
+    ordered = values.sort().values
+    below, through = (torch.searchsorted(ordered, values, right=right) for right in (False, True))
+    return (below + through - 1).to(values.dtype) / 2

@@ -31,7 +31,7 @@ _COLLAPSED = NoteKind(
 
 @dataclass(frozen=True)
 class PowerLawFit:
-    """A fit of ``eigenvalue ∝ rank ** -alpha`` over ``ranks`` (first and last, counted from 1)."""
+    """Holds a fit of ``eigenvalue ∝ rank ** -alpha`` over ``ranks`` (first and last, from 1)."""
 
     alpha: Estimate
     r_squared: Estimate
@@ -39,7 +39,7 @@ class PowerLawFit:
 
 
 def fit_power_law(z: Tensor | Spectrum) -> PowerLawFit:
-    """Regress log covariance eigenvalue on log rank, with an intercept and weights 1/rank.
+    """Regresses log covariance eigenvalue on log rank, with an intercept and weights 1/rank.
 
     The fit covers ranks 12 to 100. With fewer than 127 eigenvalues both ends shrink in proportion.
     """
@@ -70,9 +70,10 @@ def _why_unfit(found: Spectrum, first: int, last: int) -> str | None:
 
 
 def alpha_req(z: Tensor | Spectrum) -> Estimate:
-    """α-ReQ: how fast the covariance eigenvalues of ``(rows, columns)`` representations decay.
+    """Returns α-ReQ: how fast the covariance eigenvalues of ``(rows, columns)`` features decay.
 
     It is the exponent that ``fit_power_law`` finds.
+
     Examples:
         >>> half = torch.diag(torch.arange(1.0, 201.0) ** -0.5)
         >>> round(alpha_req(torch.cat([half, -half])), 4)

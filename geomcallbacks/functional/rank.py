@@ -29,19 +29,19 @@ _ONE_LAYER = NoteKind("one_layer", "a top-down score needs at least two layers",
 
 
 def is_centered(spectrum: SpectrumForm) -> bool:
-    """Whether this form of RankMe subtracts the mean row."""
+    """Returns whether this form of RankMe subtracts the mean row."""
     if spectrum not in ("singular", "covariance"):
         raise ValueError(f"spectrum must be 'singular' or 'covariance', not {spectrum!r}.")
     return spectrum == "covariance"
 
 
 def effective_rank(weights: Tensor) -> float:
-    """``exp`` of the entropy of non-negative weights on the host, divided by their sum."""
+    """Returns ``exp`` of the entropy of non-negative weights on the CPU, divided by their sum."""
     return math.exp(torch.special.entr(weights / weights.sum()).detach().numpy().sum())
 
 
 def rankme(z: Tensor | Spectrum, spectrum: SpectrumForm = "singular") -> Estimate:
-    """RankMe: the effective number of directions that representations use.
+    """Returns RankMe: the effective number of directions that representations use.
 
     It is ``exp(-Σ pᵢ log pᵢ)``, where ``p`` is a spectrum divided by its sum.
 
@@ -75,13 +75,13 @@ def rankme(z: Tensor | Spectrum, spectrum: SpectrumForm = "singular") -> Estimat
 
 
 def noise_in_rank(spectrum: Spectrum, error: float) -> float:
-    """The share of singular RankMe that independent errors of this size in each entry explain."""
+    """Returns the share of singular RankMe that independent errors of this size explain."""
     squares = spectrum.values.square() - error**2 * max(spectrum.rows, spectrum.columns)
     return 1 - effective_rank(squares.clamp_min(0).sqrt()) / effective_rank(spectrum.values)
 
 
 def top_down_score(kept: Sequence[float]) -> Estimate:
-    """Whether deeper layers collapse further: +1 if they always do, -1 if they never do.
+    """Scores whether deeper layers collapse further: +1 if they always do, -1 if they never do.
 
     Over all pairs of layers, the share in which the deeper one kept less of its rank, minus the
     share in which it kept more (Kendall's τ, negated).

@@ -24,7 +24,7 @@ _TIED = NoteKind(
 
 
 def choose_k(k: Dimensions, vocabulary: int, width: int) -> int:
-    """A valid size for the readout subspace. ``"auto"`` is 100 wherever that is valid.
+    """Returns a valid size for the readout subspace. ``"auto"`` is 100 wherever that is valid.
 
     Examples:
         >>> choose_k("auto", 50304, 512), choose_k("auto", 41, 128), choose_k("auto", 5000, 64)
@@ -45,7 +45,7 @@ def choose_k(k: Dimensions, vocabulary: int, width: int) -> int:
 
 @dataclass(frozen=True)
 class Readout:
-    """The span of an unembedding's top right singular vectors."""
+    """Holds the span of an unembedding's top right singular vectors."""
 
     basis: Tensor
     """``(width, k)``, orthonormal, in float64."""
@@ -53,7 +53,7 @@ class Readout:
 
     @classmethod
     def of(cls, unembedding: "Tensor | Readout", k: Dimensions) -> "Readout":
-        """Decompose a ``(vocabulary, width)`` matrix. A ``Readout`` is returned as it is."""
+        """Decomposes a ``(vocabulary, width)`` matrix. A ``Readout`` is returned as it is."""
         if isinstance(unembedding, Readout):
             return unembedding
         weight = torch.as_tensor(unembedding)
@@ -82,7 +82,7 @@ def _right_singular(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def random_subspaces(width: int, k: int, count: int = 100, seed: int = 0) -> Tensor:
-    """``(count, width, k)`` orthonormal bases of uniformly random subspaces, on the CPU.
+    """Returns ``(count, width, k)`` orthonormal bases of uniformly random subspaces, on the CPU.
 
     Examples:
         >>> bases = random_subspaces(8, 3, count=5)

@@ -23,7 +23,7 @@ _PROBES, _NODES = 32, 40
 
 
 def sketched_values(rows: Tensor) -> dict[bool, Tensor]:
-    """Descending float64 values on the host, by whether the mean row is subtracted."""
+    """Returns descending float64 singular values on the CPU, by whether the rows are centred."""
     generator = torch.Generator().manual_seed(0)
     mean = rows.mean(0, dtype=torch.float32)
     centered = rows.float() - mean
@@ -51,7 +51,7 @@ def _leading_basis(matrix: Tensor, held: Tensor, generator: torch.Generator) -> 
 
 
 def _quantiles(matrix: Tensor, basis: Tensor, generator: torch.Generator) -> Tensor:
-    """Of the singular values outside the basis, with their exact sum of squares."""
+    """Estimates the singular values outside the basis, with their exact sum of squares."""
     count, size = len(basis) - basis.shape[1], torch.linalg.vector_norm(matrix, dim=1).norm()
     if not size:
         return torch.zeros(count, dtype=torch.float64)
@@ -68,7 +68,7 @@ def _quantiles(matrix: Tensor, basis: Tensor, generator: torch.Generator) -> Ten
 
 
 def _tridiagonal(matrix: Tensor, probes: Tensor) -> Tensor:
-    """Lanczos on ``matrix.T @ matrix`` from each probe: ``(probes, nodes, nodes)`` on the host."""
+    """Runs Lanczos on ``matrix.T @ matrix``, and returns ``(probes, nodes, nodes)`` on the CPU."""
     vector, previous = probes / probes.norm(dim=1, keepdim=True), torch.zeros_like(probes)
     diagonal, beside = [], [probes.new_zeros(len(probes), 1)]
     for _ in range(_NODES):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .sketch import SKETCHED, sketched_values
-from .tensors import NOT_FINITE, as_float64, on_host
+from .tensors import NOT_FINITE, as_float64, on_cpu
 
 # Even float64 activations are rarely better than a few float32 roundings.
 _FINEST_RESOLUTION = 8 * torch.finfo(torch.float32).eps
@@ -27,7 +27,7 @@ _ENTRIES_TOGETHER = 2**25
 
 @dataclass(frozen=True)
 class Spectrum:
-    """Singular values (float64, descending) and what is needed to judge them."""
+    """Holds singular values (float64, descending) and what is needed to judge them."""
 
     values: Tensor
     rows: int
@@ -90,7 +90,7 @@ class SpectrumAccumulator:
         self._spectra: dict[bool, Spectrum | None] = {}  # None if a row isn't finite
 
     def add(self, rows: Tensor) -> None:
-        """Add a ``(rows, columns)`` matrix, which must not be modified afterwards."""
+        """Adds a ``(rows, columns)`` matrix, which must not be modified afterwards."""
         if rows.ndim != 2:
             raise ValueError(
                 f"Expected a (rows, columns) matrix, got shape {tuple(rows.shape)}. "
@@ -106,14 +106,14 @@ class SpectrumAccumulator:
             self._pending.append(rows.detach())
         self._spectra.clear()
 
-    def know_error(self, error: float) -> None:
-        """The entries' measured error, in place of what their dtype suggests."""
+    def set_error(self, error: float) -> None:
+        """Sets the entries' measured error, in place of what their dtype suggests."""
         self._error = error
         for centered, found in self._spectra.items():
-            self._spectra[centered] = found and replace(found, noise=error * self._reach())
+            self._spectra[centered] = found and replace(found, noise=error * self._noise_norm())
 
     def state(self) -> dict[str, Any]:
-        """What was added, for another accumulator to ``merge``."""
+        """Returns what was added, for another accumulator to ``merge``."""
         moments = self._moments and vars(self._moments)
         return {"pending": self._pending, "moments": moments, "resolution": self._resolution}
 
@@ -128,7 +128,7 @@ class SpectrumAccumulator:
         self._spectra.clear()
 
     def spectrum(self, centered: bool) -> Spectrum:
-        """The singular values, decomposed at most once for each centring."""
+        """Returns the singular values, decomposed at most once for each centring."""
         if self._moments is None and not self._pending:
             raise ValueError("There are no rows to decompose.")
         self.decompose_together([self], centered)
@@ -138,7 +138,7 @@ class SpectrumAccumulator:
 
     @classmethod
     def decompose_together(cls, layers: Sequence["SpectrumAccumulator"], centered: bool) -> None:
-        """Prepare their ``spectrum``. Those of one shape wait for the device together."""
+        """Prepares each layer's ``spectrum``. Those of one shape wait for the device together."""
         alike = defaultdict(list)
         for layer in layers:
             if centered not in layer._spectra and (layer._moments or layer._pending):
@@ -157,7 +157,7 @@ class SpectrumAccumulator:
         grams, energies = zip(*(layer._gram_and_energy(centered) for layer in layers), strict=True)
         found = torch.linalg.eigvalsh(torch.stack(grams).nan_to_num_(0, 0, 0)).flip(1)
         found = found.where(found > _GRAM_RESOLUTION * found[:, :1], 0).sqrt()
-        found, energy = on_host([found, torch.stack(energies)])
+        found, energy = on_cpu([found, torch.stack(energies)])
         # Squaring costs half the digits, which matters only when many values are tiny.
         is_coarse = (found == 0).sum(1).gt(_HARMLESS_UNRESOLVED) & energy.isfinite()
         again = is_coarse.numpy().nonzero()[0].tolist()
@@ -186,7 +186,7 @@ class SpectrumAccumulator:
         return self._moments.count, len(self._moments.mean)
 
     def _tall(self, centered: bool) -> tuple[Tensor, Tensor]:
-        """The rows or their transpose, and the sum of their squares before centring."""
+        """Returns the rows or their transpose, and the sum of their squares before centring."""
         matrix = as_float64(torch.cat(self._pending))
         energy = torch.linalg.vector_norm(matrix).square()
         matrix = matrix - matrix.mean(0) if centered else matrix
@@ -211,16 +211,16 @@ class SpectrumAccumulator:
     def _keep(self, values: Tensor, energy: float, centered: bool, note: str | None = None) -> None:
         rows, columns = self._shape()
         error = self._error or self._resolution * math.sqrt(energy / (rows * columns))
-        spectrum = Spectrum(values, rows, columns, centered, error * self._reach(), note)
+        spectrum = Spectrum(values, rows, columns, centered, error * self._noise_norm(), note)
         self._spectra[centered] = spectrum if math.isfinite(energy) else None
 
-    def _reach(self) -> float:
-        """The largest singular value of a random matrix of this shape, with entries of size 1."""
+    def _noise_norm(self) -> float:
+        """Returns the norm of a random matrix of this shape, with entries of size 1."""
         return sum(map(math.sqrt, self._shape()))
 
 
 def _gram(matrix: Tensor) -> Tensor:
-    """``matrix.T @ matrix`` for little more than half the work, since it is symmetric."""
+    """Returns ``matrix.T @ matrix`` for little more than half the work, since it is symmetric."""
     width = matrix.shape[1]
     gram = matrix.new_empty(width, width)
     for start in range(0, width, _GRAM_BAND):
@@ -231,7 +231,7 @@ def _gram(matrix: Tensor) -> Tensor:
 
 
 def spectrum_of(z: Tensor | Spectrum, *, centered: bool) -> Spectrum:
-    """Decompose a ``(rows, columns)`` matrix once, for several measures to take instead of it.
+    """Decomposes a ``(rows, columns)`` matrix once, for several measures to take instead of it.
 
     The ``"singular"`` form of RankMe needs ``centered=False``, and all the others ``True``.
     """

@@ -8,7 +8,7 @@ from .tensors import NOT_FINITE, as_float64
 
 
 def spread(z: Tensor) -> Estimate:
-    """The standard deviation of ``(rows, columns)`` embeddings after scaling each to length 1.
+    """Returns the standard deviation of ``(rows, columns)`` embeddings, each scaled to length 1.
 
     It is summed in squares over the columns, so it is 1 for directions that cancel out, and 0 if
     all rows point one way or are zero.
@@ -21,7 +21,7 @@ def spread(z: Tensor) -> Estimate:
 
 
 def row_sums(z: Tensor, each: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The count, the sum of the rows, that of their squares, and a scale. They add up over batches.
+    """Returns the count, the rows' sum, their squares' sum and a scale, which batches add up.
 
     With ``each``, every row is first scaled to length 1.
     """

@@ -26,7 +26,7 @@ def require_finite(tensor: Tensor, what: str) -> None:
         raise ValueError(NOT_FINITE(what=what))
 
 
-def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+def on_cpu(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies tensors to the CPU. A copy waits for the device, so those of one dtype share it."""
     alike = defaultdict(list)
     for index, tensor in enumerate(tensors):

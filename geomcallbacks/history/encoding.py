@@ -122,7 +122,7 @@ def decode(line: str) -> Entry:
 
 
 def decode_entries(lines: list[str], path: str) -> list[Entry]:
-    """The entries of a file's lines after the header. A writer may have died in the last one."""
+    """Decodes a file's lines after the header. A writer may have died in the last one."""
     entries = []
     for index, line in enumerate(lines):
         try:

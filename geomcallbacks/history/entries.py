@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Measurement:
-    """The values of one step, by key. ``None`` is a gap, and its note gives the reason."""
+    """Holds the values of one step, by key. ``None`` is a gap, and its note gives the reason."""
 
     step: int
     values: dict[str, float | None]
@@ -15,7 +15,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Curve:
-    """Named lists of numbers that belong to one step, such as a spectrum."""
+    """Holds named lists of numbers that belong to one step, such as a spectrum."""
 
     step: int
     key: str
@@ -24,7 +24,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Event:
-    """Something that happened to a group at ``step``, and could be known at ``detected_at``."""
+    """Holds what happened to a group at ``step``, and could be known at ``detected_at``."""
 
     kind: str
     group: str
@@ -35,7 +35,7 @@ class Event:
 
 @dataclass(frozen=True)
 class Info:
-    """Facts about the run itself, such as settings. They hold from ``step`` on."""
+    """Holds facts about the run itself, such as settings, which apply from ``step`` on."""
 
     step: int
     topic: str

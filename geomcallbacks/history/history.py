@@ -51,7 +51,7 @@ class History:
 
     @classmethod
     def load(cls, path: PathLike) -> "History":
-        """Read a ``geometry.jsonl``, or the one in or under a folder. Its run may be live."""
+        """Reads a ``geometry.jsonl``, or the one in or under a folder. Its run may be live."""
         found = locate(path)
         header, lines = read_file(found)
         history = cls(decode_entries(lines, found), header.run)
@@ -93,11 +93,11 @@ class History:
         vars(self).update(state, path=state["path"] and os.fspath(state["path"]))
 
     def keys(self) -> list[str]:
-        """Every key that has a value or a gap, in the order of first appearance."""
+        """Returns every key that has a value or a gap, in the order of first appearance."""
         return list(self._by_key)
 
     def series(self, key: str) -> tuple[list[int], list[float]]:
-        """The steps and values of a key. Gaps are left out."""
+        """Returns the steps and values of a key. Gaps are left out."""
         found = [
             (entry.step, value)
             for entry in self._known(key)
@@ -106,52 +106,52 @@ class History:
         return [step for step, _ in found], [value for _, value in found]
 
     def notes(self, key: str) -> dict[int, str]:
-        """By step, why a key has a gap or why its value is in doubt."""
+        """Returns why a key has a gap or why its value is in doubt, by step."""
         return {each.step: str(each.notes[key]) for each in self._known(key) if key in each.notes}
 
     def first(self, key: str) -> tuple[int, float] | None:
-        """The earliest step and value of a key, if it has any."""
+        """Returns the earliest step and value of a key, if it has any."""
         return _first_value(key, self._by_key.get(key, []))
 
     def last(self, key: str) -> tuple[int, float] | None:
-        """The latest step and value of a key, if it has any."""
+        """Returns the latest step and value of a key, if it has any."""
         return _first_value(key, reversed(self._by_key.get(key, [])))
 
     def baseline(self, key: str) -> tuple[int, float] | None:
-        """The earliest step and value of a key since a resume last changed its meaning."""
+        """Returns the earliest step and value of a key since a resume last changed its meaning."""
         return _first_value(
             key, itertools.islice(self._by_key.get(key, []), self._since(key), None)
         )
 
     def last_comparable(self, key: str) -> tuple[int, float] | None:
-        """The latest step and value of a key, unless a resume has since changed its meaning."""
+        """Returns a key's latest step and value, unless a resume has since changed its meaning."""
         entries = self._by_key.get(key, [])
         return _first_value(
             key, itertools.islice(reversed(entries), len(entries) - self._since(key))
         )
 
     def last_step(self, key: str) -> int | None:
-        """The latest step at which a key has a value or a gap."""
+        """Returns the latest step at which a key has a value or a gap."""
         return self._by_key[key][-1].step if key in self._by_key else None
 
     def measurements(self, key: str) -> list[Measurement]:
-        """The entries that have a value or a gap for a key."""
+        """Returns the entries that have a value or a gap for a key."""
         return list(self._by_key.get(key, []))
 
     def curve_keys(self) -> list[str]:
-        """Every key that has a curve."""
+        """Returns every key that has a curve."""
         return list(self._curves)
 
     def curves(self, key: str) -> list[Curve]:
-        """The curves of a key, in the order in which they were recorded."""
+        """Returns the curves of a key, in the order in which they were recorded."""
         return list(self._curves.get(key, []))
 
     def info(self, topic: str) -> list[Info]:
-        """The facts of one topic, such as ``"detector"``, with the latest last."""
+        """Returns the facts of one topic, such as ``"detector"``, with the latest last."""
         return list(self._info.get(topic, []))
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row a record, with the columns key, step, value (NaN for a gap) and note."""
+        """Returns a row for each record, with its key, step, value (NaN for a gap) and note."""
         import pandas as pd
 
         rows = [

@@ -30,7 +30,7 @@ _UPLOAD_INTERVAL = 30.0  # seconds; an object store can't append, so it gets the
 
 @dataclass(frozen=True)
 class Bookmark:
-    """What a checkpoint keeps of a history: where it is, and how much of it came before."""
+    """Holds what a checkpoint keeps of a history: where it is, and how much of it came before."""
 
     run: str
     path: str | None
@@ -41,7 +41,7 @@ class Bookmark:
 
     @classmethod
     def of(cls, history: History) -> "Bookmark":
-        """For a history without a file, which it then holds whole."""
+        """Makes the bookmark of a history without a file, which it then holds whole."""
         return cls(history.run, None, 0, 0, [encode(entry) for entry in history.entries])
 
 
@@ -88,7 +88,7 @@ class Journal:
         return self._header + "".join(map(encode, self._history.entries)).encode()
 
     def _append(self, path: Path, text: bytes) -> bool:
-        """False if the file has to be written whole."""
+        """Appends to the file, or returns False if that has to be written whole."""
         try:
             with path.open("r+b") as file:
                 if file.readline() != self._header:
@@ -111,7 +111,7 @@ class Journal:
             return bool(file.readline() == self._header)
 
     def _claim(self, folder: str) -> str:
-        """A run that has lost its file takes over none, or two would take turns."""
+        """Picks a path. A run that has lost its file takes over none, or two would take turns."""
         suffixes = (self._history.run[:8], uuid.uuid4().hex[:12])
         for place in (folder, *(f"{folder}/{SIBLING_PREFIX}{suffix}" for suffix in suffixes)):
             path = f"{place}/{FILE_NAME}"
@@ -120,7 +120,7 @@ class Journal:
         raise FileExistsError(f"Other runs hold every place for a history in {folder}.")
 
     def _take_over(self, path: str) -> bool:
-        """Continue this run's own file. What it has beyond the checkpoint is set aside, once."""
+        """Continues this run's own file, and sets aside what it has beyond the checkpoint."""
         try:
             header, lines = read_file(full_path(self._url, path))
         except HistoryError:

@@ -78,7 +78,7 @@ class AttentionPatterns(BaseMeasure):
             )
         group = next(iter(self.groups.values()))
         for sites in self._candidates():
-            if heads := HeadScores(self.model, group, sites, self.tokens).rehearse():
+            if heads := HeadScores(self.model, group, sites, self.tokens).count_heads():
                 break
         else:
             where = "the model" if self.layers is None else f"layers={self.layers!r}"
@@ -113,7 +113,7 @@ class AttentionPatterns(BaseMeasure):
             yield CHANCE, _estimates(sums[CHANCE, self._sites[0].name], PREFIX)[0]
 
     def _candidates(self) -> Iterator[Sequence[Site]]:
-        """A model without blocks has its attention in a child, or in its own forward."""
+        """Yields the layers to search in turn: the blocks, the children, and the whole model."""
         for layers in (None, "*", OUTPUT) if self.layers is None else (self.layers,):
             try:
                 yield [site for site in self.model.layers.select(layers) if not site.is_input]
@@ -144,13 +144,13 @@ def _estimates(sums: Attended | None, metric: str) -> list[Estimate]:
 
 
 def _highest(scores: Sequence[Estimate]) -> Estimate:
-    """Unknown if any head's is."""
+    """Returns the highest score, or a gap if any head has one."""
     return next((score for score in scores if math.isnan(score)), max(scores))
 
 
 @dataclass(eq=False)
 class HeadScores(Collector):
-    """Sums by metric and layer. A layer that attends several times has all their heads in turn."""
+    """Collects sums by metric and layer, with the heads of each of a layer's attentions in turn."""
 
     layers: Sequence[Site]
     tokens: Callable[..., Any] | None
@@ -164,8 +164,8 @@ class HeadScores(Collector):
             for batch in model.micro_batches(self.group.name, ranks.rank, ranks.size):
                 self._run(batch)
 
-    def rehearse(self) -> dict[tuple[str, str], int]:
-        """How many heads each metric and layer has, from one micro-batch."""
+    def count_heads(self) -> dict[tuple[str, str], int]:
+        """Returns how many heads each metric and layer has, from one micro-batch."""
         with self.model.isolated(), plain_attention(self.model.module):
             self._run(next(self.model.micro_batches(self.group.name)))
         return {key: len(sums.total) for key, sums in self.parts.items()}

@@ -14,7 +14,7 @@ from geomcallbacks.engine.shared_pass import Collector, LayerCollector, SharedPa
 from geomcallbacks.functional import Estimate, NoteKind, rankme
 from geomcallbacks.functional.rank import SpectrumForm, is_centered, noise_in_rank
 from geomcallbacks.functional.spectrum import Spectrum, SpectrumAccumulator
-from geomcallbacks.functional.tensors import on_host, require_finite
+from geomcallbacks.functional.tensors import on_cpu, require_finite
 from geomcallbacks.model import Activation, MicroBatch
 from geomcallbacks.model.rounding import Rounding
 from geomcallbacks.model.task import has_target
@@ -44,12 +44,12 @@ class LayerSpectrum(LayerCollector):
         self._rows.add(activation.rows(self.model.pool(self.site)))
 
     def withstands(self, rounding: Rounding, shared: SharedPass) -> bool:
-        """Noise lifts small singular values, and in a collapsed layer those are most of them."""
+        """Returns whether rounding spared the small singular values, which noise lifts."""
         self.decompose_together(shared.results(LayerSpectrum), centered=False)
         error, spectrum = rounding.errors[self.site], self.spectrum(centered=False)
         if not rounding.spares(self.site) or noise_in_rank(spectrum, error) > _RANK_TOLERANCE:
             return False
-        self._rows.know_error(error)
+        self._rows.set_error(error)
         return True
 
     def state(self) -> Any:
@@ -59,16 +59,16 @@ class LayerSpectrum(LayerCollector):
         self._rows.merge(state)
 
     def spectrum(self, centered: bool) -> Spectrum:
-        """The ``Spectrum`` of the rows, or of the rows less their mean."""
+        """Returns the ``Spectrum`` of the rows, or of the rows less their mean."""
         return self._rows.spectrum(centered)
 
     @staticmethod
     def decompose_together(layers: Sequence["LayerSpectrum"], centered: bool) -> None:
-        """Decompose layers of one shape in one batch, ahead of their ``spectrum``."""
+        """Decomposes layers of one shape in one batch, ahead of their ``spectrum``."""
         SpectrumAccumulator.decompose_together([layer._rows for layer in layers], centered)
 
     def rankme(self, form: SpectrumForm) -> Estimate:
-        """The layer's RankMe in either form."""
+        """Returns the layer's RankMe in either form."""
         rank, calls = rankme(self.spectrum(is_centered(form)), form), self.site.calls
         note = _REPEATED(calls=calls) if calls > 1 else None
         return Estimate(rank, rank.note, note)
@@ -94,7 +94,7 @@ class RowSample(LayerCollector):
             self.rows()
 
     def rows(self) -> Tensor:
-        """The sample, as ``(rows, features)``."""
+        """Returns the sample, as ``(rows, features)``."""
         lots, parts = zip(*self.in_order(), strict=True)
         lowest, kept = (each[: self.cap] for each in torch.cat(lots).sort())
         rows = torch.cat([part.to(parts[0].device) for part in parts])[kept]
@@ -103,7 +103,7 @@ class RowSample(LayerCollector):
 
 
 class Predictions(Collector):
-    """The predicted classes or values, in the layout of the group's targets."""
+    """Collects the predicted classes or values, in the layout of the group's targets."""
 
     may_round = True
 
@@ -125,7 +125,7 @@ class Predictions(Collector):
         targets = self.group.targets
         assert targets is not None
         later_axes = (0, 0) * (targets.ndim - 2)
-        parts = on_host(self.in_order())
+        parts = on_cpu(self.in_order())
         found = torch.cat([pad(p, (*later_axes, 0, targets.shape[1] - p.shape[1])) for p in parts])
         require_finite(found[has_target(targets)], "The model's outputs")
         return found

@@ -68,7 +68,7 @@ class CustomMetric(Collector):
         return adds_up and metric.full_state_update is False and not metric.dist_sync_on_step
 
     def finish(self, ranks: Ranks) -> None:
-        """A metric whose states can't be merged sees all the examples on the first rank."""
+        """Shows the first rank all the examples, if the metric's states can't be merged."""
         if ranks.size == 1 or self.can_merge:
             return
         metric = self.metric

@@ -24,13 +24,13 @@ MOST_GUESSED_CLASSES = 1000
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """Events from the coarsest to the finest, among the cases where ``given`` holds."""
+    """Holds events from the coarsest to the finest, among the cases where ``given`` is true."""
 
     events: Mapping[str, Predicate]
     given: Predicate | None
 
     def count(self, output: Any, batch: MicroBatch) -> Tensor:
-        """The cases, those with the first event, the first two and so on, then the last alone."""
+        """Counts all cases, those with the first event, the first two and so on, then the last."""
         named = {f"Event {name!r}": predicate for name, predicate in self.events.items()}
         named = named if self.given is None else {"given": self.given} | named
         truths = {label: _ask(label, test, output, batch) for label, test in named.items()}
@@ -69,7 +69,7 @@ class EventCounts(Collector):
         self.parts[batch.index] = torch.cat([counts, broken[None]])
 
     def total(self) -> list[int]:
-        """As from ``Chain.count``."""
+        """Returns the sum of ``Chain.count`` over the micro-batches."""
         *counts, broken = torch.stack([part.cpu() for part in self.in_order()]).sum(0).tolist()
         if broken:  # an argmax would take it for a prediction
             raise FloatingPointError(replace(NOT_FINITE, text="The model's outputs contain NaN.")())
@@ -77,7 +77,7 @@ class EventCounts(Collector):
 
 
 def count_guesses(model: BoundModel, group: Group, chain: Chain) -> list[int] | None:
-    """``Chain.count``, summed over guessing each class in turn. ``None`` without class logits."""
+    """Sums ``Chain.count`` over guessing each class. Returns ``None`` without class logits."""
     if group.targets is None or group.targets.is_floating_point() or group.misfit:
         return None
     total = torch.zeros((), dtype=torch.int64)
@@ -92,7 +92,7 @@ def count_guesses(model: BoundModel, group: Group, chain: Chain) -> list[int] | 
 
 
 def _guesses(output: Any, batch: MicroBatch) -> Iterator[Any]:
-    """The output with other logits. Each class takes each rank once, so top-k is exact too."""
+    """Yields the output with other logits. Each class takes each rank once, so top-k is exact."""
     logits, classes = main_output(output), batch.logits(output).shape[-1]
     assert logits is not None
     if classes == 1:
@@ -107,7 +107,7 @@ def _guesses(output: Any, batch: MicroBatch) -> Iterator[Any]:
 
 
 def _replacing(value: Any, old: Tensor, new: Tensor) -> Any:
-    """A shallow copy of any container, with ``new`` wherever ``main_output`` would find ``old``."""
+    """Copies any container, with ``new`` wherever ``main_output`` would find ``old``."""
     if value is old:
         return new
     if isinstance(value, list | tuple):

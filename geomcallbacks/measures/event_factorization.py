@@ -82,7 +82,7 @@ class EventFactorization(BaseMeasure):
         return Chain(dict(self.events), self.given)
 
     def completed(self, group: str = "val") -> dict[str, int | None]:
-        """By event, the step at which its stage was complete, or ``None`` if it isn't yet."""
+        """Returns the step at which each event's stage was complete, or ``None`` if it isn't."""
         known = groups_of(self.prefixed(self.metric_names()[0]), self.history.keys())
         if known and group not in known:
             raise KeyError(f"There is no group {group!r}. {near_matches(group, known)}")
@@ -131,7 +131,7 @@ class EventFactorization(BaseMeasure):
         return levels | given
 
     def _completion(self, name: str, group: str, step: int, factor: Estimate) -> Estimate | None:
-        """The history is all the state there is, so a streak carries on across a resume."""
+        """Returns the step at which a stage was complete. The history carries it over a resume."""
         key, result = (self.key(f"event_{name}{p}", group) for p in ("", "_completed"))
         if known := self.history.baseline(result):
             first = next(

@@ -56,7 +56,7 @@ class LiDAR(BaseMeasure):
 
 @dataclass(eq=False)
 class ViewMoments(Collector):
-    """The views are the same at every step, since a fresh copy of a batch reseeds."""
+    """Collects the moments of augmented views, which are seeded alike at every step."""
 
     site: Site
     settings: LiDAR
@@ -92,7 +92,7 @@ class ViewMoments(Collector):
         return replace(batch, data=data)
 
     def _rows(self, batch: MicroBatch) -> Tensor:
-        """Of the last call of a layer that runs several times."""
+        """Returns the layer's pooled rows, from its last call if it runs several times."""
         found, pool = [], self.model.pool(self.site)
         self.model.run(batch, [self.site], lambda activation: found.append(activation.rows(pool)))
         return found[-1]

@@ -1,21 +1,29 @@
 """How many directions one layer uses, and how its spectrum decays."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from geomcallbacks.engine.measure import Readings
-from geomcallbacks.engine.shared_pass import SharedPass
-from geomcallbacks.functional import Spectrum, fit_power_law, top_direction_share
+from geomcallbacks.engine.shared_pass import LayerCollector, SharedPass
+from geomcallbacks.functional import Estimate, Spectrum, fit_power_law, top_direction_share
 from geomcallbacks.functional.rank import SpectrumForm, is_centered
-from geomcallbacks.model import Group, Layer, Site
+from geomcallbacks.functional.spread import row_sums, spread_of_sums
+from geomcallbacks.functional.tensors import on_cpu
+from geomcallbacks.model import Activation, Group, Layer, Site
 from geomcallbacks.model.task import TargetKind
 
 from .base import BaseMeasure
 from .collectors import LayerSpectrum
-from .spread import Role, Spread
 
 _CURVE_POINTS = 24
+
+Role = Literal["layer", "embedding", "scores"]
+"""Scores keep their sizes, and the others are normalised."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -69,13 +77,13 @@ class RankMe(BaseMeasure):
             yield "eigenspectrum", _thinned(centered) | {"fit_ranks": list(fit.ranks)}
 
     def _reads_tokens(self, group: Group) -> bool:
-        """Such states share a large mean, so their uncentred rank has little to fall from."""
+        """Returns whether the rows are tokens, whose large mean keeps the uncentred rank low."""
         has_several = group.targets is not None and group.targets.shape[1] > 1
         is_at_tokens = self.model.pool(self._site) in ("answer", "prompt", "last")
         return group.kind is TargetKind.CLASSES and has_several and is_at_tokens
 
     def _spreads(self, group: Group) -> dict[str, tuple[Site, Role]]:
-        """An output with a row for each token is left out. It is as wide as a vocabulary."""
+        """Returns the layers whose spread is taken. Logits for each token are too wide for it."""
         found: dict[str, tuple[Site, Role]] = {"spread": (self._site, "layer")}
         if group.kind is None and (embedding := self.model.layers.embedding()):
             return found | {"embedding_spread": (embedding, "embedding")}
@@ -83,8 +91,37 @@ class RankMe(BaseMeasure):
         return found | ({"output_spread": (output, "scores")} if output and output.is_flat else {})
 
 
+@dataclass(eq=False)
+class Spread(LayerCollector):
+    """Collects the spread of a layer's rows, and the shares that are not finite or zero."""
+
+    role: Role
+
+    may_round = True
+
+    def read(self, activation: Activation) -> None:
+        rows = activation.rows(self.model.pool(self.site))
+        sums = row_sums(rows, each=self.role != "scores" and rows.shape[1] > 1)
+        lost, zeros = (~rows.isfinite()).any(1).sum(), (rows == 0).all(1).sum()
+        self.parts[activation.batch.index, len(self.parts)] = *sums, lost, zeros
+
+    def value(self) -> Estimate:
+        return spread_of_sums(*self._sums[:-2])
+
+    def nan_share(self) -> float:
+        return float(self._sums[-2] / self._sums[0])
+
+    def zero_share(self) -> float:
+        return float(self._sums[-1] / self._sums[0])
+
+    @cached_property
+    def _sums(self) -> list[Tensor]:
+        columns = zip(*self.in_order(), strict=True)
+        return [torch.stack(on_cpu(each)).sum(0) for each in columns]
+
+
 def _thinned(spectrum: Spectrum) -> dict[str, list[float]]:
-    """The covariance eigenvalues at log-spaced ranks, which is all that a figure shows."""
+    """Returns the covariance eigenvalues at log-spaced ranks, which is all that a figure shows."""
     ranks = np.unique(np.geomspace(1, len(spectrum.resolved), _CURVE_POINTS).round().astype(int))
     eigenvalues = spectrum.resolved[ranks - 1].square() / (spectrum.rows - 1)
     return {"rank": ranks.tolist(), "eigenvalue": eigenvalues.tolist()}

@@ -167,7 +167,7 @@ class SubspacePGA(BaseMeasure):
 
 @dataclass(eq=False)
 class HeadMatrix(Collector):
-    """Every rank takes part in reading the unembedding, which may be sharded."""
+    """Reads the unembedding on every rank, since it may be sharded."""
 
     head: Unembedding
 

@@ -16,7 +16,7 @@ from geomcallbacks.functional import Estimate, NoteKind, accuracy, chance_level
 from geomcallbacks.functional.accuracy import Unit, average_precision, check_unit, prevalence
 from geomcallbacks.functional.estimate import MORE_EXAMPLES
 from geomcallbacks.functional.probes.linear import r_squared
-from geomcallbacks.functional.tensors import on_host, require_finite
+from geomcallbacks.functional.tensors import on_cpu, require_finite
 from geomcallbacks.history.metrics import METRICS
 from geomcallbacks.model import Group, HeldOut, MicroBatch
 from geomcallbacks.model.data.batches import plain
@@ -153,7 +153,7 @@ class TaskAccuracy(BaseMeasure):
             units: dict[Unit, None] = {self._unit(group): None, "token": None}
             ours, *others = (accuracy(predictions, targets, unit) for unit in units)
             doubt = self._disagreement(shared, [ours, *others])
-            yield f"{self.split}_accuracy", Estimate(ours, doubt, getattr(ours, "note", None))
+            yield f"{self.split}_accuracy", Estimate(ours, doubt)
             yield f"{self.split}_chance", self._chance[group.name]
             if self._is_ranked(group):
                 odds, labels = shared.result(Odds).all(), targets.reshape(-1, group.columns)
@@ -227,7 +227,7 @@ class TrainingAccuracy(TaskAccuracy):
 
 
 class Odds(Predictions):
-    """The log-odds of yes, or of the second of two classes."""
+    """Collects the log-odds of yes, or of the second of two classes."""
 
     def score(self, batch: MicroBatch, output: Any) -> None:
         self.parts[batch.index] = class_logits(batch.logits(output).float()).diff()[..., 0]
@@ -237,7 +237,7 @@ class Odds(Predictions):
 
 
 class Probabilities(Collector):
-    """The model's, beside those that the targets give."""
+    """Collects the model's probabilities, beside those that the targets give."""
 
     may_round = True
 
@@ -249,7 +249,7 @@ class Probabilities(Collector):
 
     def r_squared(self) -> Estimate:
         columns = zip(*self.in_order(), strict=True)
-        return r_squared(*(torch.cat(on_host(each)) for each in columns))
+        return r_squared(*(torch.cat(on_cpu(each)) for each in columns))
 
 
 class Scores(Collector):
@@ -281,6 +281,6 @@ class MeanLoss(Collector):
         self.parts[batch.index] = torch.stack([total, weight.to(total)]).detach()
 
     def mean(self) -> float:
-        total, weight = torch.stack(on_host(self.in_order())).double().sum(0)
+        total, weight = torch.stack(on_cpu(self.in_order())).double().sum(0)
         require_finite(total, "The losses")
         return float(total / weight)

@@ -23,7 +23,7 @@ _MOST_METRICS = 12
 
 @dataclass(frozen=True)
 class Table:
-    """Cells keep their numbers, so that W&B can sort by them. An ``int`` is a step or a count."""
+    """Holds cells, with numbers as such so that W&B can sort. An ``int`` is a step or a count."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
@@ -47,7 +47,7 @@ def _text(cell: Cell) -> str:
 
 
 def as_markdown(text: str) -> str:
-    """Any character that could be markup is written as an entity."""
+    """Writes any character that could be markup as an entity."""
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", spelled_out(text))
 
 
@@ -84,7 +84,7 @@ def overview_table(view: RunView, groups: Sequence[str]) -> Table:
 def events_table(
     events: Iterable[Event], outcomes: Mapping[Event, str] | None = None, by_group: bool = True
 ) -> Table:
-    """With ``outcomes``, an alarm's kind says how it turned out."""
+    """Lists the events. With ``outcomes``, an alarm's kind says how it turned out."""
 
     def kind(event: Event) -> str:
         return f"{event.kind} ({outcomes[event]})" if outcomes and event in outcomes else event.kind
@@ -100,7 +100,7 @@ def alarms_table(alarms: Iterable[Alarm]) -> Table:
 
 
 def values_table(view: RunView, group: str) -> Table:
-    """Every scalar of one group. A lone group also has those that name none."""
+    """Lists every scalar of one group. A lone group also has those that name none."""
     rows: list[list[Cell]] = []
     for metric, keys in view.catalog.scalars.items():
         key = keys.get(group) or (keys.get("") if len(view.catalog.groups) == 1 else None)
@@ -137,7 +137,7 @@ def notes_table(view: RunView, concerns: Iterable[Concern], by_group: bool = Tru
 
 
 def latest_table(view: RunView) -> Table:
-    """The last record of the leading metrics, for each group."""
+    """Returns the last record of the leading metrics, for each group."""
     scalars = view.catalog.scalars
     metrics = [m for m in scalars if not (view.catalog.is_supporting(m) or is_forecast(m))]
     metrics = metrics[:_MOST_METRICS] if view.has_course else metrics
@@ -150,7 +150,7 @@ def latest_table(view: RunView) -> Table:
 
 
 def latest(view: RunView, key: str | None) -> str | None:
-    """A gap isn't papered over with an older value."""
+    """Returns a key's latest record as text, and no older value in place of a gap."""
     if key is None:
         return None
     step, last = view.history.last_step(key), view.history.last(key)

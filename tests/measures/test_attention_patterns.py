@@ -148,7 +148,7 @@ def test_hugging_face_models_with_left_padding(family, implementation):
         fit(Wrapped(copy.deepcopy(net), data), [callback])
         bound = callback.bound.model
         bound.module.config._attn_implementation_internal = implementation
-        assert HeadScores(bound, bound.groups["val"], callback.bound._sites, None).rehearse()
+        assert HeadScores(bound, bound.groups["val"], callback.bound._sites, None).count_heads()
         net = bound.module
     else:
         net.set_attn_implementation(implementation)

@@ -19,12 +19,12 @@ _ATTEMPTS = 8
 
 
 def default_nbeta(examples: int) -> float:
-    """``n / ln n``, the inverse temperature at which the estimate is consistent."""
+    """Returns ``n / ln n``, the inverse temperature at which the estimate is consistent."""
     return examples / math.log(max(examples, 3))
 
 
 def default_localization(weights: Sequence[Tensor]) -> float:
-    """Lets a weight that the loss ignores wander about as far as a typical weight is large.
+    """Returns a pull that lets a weight which the loss ignores move by a typical weight's size.
 
     Examples:
         >>> import torch
@@ -38,7 +38,7 @@ def default_localization(weights: Sequence[Tensor]) -> float:
 
 
 def round_down(value: float, grid: Sequence[float] = (1, 2, 5)) -> float:
-    """To one of ``grid`` times a power of ten, so that ranks and reruns agree on a setting.
+    """Rounds to one of ``grid`` times a power of ten, so that ranks and reruns agree.
 
     Examples:
         >>> round_down(0.00047), round_down(5.0)
@@ -49,7 +49,7 @@ def round_down(value: float, grid: Sequence[float] = (1, 2, 5)) -> float:
 
 
 def settle_step_size(sampler: Langevin, held: float | None) -> float:
-    """The ``held`` step size while it is stable at the centre, or else a calibrated one."""
+    """Returns the ``held`` step size while it is stable at the centre, or else a calibrated one."""
     stiffness = sampler.stiffness(sampler.center)
     if not math.isfinite(stiffness):
         raise ValueError(NOT_FINITE(what="The gradients next to the weights"))
@@ -67,7 +67,7 @@ def settle_step_size(sampler: Langevin, held: float | None) -> float:
 
 
 def precondition(sampler: Langevin) -> None:
-    """RMSprop's scaling, from the forces along a pilot chain.
+    """Gives the sampler RMSprop's scaling, from the forces along a pilot chain.
 
     It is frozen afterwards, since a scaling that follows the chain changes what is sampled.
     """
@@ -84,7 +84,7 @@ def precondition(sampler: Langevin) -> None:
 
 
 def stiffness_reached(sampler: Langevin, walk: Walk) -> float:
-    """Infinite if a chain diverged."""
+    """Returns the stiffness where a walk ended, or infinity if a chain diverged."""
     stiffness = sampler.stiffness(walk.end) if walk.excess.isfinite().all() else math.inf
     return stiffness if math.isfinite(stiffness) else math.inf
 
@@ -98,7 +98,7 @@ def safer_step_size(step_size: float, stiffness: float) -> float:
 
 
 def cooler_step_size(step_size: float, heat: float) -> float:
-    """For chains whose ``heat`` is this share of their value.
+    """Returns a smaller step size for chains whose ``heat`` is this share of their value.
 
     Smaller steps also go less far, where there is less noise, so heat falls faster than they do.
     """

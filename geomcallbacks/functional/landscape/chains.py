@@ -9,7 +9,7 @@ _FAR_OUTSIDE, _NOTICEABLE = 6, 0.02
 
 
 def split_r_hat(draws: Tensor) -> float:
-    """Gelman and Rubin's R-hat over half-chains: near 1 once they have settled and agree."""
+    """Returns Gelman and Rubin's R-hat over half-chains, which is near 1 once they agree."""
     length = draws.shape[1] // 2
     halves = torch.cat([draws[:, :length], draws[:, -length:]])
     within, between = float(halves.var(1).mean()), float(halves.mean(1).var())
@@ -19,7 +19,7 @@ def split_r_hat(draws: Tensor) -> float:
 
 
 def balanced(draws: Tensor, orders: Tensor, batches: int) -> tuple[Tensor, float]:
-    """The draws without each minibatch's own level, if that can be told, and their mean's error.
+    """Returns the draws less each minibatch's own level, if that is known, and the mean's error.
 
     Args:
         orders: The minibatch of each draw.
@@ -37,7 +37,7 @@ def balanced(draws: Tensor, orders: Tensor, batches: int) -> tuple[Tensor, float
 
 
 def standard_error(draws: Tensor, imbalance: float = 0.0) -> float:
-    """The standard deviation that the mean would show over reruns with other seeds.
+    """Returns the standard deviation that the mean would show over reruns with other seeds.
 
     The spread between chains sees slow drifts that no single chain shows, but with few chains it
     is often far too low by chance. So the chains' own autocorrelation sets a floor.
@@ -57,7 +57,7 @@ def standard_error(draws: Tensor, imbalance: float = 0.0) -> float:
 
 
 def has_spikes(draws: Tensor) -> bool:
-    """Whether bursts far outside the usual scatter add noticeably to the mean.
+    """Returns whether bursts far outside the usual scatter add noticeably to the mean.
 
     A chain that strays where its steps are unstable blows up for a while, and then recovers.
     """
@@ -67,13 +67,13 @@ def has_spikes(draws: Tensor) -> bool:
 
 
 def drift(draws: Tensor) -> float:
-    """The second half's mean minus the first's. Noisy draws can hide it from R-hat."""
+    """Returns the second half's mean minus the first's. Noisy draws can hide it from R-hat."""
     length = draws.shape[1] // 2
     return float(draws[:, -length:].mean() - draws[:, :length].mean())
 
 
 def _variance_of_mean(draws: Tensor) -> float:
-    """Of one chain's mean, from the autocovariances in Geyer's initial positive sequence."""
+    """Returns the variance of one chain's mean, by Geyer's initial positive sequence."""
     length = draws.shape[1]
     power = torch.fft.rfft(draws - draws.mean(1, keepdim=True), 2 * length).abs().square()
     autocovariance = torch.fft.irfft(power.mean(0), 2 * length)[:length] / length

@@ -38,7 +38,7 @@ _SAME = NoteKind(
 
 
 def gradient_rank(gradients: Tensor, *, space: Space = WHOLE) -> Estimate:
-    """The effective rank of examples' gradients, which are the rows of ``G``.
+    """Returns the effective rank of examples' gradients, which are the rows of ``G``.
 
     It is ``exp`` of the entropy of the eigenvalues of ``G Gᵀ``, divided by their sum.
 
@@ -56,7 +56,7 @@ def gradient_rank(gradients: Tensor, *, space: Space = WHOLE) -> Estimate:
 def gradient_covariance_rank(
     gradients: Tensor, weights: Tensor | None = None, *, space: Space = WHOLE
 ) -> Estimate:
-    """The effective rank of the covariance of batches' mean gradients.
+    """Returns the effective rank of the covariance of batches' mean gradients.
 
     Args:
         gradients: ``(batches, weights)``, one batch's gradient in each row.
@@ -73,7 +73,7 @@ def gradient_covariance_rank(
 
 
 class CountSketch:
-    """A seeded linear map to ``width`` numbers that keeps inner products on average.
+    """Maps vectors to ``width`` numbers, and keeps their inner products on average.
 
     Every entry gets a random sign, and every block of ``width`` entries a random rotation. An
     inner product's error is then about ``1 / √width`` of the product of the lengths.
@@ -96,7 +96,7 @@ class CountSketch:
 
 
 def _rank(gradients: Tensor, shares: Tensor | None, rows: str, space: Space) -> Estimate:
-    """With ``shares``, the rows are centred and weighted by them."""
+    """Returns the rows' effective rank. With ``shares``, they are centred and weighted by them."""
     if gradients.ndim != 2 or not len(gradients) * (columns := space.size(gradients)):
         raise ValueError(f"Expected a ({rows}, weights) matrix, got {tuple(gradients.shape)}.")
     gradients = gradients.detach()
@@ -117,7 +117,7 @@ def _rank(gradients: Tensor, shares: Tensor | None, rows: str, space: Space) -> 
 
 
 def _gram(gradients: Tensor, scale: Tensor, shares: Tensor | None, tall: bool) -> Tensor:
-    """Of the rows, or of the columns if ``tall``. Short sums in float32 are added up in float64."""
+    """Returns the Gram matrix of the rows, or of the columns if ``tall``, in float64."""
     total = torch.zeros(())
     for part in gradients.split(gradients.shape[1] if tall else _COLUMNS_AT_ONCE, 1):
         part = part.to(torch.promote_types(part.dtype, torch.float32)) / scale

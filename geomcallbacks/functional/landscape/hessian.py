@@ -35,7 +35,7 @@ _ASYMMETRIC = NoteKind(
 
 @dataclass(frozen=True)
 class Eigenspectrum:
-    """The result of ``hessian_spectrum``. What wasn't asked for is ``None``."""
+    """Holds the result of ``hessian_spectrum``. What wasn't asked for is ``None``."""
 
     top: list[Estimate]
     smallest: Estimate | None
@@ -60,7 +60,7 @@ def hessian_spectrum(
     seed: int = 0,
     space: Space = WHOLE,
 ) -> Eigenspectrum:
-    """The top eigenvalues, the smallest, the trace and the density of a symmetric operator.
+    """Returns the top eigenvalues, the smallest, the trace and the density of a symmetric operator.
 
     The other arguments are those of the ``HessianSpectrum`` callback.
 
@@ -136,7 +136,7 @@ def _with_own_result(product: Product) -> Product:
 
 
 def _shows_larger(probes: list[Probe], found: Extremes, tolerance: float) -> bool:
-    """Lanczos finds a repeated eigenvalue only once, but its other copies show in the probes."""
+    """Returns whether the probes show a copy of a top eigenvalue, which Lanczos finds once."""
     if not found.converged[:-1].all():
         return False
     last = found.values[-2]
@@ -145,7 +145,7 @@ def _shows_larger(probes: list[Probe], found: Extremes, tolerance: float) -> boo
 
 
 def _merged(first: Extremes, second: Extremes) -> Extremes:
-    """The top k of both, with the first's smallest."""
+    """Returns the top k of both, with the first's smallest."""
     k = len(first.vectors)
     order = torch.cat([first.values[:-1], second.values[:-1]]).argsort(descending=True)[:k]
     vectors = first.vectors

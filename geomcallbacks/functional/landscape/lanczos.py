@@ -21,7 +21,7 @@ _NOT_FINITE = replace(
 
 @dataclass(frozen=True)
 class Search:
-    """What to find, and within which limits."""
+    """Holds what to find, and within which limits."""
 
     k: int
     smallest: bool
@@ -33,7 +33,7 @@ class Search:
 
 @dataclass(frozen=True)
 class Extremes:
-    """An eigenvalue lies within each value's residual."""
+    """Holds the extreme eigenpairs. An eigenvalue lies within each value's residual."""
 
     values: Tensor
     """The top k, descending, and then the smallest."""
@@ -48,7 +48,7 @@ class Extremes:
 def extreme_eigenpairs(
     product: Product, like: Tensor, search: Search, generator: torch.Generator, known: Tensor
 ) -> Extremes:
-    """Search the space orthogonal to the rows of ``known``, from a random start."""
+    """Finds the extreme eigenpairs orthogonal to the rows of ``known``, from a random start."""
     room = search.space.size(like) - len(known)
     k = min(search.k, room)
     basis = _Basis(like, min(search.max_basis, room), known, generator, search.space)
@@ -73,7 +73,7 @@ def extreme_eigenpairs(
 
 
 class _Basis:
-    """Orthonormal rows V, with ``T = V A Vᵀ`` and the next direction."""
+    """Holds orthonormal rows V, with ``T = V A Vᵀ`` and the next direction."""
 
     def __init__(
         self, like: Tensor, capacity: int, known: Tensor, generator: torch.Generator, space: Space
@@ -109,14 +109,14 @@ class _Basis:
                 self._next = self._orthonormalised(self._next)
 
     def ritz(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The eigenvalues of T, descending, with their vectors as rows, and their residuals."""
+        """Returns T's eigenvalues, descending, their vectors as rows, and their residuals."""
         count = self._count
         values, columns = torch.linalg.eigh(self._projected[:count, :count])
         coordinates = columns.T.flip(0)
         return values.flip(0), coordinates, (coordinates @ self._projected[:count, count]).abs()
 
     def restart(self, values: Tensor, coordinates: Tensor) -> None:
-        """Keep only these Ritz pairs. The next direction stays, coupled to all of them."""
+        """Keeps only these Ritz pairs. The next direction stays, coupled to all of them."""
         kept, couplings = len(values), coordinates @ self._projected[: self._count, self._count]
         recombine(self._rows[: self._count], coordinates)
         self._projected.zero_()

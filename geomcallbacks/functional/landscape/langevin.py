@@ -27,7 +27,7 @@ _BATCH_ORDER, _CHAIN_NOISE, _POWER_START = range(3)
 
 @dataclass(frozen=True)
 class Sampling:
-    """The density ``exp(-nbeta L(w) - localization |w - w*|² / 2)``, and how it is sampled."""
+    """Holds the settings for sampling ``exp(-nbeta L(w) - localization |w - w*|² / 2)``."""
 
     nbeta: float
     localization: float
@@ -41,7 +41,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Walk:
-    """What some chains did."""
+    """Holds the losses along some chains, and where the first one ended."""
 
     excess: Tensor
     """``(chains, steps)``: the loss above the centre's. NaN for a chain that diverged."""
@@ -102,20 +102,20 @@ class Langevin:
     def walk(
         self, chains: Sequence[int], steps: int, step_size: float, track_force: bool = False
     ) -> Walk:
-        """A chain's path depends on its number and the seed, not on which others run with it."""
+        """Runs these chains. Each one's path depends only on its number and the seed."""
         generators = [self._generator(_CHAIN_NOISE, chain) for chain in chains]
         weights = self.center.repeat(len(chains), 1)
         excess = self._baseline.new_full((steps, len(chains)), math.nan)
         squares = torch.zeros_like(self.center) if track_force else None
         momentum, scale = self.sampling.momentum, self.preconditioner
         spread, order = math.sqrt(step_size) / 2, self.batch_order(chains[0], steps)
-        lasting, noises = _Lasting(weights.new_ones(len(chains))), []
+        tracker, noises = _CorrectionShare(weights.new_ones(len(chains))), []
         probed = np.linspace(steps - 1, steps // 3, _NOISE_PROBES, dtype=int).tolist()
         # BAOAB, in units of half a step's move. With no momentum it is SGLD with averaged noise.
         velocity = self._noise(generators).mul_(spread)
         for step, batch in enumerate(order):
-            share = lasting.share
-            excess[step], force = self._evaluate(weights, batch, share, lasting)
+            share = tracker.share
+            excess[step], force = self._evaluate(weights, batch, share, tracker)
             if step in probed and self.batches > 1 and chains[0] == 0:
                 noises.append(self._noise_in(force[0], weights[:1], batch, share[:1]))
             if squares is not None:
@@ -135,7 +135,7 @@ class Langevin:
         return Walk(self._without_diverged(excess.T.cpu().double()), weights[0], heat, squares)
 
     def stiffness(self, weights: Tensor) -> float:
-        """The potential's largest curvature. Steps above ``4 / stiffness`` are unstable.
+        """Returns the potential's largest curvature. Steps above ``4 / stiffness`` are unstable.
 
         It comes from differences of gradients over the distance that a chain moves in that
         direction, so it needs no second derivative and sees the kinks of a ReLU network.
@@ -154,7 +154,7 @@ class Langevin:
         return float(size)
 
     def batch_order(self, chain: int, steps: int) -> list[int]:
-        """Shuffled passes through the data. One starts with the draws."""
+        """Returns shuffled passes through the minibatches. One starts with the draws."""
         rng = np.random.default_rng([self.sampling.seed, _BATCH_ORDER, chain * self._in_turn])
         burn_in, order = min(self.sampling.burn_in, steps), list[int]()
         for end in (burn_in, steps):
@@ -167,9 +167,9 @@ class Langevin:
         weights: Tensor,
         batch: int,
         share: Tensor | None = None,
-        lasting: "_Lasting | None" = None,
+        tracker: "_CorrectionShare | None" = None,
     ) -> tuple[Tensor, Tensor]:
-        """The loss above the centre's, and the gradient of the potential.
+        """Returns the loss above the centre's, and the gradient of the potential.
 
         Args:
             share: By chain, how much of the minibatch's difference at the centre to subtract.
@@ -178,15 +178,15 @@ class Langevin:
         losses, offsets = losses - self._baseline[batch], weights - self.center
         if self._corrections is not None and share is not None:
             correction = self._corrections[batch]
-            if lasting:
-                lasting.observe(self.space.total(gradients @ correction), self._squares[batch])
+            if tracker:
+                tracker.observe(self.space.total(gradients @ correction), self._squares[batch])
             losses = losses.addcmul(self.space.total(offsets @ correction), share, value=-1)
             gradients = gradients.addr(share, correction, alpha=-1)
         force = offsets.mul_(self.sampling.localization).add_(gradients, alpha=self.sampling.nbeta)
         return losses, force
 
     def _noise_in(self, force: Tensor, weights: Tensor, batch: int, share: Tensor) -> Tensor:
-        """This slice's part of the force's variance, from that of another minibatch."""
+        """Returns this slice's part of the force's variance, from that of another minibatch."""
         squares = self._evaluate(weights, (batch + self.batches // 2) % self.batches, share)[1]
         squares = squares[0].sub_(force).square_()
         return (squares if self.preconditioner is None else squares * self.preconditioner).sum() / 2
@@ -210,8 +210,8 @@ class Langevin:
         return self.space.generator(int(seed[0]), self.center.device)
 
 
-class _Lasting:
-    """By chain, the slope of minibatches' gradients on their differences at the centre.
+class _CorrectionShare:
+    """Tracks, by chain, the slope of minibatches' gradients on their differences at the centre.
 
     It is 1 where the loss is nearly quadratic. A network's chain soon leaves those differences
     behind, and subtracting them would then add noise.

@@ -59,7 +59,7 @@ _NEGATIVE = NoteKind(
 
 @dataclass(frozen=True)
 class Chains:
-    """Finished chains by number. Stiffness and heat are those of chain 0, if it is here."""
+    """Holds finished chains by number. Stiffness and heat are those of chain 0, if it is here."""
 
     step_size: float
     excess: dict[int, Tensor]
@@ -78,7 +78,7 @@ class Chains:
         return [number for number in sorted(self.excess) if self.excess[number].isfinite().all()]
 
     def draws(self) -> tuple[Tensor, float]:
-        """The survivors' balanced draws, and the standard error of their mean."""
+        """Returns the survivors' balanced draws, and the standard error of their mean."""
         orders = self.orders[self.survivors]
         traces = torch.stack([self.excess[number] for number in self.survivors])
         return balanced(traces[:, -orders.shape[1] :], orders, self.batches)
@@ -90,7 +90,7 @@ class Chains:
         return not has_spikes(self.draws()[0])
 
     def better_step_size(self, sampling: Sampling, earlier: float | None) -> float | None:
-        """A smaller one, if these were unstable or heated by minibatch noise.
+        """Returns a smaller step size, if these chains were unstable or heated by minibatch noise.
 
         Args:
             earlier: The last value at this step size. A change ends a comparable series, so it
@@ -107,7 +107,7 @@ class Chains:
 
 @dataclass(frozen=True)
 class LearningCoefficient:
-    """An estimate of the LLC, which ``float()`` accepts, with its diagnostics."""
+    """Holds an estimate of the LLC, which ``float()`` accepts, with its diagnostics."""
 
     value: Estimate
     stderr: Estimate
@@ -135,7 +135,7 @@ def llc(
     momentum: float = 0.0,
     seed: int = 0,
 ) -> LearningCoefficient:
-    """Estimate the local learning coefficient of a loss at the weights ``w*``.
+    """Estimates the local learning coefficient of a loss at the weights ``w*``.
 
     It is ``nβ (E[L(w)] - L(w*))`` under ``exp(-nβ L(w) - γ |w - w*|² / 2)``.
     It is half the number of weights at a regular minimum, and less where the loss is degenerate.
@@ -179,7 +179,7 @@ def prepared(sampler: Langevin) -> Langevin:
 
 
 def run_chains(sampler: Langevin, numbers: Sequence[int], step_size: float, width: int) -> Chains:
-    """Run the chains with these numbers, ``width`` at a time."""
+    """Runs the chains with these numbers, ``width`` at a time."""
     steps, stiffness, heat = sampler.sampling.burn_in + sampler.sampling.draws, 0.0, 0.0
     excess: dict[int, Tensor] = {}
     for first in range(0, len(numbers), width):
@@ -198,7 +198,7 @@ def run_chains(sampler: Langevin, numbers: Sequence[int], step_size: float, widt
 def stabilised(
     sampler: Langevin, chains: Chains, width: int, earlier: float | None = None
 ) -> Chains:
-    """These chains if their step size was sound, or else all of them again with smaller steps."""
+    """Returns these chains if their step size was sound, or else reruns them with smaller steps."""
     for _ in range(_RETRIES):
         if (step_size := chains.better_step_size(sampler.sampling, earlier)) is None:
             break

@@ -15,7 +15,7 @@ _NARROWEST = 1 / 50
 
 @dataclass(frozen=True)
 class Probe:
-    """A few weighted points that stand for the eigenvalues, as one random vector sees them."""
+    """Holds weighted points that stand for the eigenvalues, as one random vector sees them."""
 
     nodes: Tensor
     weights: Tensor
@@ -28,7 +28,7 @@ class Probe:
 
 @dataclass(frozen=True)
 class Density:
-    """The eigenvalues' distribution, smoothed by a Gaussian of standard deviation ``width``."""
+    """Holds the eigenvalues' density, smoothed by a Gaussian of standard deviation ``width``."""
 
     eigenvalue: Tensor
     density: Tensor
@@ -39,7 +39,7 @@ class Density:
 def probe(
     product: Product, known: Tensor, steps: int, generator: torch.Generator, space: Space
 ) -> Probe:
-    """Probe the space orthogonal to the rows of ``known``. One step is Hutchinson's estimator.
+    """Probes the space orthogonal to the rows of ``known``. One step is Hutchinson's estimator.
 
     Only three vectors are kept: quadrature doesn't need the basis to stay orthogonal.
     """
@@ -64,7 +64,7 @@ def probe(
 
 
 def smoothed_density(probes: list[Probe], known: Tensor, size: int, steps: int) -> Density:
-    """Each of the ``known`` eigenvalues counts once, and the probes share the rest."""
+    """Returns the density. Each ``known`` eigenvalue counts once, and the probes share the rest."""
     points = torch.cat([known, *(each.nodes for each in probes)])
     low, high = float(points.min()), float(points.max())
     span = max(high - low, 1e-3 * max(abs(low), abs(high))) or 1.0

@@ -17,10 +17,10 @@ _SEEDS_APART = 2_654_435_761  # the CPU's generator reads only 32 bits
 
 @dataclass(frozen=True)
 class Space:
-    """Each of ``slices`` processes holds one slice of every vector, and all make the same calls.
+    """Computes with vectors that are sliced over processes, all of which make the same calls.
 
     Attributes:
-        total: Adds a tensor up over those processes.
+        total: Adds a tensor up over the ``slices`` processes, each of which holds one slice.
     """
 
     total: Callable[[Tensor], Tensor] = lambda partial: partial
@@ -31,7 +31,7 @@ class Space:
         return int(self.total(torch.tensor(like.shape[-1])))
 
     def inner(self, rows: Tensor, vector: Tensor) -> Tensor:
-        """``rows @ vector`` in float64, on the device where it can be."""
+        """Returns ``rows @ vector`` in float64, on the device where it can be."""
         parts = zip(rows.split(CHUNK, -1), vector.split(CHUNK), strict=True)
         return self.total(as_float64(torch.stack([left @ right for left, right in parts])).sum(0))
 
@@ -39,7 +39,7 @@ class Space:
         return float(self.inner(vector, vector).sqrt())
 
     def project_out(self, vector: Tensor, rows: Tensor) -> Tensor:
-        """Remove, in place, the parts along orthonormal ``rows``. Returns how large they were."""
+        """Removes the parts along orthonormal ``rows`` in place, and returns their sizes."""
         if not len(rows):
             return rows.new_zeros(0)
         overlaps = self.inner(rows, vector)
@@ -47,7 +47,7 @@ class Space:
         return overlaps
 
     def generator(self, seed: int, device: torch.device) -> torch.Generator:
-        """Each slice draws numbers of its own."""
+        """Returns a generator that draws other numbers for each slice."""
         return torch.Generator(device).manual_seed(seed + self.index * _SEEDS_APART)
 
 
@@ -55,7 +55,7 @@ WHOLE = Space()
 
 
 def recombine(rows: Tensor, coefficients: Tensor) -> None:
-    """Overwrite the first rows with ``coefficients @ rows``, without a second copy of them."""
+    """Overwrites the first rows with ``coefficients @ rows``, without a second copy of them."""
     for part in rows.split(CHUNK, -1):
         part[: len(coefficients)] = coefficients.to(part) @ part
 

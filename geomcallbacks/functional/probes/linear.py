@@ -10,7 +10,7 @@ from torch import Tensor
 from geomcallbacks.notes import NoteKind
 
 from ..estimate import MORE_EXAMPLES, Estimate
-from ..tensors import NOT_FINITE, as_float64, on_host, require_finite
+from ..tensors import NOT_FINITE, as_float64, on_cpu, require_finite
 from .logistic import LogisticFits, solve
 
 _FEW_TEST_ROWS = 30
@@ -28,7 +28,7 @@ _UNCONVERGED = NoteKind(
 
 
 class Probe(NamedTuple):
-    """``(rows, columns)`` features to fit and to score on, and the labels to fit."""
+    """Holds ``(rows, columns)`` features to fit and to score on, and the labels to fit."""
 
     train: Tensor
     test: Tensor
@@ -37,21 +37,21 @@ class Probe(NamedTuple):
 
 
 def usual_l2(width: int) -> float:
-    """On a wide layer, a penalty of 1 overfits and converges slowly."""
+    """Returns the default penalty. On a wide layer, 1 overfits and converges slowly."""
     return 1.0 if width <= _WIDE else width / 5
 
 
 def probe_scores(probes: Sequence[Probe], test_labels: Tensor) -> list[Estimate]:
-    """The accuracy of logistic regression, or for real labels the R² of ridge regression.
+    """Returns the accuracy of logistic regression, or for real labels the R² of ridge regression.
 
     Both minimise the summed loss plus ``l2 / 2`` times the squared weights, like scikit-learn's
     ``LogisticRegression(C=1 / l2)`` and ``Ridge(alpha=l2)`` after a ``StandardScaler``.
     Every probe has the same classes among its labels. Features that aren't finite give a gap.
     """
     batches = list(_batches(probes))
-    together = [_Together([probes[index] for index in batch]) for batch in batches]
+    together = [_ProbeBatch([probes[index] for index in batch]) for batch in batches]
     found = (_regress if test_labels.is_floating_point() else _classify)(together, test_labels)
-    are_finite = torch.cat(on_host([each.is_finite for each in together])).tolist()
+    are_finite = torch.cat(on_cpu([each.is_finite for each in together])).tolist()
     order = (index for batch in batches for index in batch)
     scores = dict(zip(order, zip(found, are_finite, strict=True), strict=True))
     few = few_rows_note(len(test_labels))
@@ -63,8 +63,8 @@ def probe_scores(probes: Sequence[Probe], test_labels: Tensor) -> list[Estimate]
     ]
 
 
-class _Together:
-    """Probes of one shape, standardised, as ``(probes, columns, rows)``."""
+class _ProbeBatch:
+    """Holds probes of one shape, standardised, as ``(probes, columns, rows)``."""
 
     def __init__(self, probes: Sequence[Probe]) -> None:
         self.l2, self.labels = probes[0].l2, torch.stack([probe.labels for probe in probes])
@@ -97,7 +97,7 @@ def _batches(probes: Sequence[Probe]) -> Iterator[list[int]]:
         yield from (indices[start : start + size] for start in range(0, len(indices), size))
 
 
-def _classify(batches: Sequence[_Together], test_labels: Tensor) -> list[Estimate]:
+def _classify(batches: Sequence[_ProbeBatch], test_labels: Tensor) -> list[Estimate]:
     classes = batches[0].labels.cpu().unique()
     fits = []
     for each in batches:
@@ -105,7 +105,7 @@ def _classify(batches: Sequence[_Together], test_labels: Tensor) -> list[Estimat
         fits.append(LogisticFits(each.train.float(), y, len(classes), each.l2))
     solve(fits)
     answers = [f.logits(each.test.float()).max(1)[1] for f, each in zip(fits, batches, strict=True)]
-    shares = (classes[torch.cat(on_host(answers))] == test_labels.cpu()).double().mean(1)
+    shares = (classes[torch.cat(on_cpu(answers))] == test_labels.cpu()).double().mean(1)
     single = _ONE_CLASS() if len(classes) < 2 else None
     return [
         Estimate(share, None if converged else _UNCONVERGED(), single)
@@ -115,7 +115,7 @@ def _classify(batches: Sequence[_Together], test_labels: Tensor) -> list[Estimat
     ]
 
 
-def _regress(batches: Sequence[_Together], test_labels: Tensor) -> list[Estimate]:
+def _regress(batches: Sequence[_ProbeBatch], test_labels: Tensor) -> list[Estimate]:
     predictions = []
     for each in batches:
         train, test = as_float64(each.train), as_float64(each.test)
@@ -127,7 +127,7 @@ def _regress(batches: Sequence[_Together], test_labels: Tensor) -> list[Estimate
             weights = train @ _solved(train.mT @ train, each.l2, y - mean)
         predictions.append(test.mT @ weights + mean)
     targets = test_labels.cpu().reshape(len(test_labels), -1)
-    return [r_squared(each, targets) for each in torch.cat(on_host(predictions))]
+    return [r_squared(each, targets) for each in torch.cat(on_cpu(predictions))]
 
 
 def _solved(gram: Tensor, l2: float, right: Tensor) -> Tensor:
@@ -140,7 +140,7 @@ def few_rows_note(rows: int) -> str | None:
 
 
 def r_squared(predictions: Tensor, targets: Tensor) -> Estimate:
-    """One minus the squared error over the targets' variance, summed over outputs."""
+    """Returns one minus the squared error over the targets' variance, summed over outputs."""
     predictions, targets = as_float64(predictions), as_float64(targets)
     require_finite(predictions, "The predictions")
     total = float((targets - targets.mean(0)).square().sum())
@@ -152,7 +152,7 @@ def r_squared(predictions: Tensor, targets: Tensor) -> Estimate:
 def probe_accuracy(
     train_z: Tensor, train_y: Tensor, test_z: Tensor, test_y: Tensor, *, l2: float = 1.0
 ) -> Estimate:
-    """The test accuracy of logistic regression from ``(rows, columns)`` features to classes.
+    """Returns the test accuracy of logistic regression on ``(rows, columns)`` features.
 
     Examples:
         >>> z = torch.linspace(-1, 1, 100)[:, None]
@@ -166,7 +166,7 @@ def probe_accuracy(
 def probe_r2(
     train_z: Tensor, train_y: Tensor, test_z: Tensor, test_y: Tensor, *, l2: float = 1.0
 ) -> Estimate:
-    """The test R² of ridge regression from ``(rows, columns)`` features to real targets."""
+    """Returns the test R² of ridge regression from ``(rows, columns)`` features to real targets."""
     return _single(Probe(train_z, test_z, train_y, l2), as_float64(test_y))
 
 

@@ -18,7 +18,7 @@ _NEGLIGIBLE = -28.0  # a log-probability; smaller ones lead to denormal numbers,
 
 
 class LogisticFits:
-    """Regressions of one shape. Each minimises its summed cross-entropy plus ``l2 / 2 · |w|²``.
+    """Fits regressions of one shape, by their summed cross-entropy plus ``l2 / 2 · |w|²``.
 
     Args:
         x: ``(fits, features, rows)``, centred.
@@ -44,14 +44,14 @@ class LogisticFits:
         self._loss, self._gradient, self._errors = self._evaluate(self._w)
 
     def logits(self, x: Tensor) -> Tensor:
-        """``(fits, classes, rows)``, of ``(fits, features, rows)``."""
+        """Returns ``(fits, classes, rows)`` logits for ``(fits, features, rows)``."""
         return (self._w[..., :-1].contiguous() @ x).add_(self._w[..., -1:])
 
     def advance(self) -> Tensor:
-        """One round. It says of each fit whether next to nothing is left to gain."""
-        ease, length = self._ease(), torch.ones_like(self._loss)
+        """Takes one round of steps, and returns for each fit whether it has converged."""
+        inverse, length = self._inverse_curvature(), torch.ones_like(self._loss)
         for _ in range(_STEPS_A_ROUND):
-            direction = self._direction(ease)
+            direction = self._direction(inverse)
             slope, move = direction @ self._gradient.mT, direction * -length
             tried = self._w + move.view_as(self._w)
             loss, gradient, self._errors = self._evaluate(tried)
@@ -66,7 +66,7 @@ class LogisticFits:
         return slope.flatten() < _TOLERANCE * self._x.shape[2]
 
     def _evaluate(self, w: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss, the flat gradient and the probabilities minus the labels."""
+        """Returns the loss, the flat gradient and the probabilities minus the labels."""
         weights = w[..., :-1].contiguous()
         logits = (weights @ self._x).add_(w[..., -1:])
         logits.sub_(logits.amax(1, keepdim=True))
@@ -79,35 +79,35 @@ class LogisticFits:
         parts = (errors @ self._x.mT).add_(weights, alpha=self._l2), errors.sum(2, keepdim=True)
         return loss, torch.cat(parts, 2).flatten(1)[:, None], errors
 
-    def _ease(self) -> Tensor:
-        """One over the curvature, for each class and each column of the squares."""
+    def _inverse_curvature(self) -> Tensor:
+        """Returns one over the curvature, for each class and each column of the squares."""
         size = self._errors.abs()  # p or 1 - p
         curvature = (size * (1 - size)) @ self._squares
         curvature[..., :-1] += self._l2
         return 1 / (curvature + 1e-6)
 
-    def _precondition(self, vector: Tensor, ease: Tensor) -> Tensor:
+    def _precondition(self, vector: Tensor, inverse: Tensor) -> Tensor:
         vector = vector.view_as(self._w)
-        weights, rest = vector[..., :-1].contiguous(), ease[..., -2:-1]
+        weights, rest = vector[..., :-1].contiguous(), inverse[..., -2:-1]
         along = weights @ self._axes.mT
-        scaled = (_scaled(along, ease[..., :-2]) - _scaled(along, rest)) @ self._axes
-        parts = scaled.add_(_scaled(weights, rest)), _scaled(vector[..., -1:], ease[..., -1:])
+        scaled = (_scaled(along, inverse[..., :-2]) - _scaled(along, rest)) @ self._axes
+        parts = scaled.add_(_scaled(weights, rest)), _scaled(vector[..., -1:], inverse[..., -1:])
         return torch.cat(parts, 2).flatten(1)[:, None]
 
-    def _direction(self, ease: Tensor) -> Tensor:
-        """The two loops of L-BFGS, as two triangular systems."""
+    def _direction(self, inverse: Tensor) -> Tensor:
+        """Returns the L-BFGS direction, with the two loops as two triangular systems."""
         moves, turns, gradient = self._moves, self._turns, self._gradient
         if not moves.shape[1]:
-            return self._precondition(gradient, ease)
+            return self._precondition(gradient, inverse)
         bends = moves @ turns.mT
         own = bends.diagonal(dim1=1, dim2=2)
         is_bent = (own > 1e-20)[:, None]
-        scale = own[:, -1:, None] / (self._precondition(turns[:, -1], ease) @ turns[:, -1:].mT)
+        scale = own[:, -1:, None] / (self._precondition(turns[:, -1], inverse) @ turns[:, -1:].mT)
         own.copy_(own.where(is_bent[:, 0], 1e30))  # such a pair then counts for nothing
         shares = torch.linalg.solve_triangular(
             bends.mT, gradient @ moves.mT, upper=False, left=False
         )
-        vector = self._precondition(gradient - shares @ turns, ease) * scale.where(scale > 0, 1)
+        vector = self._precondition(gradient - shares @ turns, inverse) * scale.where(scale > 0, 1)
         lacking = shares * own[:, None] * is_bent - vector @ turns.mT
         return (
             vector + torch.linalg.solve_triangular(bends, lacking, upper=True, left=False) @ moves
@@ -115,7 +115,7 @@ class LogisticFits:
 
 
 def solve(batches: Sequence[LogisticFits]) -> None:
-    """However many they are, the host waits for the device once a round."""
+    """Runs the fits until they converge, and waits for the device only once a round."""
     for _ in range(_ROUNDS):
         give_way()
         if not (running := [fits for fits in batches if not all(fits.converged)]):
@@ -126,14 +126,16 @@ def solve(batches: Sequence[LogisticFits]) -> None:
             fits.converged = [next(are_done) or before for before in fits.converged]
 
 
-def _scaled(vector: Tensor, ease: Tensor) -> Tensor:
-    """Without the part that all classes share: it changes no prediction, and slows the search."""
-    scaled = vector * ease
-    return scaled.addcmul_(ease / ease.sum(1, keepdim=True), scaled.sum(1, keepdim=True), value=-1)
+def _scaled(vector: Tensor, inverse: Tensor) -> Tensor:
+    """Scales a vector, less what all classes share, which changes no prediction and is slow."""
+    scaled = vector * inverse
+    return scaled.addcmul_(
+        inverse / inverse.sum(1, keepdim=True), scaled.sum(1, keepdim=True), value=-1
+    )
 
 
 def _leading_axes(x: Tensor) -> Tensor:
-    """``(fits, axes, features)``, nearly principal, by one step of subspace iteration."""
+    """Returns nearly principal ``(fits, axes, features)``, by one step of subspace iteration."""
     count = min(_AXES, *x.shape[1:])
     sample = x[..., :: max(1, x.shape[2] // count)][..., :count].mT
     basis = torch.linalg.qr(((sample @ x) @ x.mT).mT)[0].mT

@@ -12,7 +12,7 @@ _TEMPERATURE = 0.07
 
 
 def knn_accuracy(z: Tensor, y: Tensor, k: int = 20, examples: Tensor | None = None) -> Estimate:
-    """How often a row's class wins the vote of its ``k`` nearest others, by cosine similarity.
+    """Returns how often a row's class wins the vote of its ``k`` nearest others, by cosine.
 
     A vote weighs ``exp(similarity / 0.07)``.
 

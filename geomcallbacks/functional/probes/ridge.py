@@ -18,7 +18,7 @@ _CONSTANT = NoteKind("constant_targets", "the targets are all the same", VARIED_
 
 @dataclass(frozen=True)
 class RidgeReadout:
-    """``r2`` and ``accuracy`` are leave-one-out. ``alignment`` is linear CKA with the targets."""
+    """Holds the leave-one-out ``r2`` and ``accuracy``, and linear CKA with the targets."""
 
     r2: Estimate
     accuracy: Estimate | None
@@ -26,7 +26,7 @@ class RidgeReadout:
 
 
 def ridge_readout(z: Tensor, y: Tensor) -> RidgeReadout:
-    """From standardised ``(rows, columns)`` features to one-hot classes, or to real targets."""
+    """Fits standardised ``(rows, columns)`` features to one-hot classes, or to real targets."""
     z, real = as_float64(z), y.is_floating_point()
     require_finite(z, "The activations")
     y = y.reshape(len(y), -1) if real else one_hot(y.unique(return_inverse=True)[1])

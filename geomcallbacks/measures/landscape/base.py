@@ -92,8 +92,8 @@ class LandscapeMeasure(BaseMeasure):
 
 
 @dataclass(eq=False)
-class Teamwork(Collector):
-    """Readings that all ranks work on, and all arrive at."""
+class JointReadings(Collector):
+    """Collects readings that all ranks work on, and all arrive at."""
 
     work: Callable[[Group, bool], Readings]
     """Takes a group, and whether there are other ranks to share it with."""
@@ -105,13 +105,13 @@ class Teamwork(Collector):
 
 
 def space_of(landscape: Landscape) -> Space:
-    """Where its vectors lie."""
+    """Returns how a landscape's vectors are sliced over the ranks."""
     comm = landscape.comm
     return Space(comm.sum, comm.rank, comm.size) if landscape.gathering else WHOLE
 
 
 def with_caveats(value: float, group: Group, *notes: str | None) -> Estimate:
-    """A value with what is doubtful about the group's loss."""
+    """Adds to a value's notes what is doubtful about the group's loss."""
     is_assumed = group.has_assumed_loss and not group.loss_doubt
     assumed = _ASSUMED(loss=group.objective.describe()["loss"]) if is_assumed else None
     own = getattr(value, "note", None)

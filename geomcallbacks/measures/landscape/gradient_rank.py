@@ -18,7 +18,7 @@ from geomcallbacks.model import Group
 from geomcallbacks.model.derivatives.landscape import Landscape, Part, landscape_of
 from geomcallbacks.model.parallel.ranks import is_first_rank
 
-from .base import GIB, LandscapeMeasure, Teamwork, space_of, with_caveats
+from .base import GIB, JointReadings, LandscapeMeasure, space_of, with_caveats
 
 _NARROWEST_SKETCH, _WIDEST_SKETCH = 2**10, 2**18
 _ROWS_COMPARED, _COUPLING = 4, 0.05
@@ -71,10 +71,10 @@ class GradientRank(LandscapeMeasure):
         return metric == "gradient_covariance_rank"
 
     def collect(self, shared: SharedPass) -> None:
-        shared.request(Teamwork, self._measure)
+        shared.request(JointReadings, self._measure)
 
     def compute(self, shared: SharedPass) -> Readings:
-        yield from shared.result(Teamwork, self._measure).readings
+        yield from shared.result(JointReadings, self._measure).readings
 
     def _measure(self, group: Group, is_shared: bool) -> Readings:
         names, size = self.weight_names, self.size
@@ -93,10 +93,13 @@ class GradientRank(LandscapeMeasure):
                 _means(sums, weights), weights[weights > 0], space=space
             )
         for name, rank in ranks.items():
-            yield name, with_caveats(rank, group, _blur(rank, columns) if columns < size else None)
+            yield (
+                name,
+                with_caveats(rank, group, _sketch_note(rank, columns) if columns < size else None),
+            )
 
     def _output_couples(self, group: Group) -> bool:
-        """A model that reports its own loss, such as CLIP, may compare examples in it."""
+        """Returns whether a model that reports its own loss, such as CLIP, compares examples."""
         if not (group.objective.loss and group.objective.differentiated.returns_output):
             return False
         with landscape_of(self.model, group.name, self.weight_names) as landscape, torch.no_grad():
@@ -108,7 +111,7 @@ class GradientRank(LandscapeMeasure):
     def _gradients(
         self, landscape: Landscape, parts: Sequence[Part], group: str
     ) -> tuple[Tensor, Tensor]:
-        """The gradient of each part's summed loss, and what the sum is over."""
+        """Returns the gradient of each part's summed loss, and what the sum is over."""
         size, device, comm = landscape.size, landscape.device, landscape.comm
         width, seed = self._width(len(parts), size), self.model.spec.seed
         sketch = None
@@ -134,14 +137,14 @@ class GradientRank(LandscapeMeasure):
         return min(max(fitting, _NARROWEST_SKETCH), _WIDEST_SKETCH, size)
 
 
-def _blur(rank: Estimate, columns: int) -> str | None:
+def _sketch_note(rank: Estimate, columns: int) -> str | None:
     # A random projection to m columns lowers a rank r by a factor of about exp(-r / 2m).
     loss = 1 - math.exp(-rank / (2 * columns))
     return _BLURRED(share=loss) if loss > 0.01 else None
 
 
 def _means(sums: Tensor, weights: Tensor) -> Tensor:
-    """In place, without the rows that have no targets."""
+    """Divides the sums by their weights in place, and drops the rows without targets."""
     kept = (weights > 0).nonzero().flatten().tolist()
     for place, row in enumerate(kept):
         torch.div(sums[row], weights[row], out=sums[place])

@@ -24,7 +24,7 @@ from geomcallbacks.model.derivatives.curvature import CurvatureName, CurvatureOf
 from geomcallbacks.model.derivatives.landscape import Landscape, Part
 from geomcallbacks.model.parallel.ranks import is_first_rank
 
-from .base import GIB, LandscapeMeasure, Teamwork, space_of, with_caveats
+from .base import GIB, JointReadings, LandscapeMeasure, space_of, with_caveats
 
 _INEXACT = NoteKind("finite_differences", "{method}", "None, if that accuracy is enough.")
 _ONE_BATCH = NoteKind(
@@ -91,10 +91,10 @@ class HessianSpectrum(LandscapeMeasure):
         return [f"hessian_{name}" for name in ("top", *names)]
 
     def collect(self, shared: SharedPass) -> None:
-        shared.request(Teamwork, self._measure)
+        shared.request(JointReadings, self._measure)
 
     def compute(self, shared: SharedPass) -> Readings:
-        yield from shared.result(Teamwork, self._measure).readings
+        yield from shared.result(JointReadings, self._measure).readings
 
     def _measure(self, group: Group, is_shared: bool) -> Readings:
         names, memory = self.weight_names, self.memory_gb * GIB / 2
@@ -147,7 +147,7 @@ class HessianSpectrum(LandscapeMeasure):
 
 
 def _halves(examples: Sequence[int], coupled: bool) -> list[list[Part]]:
-    """Alternate examples, or alternate micro-batches if the loss needs those whole."""
+    """Splits the data by alternate examples, or micro-batches if the loss needs those whole."""
     halves: list[list[Part]] = [[], []]
     for index, count in enumerate(examples):
         if coupled:

@@ -143,7 +143,7 @@ class LLC(LandscapeMeasure):
         yield "llc_traces", _thinned(found.traces)
 
     def sampling_of(self, group: Group) -> Sampling:
-        """The settings, with those that are ``"auto"`` as they were held, or else chosen now."""
+        """Returns the settings. Those that are ``"auto"`` are as held, or else chosen now."""
         nbeta = calibration.default_nbeta(group.examples) if self.nbeta == "auto" else self.nbeta
         pull = (
             self._held("localization", group) if self.localization == "auto" else self.localization
@@ -158,7 +158,7 @@ class LLC(LandscapeMeasure):
     def sampler_of(
         self, group: Group, sampling: Sampling, chains: int
     ) -> Iterator[tuple[Langevin, int]]:
-        """A sampler inside isolation, and how many chains to run on it at once."""
+        """Yields a sampler inside isolation, and how many chains to run on it at once."""
         steps = chains * (sampling.burn_in + sampling.draws)
         with (
             progress(f"LLC of {group.name}", "step", steps, is_first_rank()) as tick,
@@ -171,13 +171,13 @@ class LLC(LandscapeMeasure):
                 yield prepared(sampler), losses.width
 
     def step_size_for(self, sampler: Langevin, group: Group) -> float:
-        """The step size that was given, or else one that is stable at these weights."""
+        """Returns the step size that was given, or else one that is stable at these weights."""
         if self.step_size == "auto":
             return calibration.settle_step_size(sampler, self._held("step_size", group))
         return self.step_size
 
     def earlier_value(self, group: Group) -> float | None:
-        """The group's last LLC, if it compares with the next."""
+        """Returns the group's last LLC, if it compares with the next."""
         last = self.history.last_comparable(self.key("llc", group.name))
         return last and last[1]
 
@@ -194,7 +194,7 @@ class LLC(LandscapeMeasure):
 
 @dataclass(eq=False)
 class SampledChains(Collector):
-    """Each rank runs its share of the chains, with the step size that all ranks arrive at."""
+    """Runs each rank's share of the chains, with the step size that all ranks arrive at."""
 
     llc: LLC
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Sweep:
-    """``estimates[step_size, localization]`` is a ``LearningCoefficient``."""
+    """Holds a ``LearningCoefficient`` in each of ``estimates[step_size, localization]``."""
 
     step_sizes: list[float]
     localizations: list[float]
@@ -24,7 +24,7 @@ class Sweep:
     burn_in: int
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Each setting's chains, and beside each row the LLC against the step size."""
+        """Draws each setting's chains, and beside each row the LLC against the step size."""
         from matplotlib.figure import Figure
 
         rows, columns = len(self.localizations), len(self.step_sizes) + 1
@@ -54,7 +54,7 @@ class Sweep:
         axes.set_title(f"ε = {found.step_size:.2g}: {result}", fontsize=9)
 
     def _clip_spikes(self, axes: "Axes", localization: float) -> None:
-        """An unstable chain would otherwise flatten the rest of its row."""
+        """Limits a row's axis, which an unstable chain would otherwise flatten."""
         values = [abs(self.estimates[size, localization].value) for size in self.step_sizes]
         if finite := [value for value in values if value > 0]:
             limit, (low, high) = 4 * statistics.median(finite), axes.get_ylim()

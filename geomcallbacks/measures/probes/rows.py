@@ -19,7 +19,7 @@ _FEWEST_EXAMPLES = 4
 
 @dataclass(frozen=True, eq=False)
 class RowChoice:
-    """Positions with a target, chosen once from the targets alone, and ordered by example."""
+    """Holds positions with a target, chosen once from the targets alone, in order of example."""
 
     examples: Tensor
     positions: Tensor
@@ -44,7 +44,7 @@ class RowChoice:
         return self.is_train.nonzero()[:, 0], (~self.is_train).nonzero()[:, 0]
 
     def among(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
-        """The examples, counted from this micro-batch's first, and the positions."""
+        """Returns the examples, counted from this micro-batch's first, and the positions."""
         start, end = self.examples.numpy().searchsorted([batch.first, batch.first + batch.examples])
         return self.examples[start:end] - batch.first, self.positions[start:end]
 
@@ -102,13 +102,13 @@ class ProbeRows(LayerCollector):
         return Probe(rows[train], rows[test], self.choice.labels[train], penalty)
 
     def probed(self, l2: float | None) -> Estimate:
-        """Of this layer's probe, which is fitted once."""
+        """Returns the score of this layer's probe, which is fitted once."""
         if l2 not in self._scores:
             (self._scores[l2],) = probe_scores([self.probe(l2)], self.choice.test_labels)
         return self._scores[l2]
 
     def _states(self, activation: Activation) -> Tensor:
-        """``(examples, positions, features)``, with the positions of the targets."""
+        """Returns ``(examples, positions, features)``, with the positions of the targets."""
         targets = activation.batch.labels
         assert targets is not None
         if activation.states.shape[:2] == targets.shape[:2]:
