@@ -26,6 +26,7 @@ def top_direction_share(z: Tensor | Spectrum) -> Estimate:
     """Returns the share of the variance that lies along the first principal component.
 
     Examples:
+        >>> import torch
         >>> round(top_direction_share(torch.tensor([[2.0, 0], [-2, 0], [0, 1], [0, -1]])), 6)
         0.8
     """

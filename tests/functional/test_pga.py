@@ -7,7 +7,7 @@ import torch
 from functional.scipy_pga import prepared, rank_correlation, readout_basis, reference
 from scipy.stats import rankdata
 
-from geomcallbacks.functional import distances
+from geomcallbacks.functional import pga
 from geomcallbacks.functional.anisotropy import condition_number, isotropy
 from geomcallbacks.functional.pga import readout_agreement, subspace_pga
 from geomcallbacks.functional.readout import Readout, random_subspaces
@@ -49,7 +49,7 @@ def test_repeated_states_tie_as_in_scipy_and_are_noted():
     assert "12 distinct states" in found.note
 
 
-@pytest.mark.parametrize("ranks", [distances._ranks_on_cpu, distances._ranks_on_device])
+@pytest.mark.parametrize("ranks", [pga._ranks_on_cpu, pga._ranks_on_device])
 @pytest.mark.parametrize("decimals", [1, 12])
 def test_both_ways_of_ranking_match_scipy(ranks, decimals):
     values = np.r_[np.random.default_rng(0).uniform(-1, 1, 1021).round(decimals), -1, 0, 1]
