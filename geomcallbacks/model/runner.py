@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from geomcallbacks.errors import SetupError, is_out_of_memory, near_matches
 from geomcallbacks.interrupts import give_way, signals_deferred
 
-from .data.batches import copied as copy_of
+from .data.batches import copied
 from .data.drawn import DrawnBatch, halved
 from .data.held_out import HeldOut
 from .host import Examples, Host
@@ -70,7 +70,7 @@ class Runner:
         autocast: The dtype of training's.
         lockstep: Whether a pass talks to the other processes, so that all must make it together.
         generators: The model's own, as of the latest isolation.
-        kinds: The classes of all that it holds, likewise.
+        classes: Those of all that it holds, likewise.
         flags: The globals that it set to ``True``, likewise.
         ran_out_of_memory: Whether the user's code ever did, even where that was caught.
     """
@@ -97,30 +97,27 @@ class Runner:
 
     @contextmanager
     def isolated(
-        self,
-        copied: Iterable[nn.Parameter] = (),
-        has_comm: bool = False,
-        keeps_tf32: bool = False,
+        self, writable: Iterable[Tensor] = (), has_comm: bool = False, keeps_tf32: bool = False
     ) -> Iterator[Snapshot]:
         """The block in which the model may be run. ``copied`` parameters may be modified in it."""
-        needs, private = self.needs, self.needs.written | set(map(id, copied))
+        needs = self.needs
         isolation = isolated(
             self.root,
             *self.host.helpers(),
             seed=self.spec.seed,
-            copies=lambda parameter: id(parameter) in private,
+            copied=needs.written | set(map(id, writable)),
             older_cudnn_flag=needs.older_cudnn_flag,
             training=self.spec.training,
             keeps_tf32=keeps_tf32,
         )
-        diversion = WriteWatch(self.root) if needs.writes_real_weights else nullcontext()
+        watch = WriteWatch(self.root) if needs.writes_real_weights else nullcontext()
         with ExitStack() as stack:
-            # One rank can't drop a pass that all make together, unless a team tells the others.
+            # One rank can drop a pass that all make together only if it can tell the others.
             stack.enter_context(signals_deferred(() if self.lockstep and not has_comm else None))
             stack.enter_context(resharded(self.sharded))
             snapshot = stack.enter_context(isolation)
             self.generators, self.classes = snapshot.generators, snapshot.classes
-            self.flags = snapshot.code.flags
+            self.flags = snapshot.variables.flags
             if self.user_steps:
                 stack.enter_context(self.host.stepping())
             stack.enter_context(resharded(self.sharded))  # while FSDP still sees the stand-ins
@@ -132,7 +129,7 @@ class Runner:
                 self.root.get_buffer(name).copy_(value)
             if needs.positions_from_mask:
                 count_positions_from_mask(self.module)
-            with diversion:
+            with watch:
                 yield snapshot
 
     @contextmanager
@@ -221,9 +218,7 @@ class Runner:
         """A fresh copy, since a forward pass may modify its batch. Call when isolated."""
         # Random batch-transfer hooks give the same result, whatever else was measured.
         reseed(self.noise_seed + first, device_of(self.root))
-        data = self.host.transfer(
-            copy_of(drawn.data), None if drawn.is_transferred else group_index
-        )
+        data = self.host.transfer(copied(drawn.data), None if drawn.is_transferred else group_index)
         if self._masks_labels and isinstance(data, MutableMapping) and "labels" in data:
             data["labels"] = without_padded_labels(data)
         return data

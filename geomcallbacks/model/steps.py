@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from geomcallbacks.errors import SetupError
 
 from .data.batches import first_tensor, plain, tensors_in
-from .isolation.contexts import EndsAtBackward, StepEnded, attributes_set
+from .isolation.contexts import StepEnded, attributes_set
 from .logged import Logged, capturing, logged_values, restart
 from .task import Loss, at_least_float32, main_output
 
@@ -87,12 +87,11 @@ class Step:
         restart(self.metrics.values())
         with ExitStack() as stack:
             logged = stack.enter_context(capturing())
-            if self.call and isinstance(name := self.call.module, str):
-                stack.enter_context(_AtLoss(name, keep))
-            elif self.call and isinstance(module := self.call.module, nn.Module):
-                stack.enter_context(forward_watched(module, keep))
-            if self.calls_backward:
-                stack.enter_context(EndsAtBackward())
+            source = self.call.module if self.call else None
+            if isinstance(source, nn.Module):
+                stack.enter_context(forward_watched(source, keep))
+            if isinstance(source, str) or self.calls_backward:
+                stack.enter_context(_StepWatch(source, keep, self.calls_backward))
             try:
                 returned, was_ended = self.function(data), False
             except StepEnded as ended:
@@ -126,14 +125,16 @@ class Step:
         return Loss(torch.where(weight > 0, mean, 0) * weight, weight)
 
 
-class _AtLoss(TorchFunctionMode):
-    """Reports the scores that a loss function is given."""
+class _StepWatch(TorchFunctionMode):
+    """Reports the scores given to the loss function of this name, and may end at ``backward``."""
 
-    def __init__(self, name: str, report: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, name: object, report: Callable[[Any, Any], Any], ends: bool) -> None:
         super().__init__()
-        self._name, self._report = name, report
+        self._name, self._report, self._ends = name, report, ends
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._ends and func in (Tensor.backward, torch.autograd.backward):
+            raise StepEnded(args[0][0] if isinstance(args[0], tuple | list) else args[0])
         if getattr(func, "__name__", "") == self._name:
             self._report(args, args[0])
         return func(*args, **kwargs or {})

@@ -100,7 +100,7 @@ class DataFlow(TorchFunctionMode):
         batch: The tensors of the batch, by their places before the step could change those.
         depth: How often weights have been used.
         fed: The parts of the batch that have reached weights.
-        meetings: Those after which no weights have come.
+        ops: The ``BinaryOp``s after which no weights have come.
         compared: The parts of the batch that were compared with an integer, and with which.
         detaches: Whether a gradient was taken that can't be differentiated again.
     """

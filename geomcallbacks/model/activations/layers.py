@@ -141,7 +141,7 @@ class LayerIndex:
         for name, site in self._sites.items():
             if site.module is not None and not site.is_input and _is_composite(site.module):
                 is_listed = isinstance(self._modules[name.rpartition(".")[0]], nn.ModuleList)
-                families[_unnumbered(name), is_listed or type(site.module)].append(site)
+                families[re.sub(r"\d+$", "", name), is_listed or type(site.module)].append(site)
         blocks: list[str] = []
         branches: list[str] = []
         for family in families.values():
@@ -225,10 +225,6 @@ def _depth(site: Site) -> int:
 
 def _is_composite(module: nn.Module) -> bool:
     return not is_weighted(module) and any(map(is_weighted, module.modules()))
-
-
-def _unnumbered(name: str) -> str:
-    return re.sub(r"\d+$", "", name)
 
 
 def _outermost(names: list[str]) -> list[str]:

@@ -27,8 +27,8 @@ class Site:
     """A place where activations can be read: a module's output or input, or the model's output.
 
     Attributes:
-        shape, positions: In the rehearsal. ``positions`` is ``None`` for one row an example.
-        is_raw: Whether no activation or norm came after the last weights that led to it.
+        shape, positions: In the dry run. ``positions`` is ``None`` for one row an example.
+        is_preactivation: Whether no activation or norm came after the last weights that led to it.
         calls: How often it is read in a step.
         read: Which of its calls those are, if it also runs for another view or model.
         foreign_masks: Those that belong to another sequence than this site's.
@@ -200,7 +200,8 @@ class Trace:
 
     def _at_weights(self, module: nn.Module, tensor: Tensor, is_input: bool) -> Origin:
         origin = self.flow.of(tensor)
-        axis = 1 if is_convolution(module) and tensor.ndim > 1 else tensor.ndim - 1
+        is_convolution = hasattr(module, "kernel_size") and hasattr(module, "out_channels")
+        axis = 1 if is_convolution and tensor.ndim > 1 else tensor.ndim - 1
         features = axis if origin.features is None else origin.features
         if is_input:
             return origin._replace(features=features)
@@ -216,10 +217,6 @@ def packed_in(value: Any) -> PackedSequence | None:
     while isinstance(value, tuple | list) and value and not isinstance(value, PackedSequence):
         value = value[0]
     return value if isinstance(value, PackedSequence) else None
-
-
-def is_convolution(module: nn.Module) -> bool:
-    return hasattr(module, "kernel_size") and hasattr(module, "out_channels")
 
 
 def is_weighted(module: nn.Module) -> bool:

@@ -182,21 +182,14 @@ def _as_graph_batch(like: Any, graphs: list[Any]) -> Any:
 
 
 def _rebuilt(batch: Any, parts: dict[str, Any]) -> Any:
-    if isinstance(batch, Mapping):
-        return parts if type(batch) is dict else _refilled(batch, parts)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        return dataclasses.replace(batch, **parts)
-    vars(rebuilt := copy.copy(batch)).update(parts)
-    return rebuilt
-
-
-def _refilled(mapping: Any, parts: dict[str, Any]) -> Any:
-    """Keeps the class of a mapping such as ``BatchEncoding``, for code that reads attributes."""
-    if not hasattr(mapping, "update"):
+    """Returns a batch of the same class, since code may read a ``BatchEncoding``'s attributes."""
+    if type(batch) is dict or (isinstance(batch, Mapping) and not hasattr(batch, "update")):
         return parts
-    refilled = copy.copy(mapping)
-    refilled.update(parts)
-    return refilled
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type | Mapping):
+        return dataclasses.replace(batch, **parts)
+    rebuilt: Any = copy.copy(batch)
+    (rebuilt if isinstance(batch, Mapping) else vars(rebuilt)).update(parts)
+    return rebuilt
 
 
 def from_numpy(batch: Any) -> Any:

@@ -25,7 +25,7 @@ class DrawnBatch:
     Attributes:
         axes: The examples' axis, of the tensors where it isn't the first.
         larger: In a group's first, what the user's collator makes of it with one more example.
-        is_whole: Whether its ``examples`` are sequences that belong together, as pairs do.
+        is_indivisible: Whether its ``examples`` are sequences that belong together, as pairs do.
         is_transferred: Whether it has been through the loop's batch-transfer hooks.
     """
 

@@ -105,7 +105,7 @@ class Landscape:
             room -= sum(tensor.nbytes for tensor in tensors_in(batch.data))
             if room > 0:
                 batch = widen_batch(batch, least, self.device)
-                self._cached[batch.index] = batch, _fingerprint(batch)
+                self._cached[batch.index] = batch, _versions(batch)
         self.examples = [handle.examples for handle in self._handles]
 
     @cached_property
@@ -168,8 +168,8 @@ class Landscape:
 
     def batch(self, index: int, rows: tuple[int, ...] | None = None) -> MicroBatch:
         if rows is None and index in self._cached:
-            batch, fingerprint = self._cached[index]
-            if _fingerprint(batch) == fingerprint:
+            batch, versions = self._cached[index]
+            if _versions(batch) == versions:
                 return batch
             del self._cached[index]  # the model modifies its input
         batch = self.model.fresh_copy(self._handles[index], rows)
@@ -220,5 +220,5 @@ class Landscape:
         return [(part if create_graph else part.detach()).to_dense() for part in found]
 
 
-def _fingerprint(batch: MicroBatch) -> list[tuple[int, int]]:
+def _versions(batch: MicroBatch) -> list[tuple[int, int]]:
     return [(id(tensor), tensor._version) for tensor in tensors_in(batch.data)]

@@ -118,7 +118,7 @@ class DryRun:
         self._finding, self._doubt = finding, earlier._doubt
         self.trace, self.endpoint = earlier.trace, earlier.endpoint
         rows = range(min(_FEW, self._first.examples)) if self._first.can_split else None
-        with suppress(Exception), runner.dry_run() as writes:  # a study will say what is wrong
+        with suppress(Exception), runner.dry_run() as writes:  # inspecting will say what is wrong
             few = runner.fresh_copy(next(runner.batches(self._name, finding.objective)), rows)
             output = few.forward()
             if not (_does_the_same(finding, few) and writes.written <= runner.needs.written):
@@ -174,7 +174,11 @@ class DryRun:
         has_classes = targets is not None and not (misfit or targets.is_floating_point())
         classes = count_classes(few or batch, output) if has_classes else None
         coupled = self._couples_examples(batch) if coupled is None else coupled
-        is_real = bool(task and batch.exact is not None and _is_real(task.read(batch.data)))
+        is_real = bool(
+            task
+            and batch.exact is not None
+            and torch.as_tensor(task.read(batch.data)).is_floating_point()
+        )
         leak = why_answer_shows(runner.module, batch)
         if not finding.confirming and (alone := as_probe_labels(batch, self.trace, targets)):
             self._finding = replace(
@@ -240,10 +244,6 @@ def _does_the_same(finding: Finding, batch: MicroBatch) -> bool:
 
 def _form(data: Any) -> list[Any]:
     return [(leaf, tensor.dtype, tensor.ndim) for leaf, tensor in leaves_of(data)]
-
-
-def _is_real(raw: Any) -> bool:
-    return torch.as_tensor(raw).is_floating_point()
 
 
 def stacked(parts: list[Tensor | None]) -> Tensor | None:

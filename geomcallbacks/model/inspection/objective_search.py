@@ -14,9 +14,10 @@ from ..objective import Objective
 from ..steps import GIVE_LOSS, Step
 from ..task import IGNORE, TargetKind, Task, are_zero_or_one
 from .alignment import bare_task
+from .candidates import Candidates, Match
 from .endpoint import compares_outputs, output_of, with_output
 from .observer import Observation, Observer, Output
-from .task_search import Match, TaskSearch
+from .task_search import TaskSearch
 from .trials import StepTrials
 
 _ALIKE = 1.5  # as a ratio of sizes; augmentation keeps within it, and a missing /255 doesn't
@@ -29,12 +30,12 @@ class Finding:
     Attributes:
         seen: The run of its forward step.
         output: The tensor that the task scores, or else the one that stands for the output.
-        is_whole: Whether the loss is just the task's usual one.
+        is_usual_loss: Whether the loss is just the task's usual one.
         is_embedding: Whether the loss compares the outputs of examples or views.
-        witness: The step that bears the task out.
+        confirming: The step that confirms the task.
         logged: All names that the scoring step logs.
         is_by_group: Whether a step is told which group it is given.
-        talks: Whether any of its steps talks to other processes.
+        communicates: Whether any of its steps talks to other processes.
     """
 
     objective: Objective
@@ -55,8 +56,11 @@ class ObjectiveSearch:
 
     def __init__(self, observer: Observer) -> None:
         self._observer, self._spec = observer, observer.runner.spec
-        self._search = search = TaskSearch(observer)
-        self._trials = StepTrials(observer, search.aligner.data, search.usual and search.usual.read)
+        self._candidates = candidates = Candidates(observer)
+        self._search = TaskSearch(observer, candidates)
+        self._trials = StepTrials(
+            observer, candidates.data, candidates.usual and candidates.usual.read
+        )
         self._is_augmented = False
         self._forward = self._chosen_forward()
         self._confirming: Observation | None = None
@@ -129,19 +133,19 @@ class ObjectiveSearch:
 
     def _trained_task(self) -> Match | None:
         """Returns the task that some step's loss bears out, for the forward step's output."""
-        search, trials, forward = self._search, self._trials, self._forward
+        candidates, trials, forward = self._candidates, self._trials, self._forward
         for seen in dict.fromkeys([trials.given or forward, *trials.usable]):
-            if match := search.find(seen):
+            if match := self._search.find(seen):
                 break
         else:
             return None
         if callable(self._spec.targets) and (
             match.aligned.task.read != self._spec.targets or match.doubt
         ):
-            guess = search.guess(seen)  # the user asks for other targets than the step's
+            guess = candidates.guess(seen)  # the user asks for other targets than the step's
             match = guess and guess._replace(has_own_loss=True)
         if match and seen is not forward:
-            if moved := search.moved(match, forward):
+            if moved := candidates.carried_over(match, forward):
                 match = self._with_own_mask(moved)
             elif seen in trials.usable and not forward.step.returns_output:
                 self._forward = seen  # validation may go by windows, or decode
@@ -154,7 +158,7 @@ class ObjectiveSearch:
         """A mask that the training step applies may pick the training examples."""
         seen, task = self._forward, match.aligned.task
         used = frozenset().union(*(op.other_origin.leaves for op in seen.trace.flow.ops))
-        masks = [x for x in self._search.masks(match.raw, used - seen.feeds) if x != task.read]
+        masks = [x for x in self._candidates.masks(match.raw, used - seen.feeds) if x != task.read]
         if task.mask in (None, *used) or not masks:
             return match
         aligned = match.aligned._replace(task=replace(task, mask=masks[0]))
@@ -174,12 +178,12 @@ class ObjectiveSearch:
 
     def _assumed_task(self) -> Match | None:
         """Falls back on convention, where no gradient has borne a task out."""
-        search, usual, loss_run = self._search, self._search.usual, self._loss_run
-        if usual is None or not (guess := search.guess(self._forward)):
+        candidates, usual, loss_run = self._candidates, self._candidates.usual, self._loss_run
+        if usual is None or not (guess := candidates.guess(self._forward)):
             return None
         if not (loss_run or self._spec.targets) and _is_reconstruction(guess, self._forward):
             return None
-        if loss_run and search.gives(guess, loss_run):
+        if loss_run and candidates.explains_loss(guess, loss_run):
             self._confirming = loss_run
             return guess._replace(is_usual_loss=True)
         if _logs_accuracy_of(guess, self._forward):
@@ -187,7 +191,7 @@ class ObjectiveSearch:
             return guess
         task = guess.aligned.task
         is_unused = loss_run and isinstance(usual.read, Leaf) and usual.read not in loss_run.uses
-        if is_unused or self._is_embedding or (search.is_refuted and not self._is_augmented):
+        if is_unused or self._is_embedding or (self._search.is_refuted and not self._is_augmented):
             doubt = (
                 f"the step isn't seen to reward an output that gives the {task}. If they are for "
                 "probes alone, write HeldOut(targets=False, labels=lambda batch: ...)"
@@ -204,14 +208,16 @@ class ObjectiveSearch:
 
     def _misfit(self) -> Task | None:
         """Returns targets that fit no output, for the message that says so."""
-        search = self._search
-        if (self._loss_run and not self._spec.targets) or search.guess(self._forward):
+        candidates = self._candidates
+        if (self._loss_run and not self._spec.targets) or candidates.guess(self._forward):
             return None
-        return bare_task(search.usual, search.aligner.shifts[0]) if search.usual else None
+        return (
+            bare_task(candidates.usual, candidates.aligner.shifts[0]) if candidates.usual else None
+        )
 
     def _labels(self, task: Task | None) -> Task | None:
         """Labels in the batch that the task makes no use of are for the probes."""
-        source, usual = self._search.labels, self._search.usual
+        source, usual = self._candidates.labels, self._candidates.usual
         is_free = task is None or (
             task.kind is TargetKind.VALUES and task.read in self._forward.feeds
         )
@@ -227,13 +233,17 @@ class ObjectiveSearch:
 
     def _differentiated(self) -> Step | None:
         """Validation may run without gradients, so derivatives are those of the training step."""
-        search, seen, match = self._search, self._trials.training, self._match
+        candidates, seen, match = self._candidates, self._trials.training, self._match
         is_plain = self._forward.step.returns_output
         if self._trials.given or is_plain or seen is None or seen not in self._trials.usable:
             return None
-        own = match and search.moved(match, seen)
+        own = match and candidates.carried_over(match, seen)
         if match and own and own.aligned.task.output == match.aligned.task.output:
-            is_usual = match.is_usual_loss if seen is self._confirming else search.gives(own, seen)
+            is_usual = (
+                match.is_usual_loss
+                if seen is self._confirming
+                else candidates.explains_loss(own, seen)
+            )
             if is_usual or match.has_own_loss:  # the rest of the step only logs
                 return replace(seen.as_run, call=own.output.call, loss=None, ends_at_output=True)
         return seen.as_run if seen.loss else None

@@ -77,7 +77,7 @@ class Observation:
     """What one run of a step showed.
 
     Attributes:
-        talks: Whether it talked to other processes.
+        communicates: Whether it talked to other processes.
         loss: The number that is its loss, once that has been decided.
     """
 
@@ -209,7 +209,7 @@ class Observer:
             seen = Observation(step, data, result, trace, masks, [*_numbers(result, trace)])
             seen.outputs, seen.communicates, seen.loss = (
                 self._outputs(seen),
-                writes.saw_collective,
+                writes.collectives > 0,
                 loss,
             )
             if loss and heads:

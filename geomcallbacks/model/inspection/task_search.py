@@ -1,31 +1,25 @@
 """Finding the targets that a step trains the model to give.
 
-Under any loss, the gradient at the output pulls it towards its targets. So a reading of the
-targets holds if its usual loss pulls in the same direction, and at the same positions.
+Under any loss, the gradient at the output pulls it towards its targets. So a candidate is
+accepted if its usual loss pulls in the same direction, and at the same positions.
 """
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from geomcallbacks.errors import SetupError
-
 from ..activations.flow import BinaryOp, DataFlow
-from ..data.batches import Leaf, copied, fields_of, first_tensor, is_mask_of, leaves_of, plain
-from ..huggingface import is_causal_lm
-from ..runner import explained
+from ..data.batches import copied, leaves_of, plain
 from ..steps import GIVE_TARGETS, Step
-from ..task import IGNORE, LABEL_KEYS, TargetKind, Task, are_zero_or_one
-from .alignment import Aligned, Aligner, TargetSource, are_probabilities
+from ..task import IGNORE, TargetKind, Task
+from .alignment import TargetSource
+from .candidates import Candidates, Match, are_same, with_loss_options
 from .observer import Observation, Observer, Output
-from .trials import DefaultForward
 
 _AGREEMENT = 0.7  # 1 if every entry is pulled the same way, and about 0 for other targets
 _EXACT = 0.9999
@@ -37,61 +31,25 @@ _MAY_MASK = (
 )
 
 
-class Match(NamedTuple):
-    """A task that a step trains an output on."""
-
-    aligned: Aligned
-    output: Output
-    raw: Tensor
-    is_usual_loss: bool = False
-    """Whether the task's usual loss is all that the step computes."""
-    has_own_loss: bool = False
-    """Whether its targets differ from the step's, whose loss is then not theirs."""
-    similarity: float = 1.0
-    doubt: str | None = None
-
-
 class TaskSearch:
-    """Searches one micro-batch.
+    """Tests the candidates against a step's loss: by its value, or else by its gradient.
 
     Attributes:
-        usual: The targets that the user named, or else those in the usual place.
         is_refuted: Whether some step's gradient has been seen, and pulls towards no targets.
     """
 
-    def __init__(self, observer: Observer) -> None:
-        self._observer, self._runner = observer, observer.runner
-        spec, drawn = self._runner.spec, observer.drawn
-        with self._runner.isolated():
-            self._data = data = self._runner.on_device(drawn, 0, observer.index)
-            with explained("Reading the targets", GIVE_TARGETS):
-                self.labels = self._source("your function", spec.labels)
-                self.usual = self._source("your function", spec.targets)
-        if spec.targets is None and (leaf := usual_targets(data, self._count_inputs())):
-            self.usual = self._source(f"batch{leaf}", leaf)
-            self.usual = None if _are_same(self.usual, self.labels) else self.usual
-        is_named = spec.targets is None and "labels" in (fields_of(data) or {})
-        shift = is_named and is_causal_lm(self._runner.module)
-        shifts = [shift, not shift] if spec.shift == "auto" else [spec.shift]
-        self.aligner, self.is_refuted = Aligner(data, drawn.examples, shifts), False
-
-    def guess(self, seen: Observation) -> Match | None:
-        """Returns the reading that convention suggests, of the likeliest output that has one."""
-        for output in filter(seen.is_scored, seen.outputs) if self.usual else ():
-            assert self.usual
-            with self._for(output):
-                if aligned := self.aligner.usual(self.usual, output):
-                    return Match(aligned, output, self.usual.raw)
-            if seen.step.returns_output and not seen.loss:
-                break
-        return None
+    def __init__(self, observer: Observer, candidates: Candidates) -> None:
+        self._observer, self._candidates, self._aligner = observer, candidates, candidates.aligner
+        self._usual, self.is_refuted = candidates.usual, False
 
     def find(self, seen: Observation) -> Match | None:
         """Returns the task that the step's loss bears out."""
-        if self._runner.spec.targets is False or seen.loss is None:
+        if self._observer.runner.spec.targets is False or seen.loss is None:
             return None
-        if (guess := self.guess(seen)) and self.gives(guess, seen):
-            return guess._replace(aligned=_as_called(guess.aligned, seen), is_usual_loss=True)
+        if (guess := self._candidates.guess(seen)) and self._candidates.explains_loss(guess, seen):
+            return guess._replace(
+                aligned=with_loss_options(guess.aligned, seen), is_usual_loss=True
+            )
         if not (again := self._observer.with_gradients(seen)):
             return None
         outputs = [
@@ -103,47 +61,12 @@ class TaskSearch:
             return None
         match = self._one_of(found)
         [output] = [each for each in seen.outputs if each.place == match.output.place]
-        is_usual_loss = self.gives(match, seen)
+        is_usual_loss = self._candidates.explains_loss(match, seen)
         return match._replace(
-            aligned=_as_called(match.aligned, seen), output=output, is_usual_loss=is_usual_loss
+            aligned=with_loss_options(match.aligned, seen),
+            output=output,
+            is_usual_loss=is_usual_loss,
         )
-
-    def gives(self, match: Match, seen: Observation) -> bool:
-        """Whether its usual loss is the step's, as it wouldn't be for other targets too."""
-        aligned, scores = _as_called(match.aligned, seen), match.aligned.scores
-        tolerance = 1e-5 if scores.dtype.itemsize > 2 else 2e-3
-        with self._for(match.output), torch.no_grad():
-            if not (seen.loss and math.isclose(aligned.mean(), seen.loss.value, rel_tol=tolerance)):
-                return False
-            if self._runner.sharded or match.output.gradient is not None:
-                return True
-            other = float(
-                aligned._replace(scores=scores.flatten(0, 1).roll(1, 0).view_as(scores)).mean()
-            )
-        return not math.isclose(other, seen.loss.value, rel_tol=10 * tolerance)
-
-    def moved(self, match: Match, seen: Observation) -> Match | None:
-        """Returns the same task for the output of another step, if that has one like it."""
-        own, task = match.output, match.aligned.task
-        alike = [each for each in seen.outputs if each.tensor.shape == own.tensor.shape]
-        same = [each for each in alike if each.place == own.place]
-        if task.is_joint or task.head:
-            return match._replace(output=same[0]) if same else None
-        for output in same + alike * seen.step.returns_output:
-            squashed = task.kind is not TargetKind.VALUES and are_probabilities(output)
-            task = replace(task, output=output.leaf, takes_probabilities=squashed)
-            if aligned := self.aligner.align(task, match.raw, output.tensor):
-                return match._replace(aligned=aligned, output=output)
-        return None
-
-    def masks(self, raw: Tensor, among: frozenset[Leaf]) -> list[Leaf]:
-        """Returns those parts of the batch that could say which targets count."""
-        return [
-            leaf
-            for leaf, tensor in leaves_of(self._data)
-            if leaf in among and tensor.shape in (raw.shape, raw.shape[:-1])
-            if tensor.layout == torch.strided and are_zero_or_one(plain(tensor))
-        ]
 
     def _matches(
         self, seen: Observation, outputs: list[Output], sources: list[TargetSource]
@@ -152,12 +75,12 @@ class TaskSearch:
         found = []
         for source in sources:
             heads: dict[int, Match] = {}
-            for output in (each for each in outputs if source is self.usual or not each.head):
+            for output in (each for each in outputs if source is self._usual or not each.head):
                 for task in self._tasks(seen, source, output):
                     best = heads.get(depth := output.origin.depth)
                     if best and best.similarity > _EXACT:
                         break
-                    with self._for(output):
+                    with self._candidates.isolated_for(output):
                         match = self._compared(task, source.raw, output)
                     if match and (best is None or match.similarity > best.similarity + 1 - _EXACT):
                         heads[depth] = match
@@ -171,21 +94,21 @@ class TaskSearch:
             kinds = [TargetKind.VALUES, TargetKind.CLASSES]
         ignored = {each.options.get("ignore_index", IGNORE) for each in seen.ops} - {IGNORE}
         compared = {value for leaf, value in flow.compared if leaf == source.read}
-        masks = [x for x in self.masks(source.raw, seen.uses) if x != source.read]
+        masks = [x for x in self._candidates.masks(source.raw, seen.uses) if x != source.read]
         variants: list[dict[str, Any]] = [{"ignored": value} for value in sorted(ignored)]
         variants += [{"mask": leaf} for leaf in masks if leaf not in seen.feeds] + [{}]
         variants += [{"mask": leaf} for leaf in masks if leaf in seen.feeds]
         variants += [{"ignored": x} for x in sorted((compared | {-1}) - ignored - {IGNORE})]
         for kind, variant in itertools.product(kinds, variants):
             yield from (
-                replace(x, **variant) for x in self.aligner.candidates(source, output, kind)
+                replace(x, **variant) for x in self._aligner.candidates(source, output, kind)
             )
 
     def _compared(self, task: Task, raw: Tensor, output: Output) -> Match | None:
         assert output.gradient is not None
         with torch.enable_grad():
             tensor = plain(output.tensor).detach().requires_grad_()
-            if not (aligned := self.aligner.align(task, raw, tensor)):
+            if not (aligned := self._aligner.align(task, raw, tensor)):
                 return None
             ours = torch.autograd.grad(aligned.mean(), tensor)[0].double().flatten()
         theirs = plain(output.gradient).double().flatten()
@@ -202,7 +125,9 @@ class TaskSearch:
         mismatch = float(((ours == 0) != is_idle).double().mean())
         similarity = float(both.sum() / (ours.norm() * theirs.norm())) - mismatch
         aligned = aligned._replace(scores=aligned.scores.detach())
-        by_row = replace(task, output=None).scores(output.gradient, self._data, aligned.targets)
+        by_row = replace(task, output=None).scores(
+            output.gradient, self._aligner.data, aligned.targets
+        )
         is_masked = task.kind is TargetKind.CLASSES and not task.is_resized and by_row.shape[1] > 1
         is_masked = is_masked and bool((~by_row.any(-1) & (aligned.targets.scored != IGNORE)).any())
         return Match(
@@ -224,9 +149,9 @@ class TaskSearch:
             where = " and ".join(each.where for each in tasks)
             task = replace(task, where=where, read=read, output=output, is_joint=True)
             scores = torch.stack([each.output.tensor.detach() for each in (first, *others)], 1)
-            aligned = self.aligner.align(task, raw := read(self._data), scores)
+            aligned = self._aligner.align(task, raw := read(self._aligner.data), scores)
             return first._replace(aligned=aligned, raw=raw) if aligned else first
-        if not others or (self.usual and task.read == self.usual.read):
+        if not others or (self._usual and task.read == self._usual.read):
             return first
         doubt = (
             f"the step trains several outputs, and only the {task} are scored. Choose with "
@@ -235,13 +160,13 @@ class TaskSearch:
         return first._replace(doubt=doubt)
 
     def _leaves(self, seen: Observation) -> list[TargetSource]:
-        usual = [self.usual] if self.usual else []
+        usual = [self._usual] if self._usual else []
         found = [
-            self._source(f"batch{leaf}", leaf)
-            for leaf, tensor in leaves_of(self._data)
+            self._candidates.source(f"batch{leaf}", leaf)
+            for leaf, tensor in leaves_of(self._aligner.data)
             if leaf in seen.uses and tensor.layout == torch.strided and tensor.numel()
         ]
-        return usual + [each for each in found if each and not _are_same(each, self.usual)]
+        return usual + [each for each in found if each and not are_same(each, self._usual)]
 
     def _derived(self, seen: Observation) -> Iterator[TargetSource]:
         """Yields what the step makes of the batch for its loss, as by scaling or renumbering."""
@@ -249,25 +174,6 @@ class TaskSearch:
             read = partial(_operand, seen.step, index)
             where = f"{seen.step.name}'s {op.name.strip('_')}"
             yield TargetSource(where, read, plain(op.other).detach(), is_derived=True)
-
-    def _source(self, where: str, read: Any) -> TargetSource | None:
-        if not read or (found := read(self._data)) is None:
-            return None
-        raw, axes = plain(torch.as_tensor(found)), self._observer.drawn.axes
-        shapes = {x.shape[:2] for leaf, x in leaves_of(self._data) if axes.get(leaf) == 1}
-        axis = axes.get(read, 0) if isinstance(read, Leaf) else int(raw.shape[:2] in shapes)
-        return TargetSource(where, read, raw, axis)
-
-    def _count_inputs(self) -> int:
-        """Returns how many elements of a tuple come before its targets."""
-        with suppress(SetupError):
-            if self._runner.spec.forward is None and isinstance(self._data, tuple | list):
-                return DefaultForward(self._runner.module).count_inputs(self._data)
-        return 1
-
-    def _for(self, output: Output) -> AbstractContextManager[Any]:
-        """A head is the user's code."""
-        return self._runner.isolated() if output.head else nullcontext()
 
 
 def _ranking(match: Match) -> tuple[Any, ...]:
@@ -279,22 +185,6 @@ def _ranking(match: Match) -> tuple[Any, ...]:
         not (call and call.number),
         float(plain(gradient).abs().sum()),
     )
-
-
-def _as_called(aligned: Aligned, seen: Observation) -> Aligned:
-    """Adds the class weights and the ignored class that the step gives its loss."""
-    task = aligned.task
-    for op in seen.ops if task.kind is TargetKind.CLASSES else ():
-        if op.name in ("cross_entropy", "nll_loss"):
-            weights = op.options.get("weight")
-            if weights is not None and len(weights) == aligned.scores.shape[-1]:
-                task = replace(task, class_weights=weights.detach().clone())
-            if (
-                task.ignored == IGNORE
-                and not (aligned.targets.scored == op.options["ignore_index"]).any()
-            ):
-                task = replace(task, ignored=op.options["ignore_index"])
-    return aligned._replace(task=task)
 
 
 def _with_data(flow: DataFlow) -> list[BinaryOp]:
@@ -328,30 +218,3 @@ def _are_ends(one: Match, other: Match) -> bool:
 
 def _stacked(reads: list[Callable[[Any], Any]], value: Any) -> Tensor:
     return torch.stack([read(value) for read in reads], 1)
-
-
-def _are_same(one: TargetSource | None, other: TargetSource | None) -> bool:
-    if one is None or other is None or one.raw.numel() != other.raw.numel():
-        return False
-    return bool((one.raw.flatten() == other.raw.to(one.raw.device).flatten()).all())
-
-
-def usual_targets(batch: Any, inputs: int = 1) -> Leaf | None:
-    """Where batches usually keep targets. ``inputs`` elements of a tuple go to forward."""
-    fields = fields_of(batch)
-    key: Any
-    if fields is not None:
-        key = next((key for key in LABEL_KEYS if key in fields), None)
-        source = first_tensor([value for name, value in fields.items() if name != key])
-    elif isinstance(batch, tuple | list) and len(batch) > 1:
-        key, source = inputs if inputs < len(batch) else 1, first_tensor(batch[0])
-    else:
-        return None
-    found = None if key is None else Leaf((key,))(batch)
-    if not isinstance(found, Tensor) or not found.ndim or is_mask_of(found, source):
-        return None
-    found, source = plain(found), source if source is None else plain(source)
-    if found.is_floating_point() and source is not None and found.shape == source.shape:
-        is_mask = are_zero_or_one(found) and not are_zero_or_one(source)
-        return Leaf((key,)) if is_mask else None  # a second view
-    return Leaf((key,))

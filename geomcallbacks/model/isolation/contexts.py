@@ -2,17 +2,16 @@
 
 import io
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.overrides import TorchFunctionMode
 
 from geomcallbacks.checks import is_a
 from geomcallbacks.errors import SetupError, UnmeasurableError
@@ -32,8 +31,8 @@ _STAY_IN_EVAL = (
 )
 _backends: Any = torch.backends
 # torch 2.9 added a tree of switches beside the older flags.
-HAS_SWITCHES = hasattr(_backends, "fp32_precision")
-_STEERING = ("print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
+_HAS_SWITCHES = hasattr(_backends, "fp32_precision")
+_SIDE_EFFECTS = ("print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
 
 
 @contextmanager
@@ -41,7 +40,7 @@ def isolated(
     model: nn.Module,
     *others: Any,
     seed: int = 0,
-    copies: Callable[[Tensor], bool] = lambda _: False,
+    copied: Collection[int] = (),
     older_cudnn_flag: bool = False,
     training: bool = False,
     keeps_tf32: bool = False,
@@ -49,7 +48,7 @@ def isolated(
     """Put ``model`` in eval mode on stand-ins for its state, and undo everything on exit.
 
     Parameters become fresh leaves, so the user's tensor hooks and ``.grad`` are out of reach.
-    They share storage with the originals, except those that ``copies`` selects. The state of the
+    They share storage with the originals, except those whose ids are ``copied``. The state of the
     ``others`` is restored too. Gradients, autocast, compilation and by default TF32 are off inside,
     and signal handlers wait. With ``training``, only the layers that drop units or keep statistics
     are in eval mode.
@@ -70,9 +69,8 @@ def isolated(
         # Within parametrize.cached(), training would go on with the weights that we computed.
         stack.enter_context(attributes_set(parametrize, _cache={}, _cache_enabled=0))
 
-        modes = {module: module.training for module in model.modules()}
-        stack.callback(_restore_modes, modes)
-        snapshot = Snapshot(_model_refusal, copies)
+        stack.enter_context(_modes_restored(model))
+        snapshot = Snapshot(_model_refusal, copied)
         stack.enter_context(snapshot.of(model, *others))
         stack.enter_context(devices_kept())
         stack.enter_context(private_randomness(seed, snapshot.generators, devices))
@@ -91,12 +89,9 @@ def without_autocast(devices: Iterable[torch.device]) -> Iterator[None]:
 @contextmanager
 def in_training_mode(model: nn.Module) -> Iterator[None]:
     """Leaves only the layers that drop units or keep statistics in eval mode."""
-    modes = {module: module.training for module in model.modules()}
-    try:
+    with _modes_restored(model):
         _set_modes(model, True)
         yield
-    finally:
-        _restore_modes(modes)
 
 
 def set_modes_by(hook: Callable[[], Any], model: nn.Module) -> None:
@@ -119,21 +114,27 @@ def _model_refusal(stream: str) -> UnmeasurableError:
     )
 
 
-def _restore_modes(modes: dict[nn.Module, bool]) -> None:
-    for module, training in modes.items():
-        if module.training != training:  # scripted and compiled modules keep the flag elsewhere
-            module.training = training
+@contextmanager
+def _modes_restored(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            if module.training != training:  # scripted and compiled modules keep it elsewhere
+                module.training = training
 
 
 @contextmanager
 def isolated_data(*sources: Any, seed: int) -> Iterator[None]:
-    """A block in which to read datasets, with their samplers, transforms and collators."""
+    """Undoes whatever reading does to datasets, and to their samplers, transforms and collators."""
     snapshot = Snapshot(_data_refusal, is_data=True)
-    with ExitStack() as stack:
-        stack.enter_context(signals_deferred())
-        stack.enter_context(snapshot.of(*sources))
-        stack.enter_context(devices_kept())
-        stack.enter_context(private_randomness(seed, snapshot.generators))
+    with (
+        signals_deferred(),
+        snapshot.of(*sources),
+        devices_kept(),
+        private_randomness(seed, snapshot.generators),
+    ):
         yield
 
 
@@ -157,7 +158,7 @@ def uses_tf32(model: nn.Module) -> bool:
 def tf32_allowed() -> tuple[bool, bool]:
     """In CUDA's matrix products, and in cuDNN's convolutions."""
     products, cudnn = _backends.cuda.matmul, _backends.cudnn
-    if HAS_SWITCHES:
+    if _HAS_SWITCHES:
         return products.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
     return products.allow_tf32, cudnn.allow_tf32
 
@@ -171,8 +172,8 @@ def without_tf32(older_cudnn_flag: bool = False) -> Iterator[None]:
             cuDNN's switches from following their parent, which can't be undone.
     """
     cudnn = _backends.cudnn
-    products = [_backends.cuda.matmul, _backends.mkldnn.matmul] if HAS_SWITCHES else []
-    switches = [_backends, cudnn, *products, cudnn.conv, cudnn.rnn] if HAS_SWITCHES else []
+    products = [_backends.cuda.matmul, _backends.mkldnn.matmul] if _HAS_SWITCHES else []
+    switches = [_backends, cudnn, *products, cudnn.conv, cudnn.rnn] if _HAS_SWITCHES else []
     with ExitStack() as stack:
         # torch refuses older and newer settings that disagree, and the older can't then be read.
         with suppress(RuntimeError):
@@ -182,7 +183,7 @@ def without_tf32(older_cudnn_flag: bool = False) -> Iterator[None]:
                 stack.callback(torch.set_float32_matmul_precision, older)
                 torch.set_float32_matmul_precision("highest")
         with suppress(RuntimeError):
-            if older_cudnn_flag or not HAS_SWITCHES:
+            if older_cudnn_flag or not _HAS_SWITCHES:
                 stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
                 cudnn.allow_tf32 = False
         # Parents first. A switch that doesn't follow them has its own value, which is put back.
@@ -219,7 +220,7 @@ def steps_contained(root: nn.Module, steppers: Iterable[Any] = ()) -> Iterator[N
                 stack.callback(group.update, dict(group))
         for module in root.modules():
             if hasattr(type(module), "log_dict"):
-                vars(module).update(dict.fromkeys(_STEERING, ignore), manual_backward=_end_step)
+                vars(module).update(dict.fromkeys(_SIDE_EFFECTS, ignore), manual_backward=_end_step)
         if wandb := sys.modules.get("wandb"):
             stack.enter_context(attributes_set(wandb, log=ignore))
         yield
@@ -229,15 +230,6 @@ def quietly(step: Any, *arguments: Any) -> Any:
     """Calls a step, and drops what it prints."""
     with redirect_stdout(io.StringIO()):
         return step(*arguments)
-
-
-class EndsAtBackward(TorchFunctionMode):
-    """Ends a step at its backward pass, with the loss as its result."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.backward, torch.autograd.backward):
-            raise StepEnded(args[0][0] if isinstance(args[0], tuple | list) else args[0])
-        return func(*args, **kwargs or {})
 
 
 @contextmanager

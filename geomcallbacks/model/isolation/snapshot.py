@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -59,25 +59,22 @@ class Snapshot:
 
     Args:
         refusal: The error for taking from a stream that can't be copied.
-        copies: Whether the stand-in of a weight or a large tensor needs storage of its own.
+        copied: The ids of the weights and large tensors whose stand-ins need their own storage.
         is_data: Enter every dataset and long container.
 
     Attributes:
         generators: The random generators that were met, or that the methods of ``classes`` name.
-        kinds: The classes of the objects that were entered.
-        code: The globals and the like, once it has been entered.
+        classes: Those of the objects that were entered.
+        variables: The globals, class attributes and closures that are restored.
     """
 
     def __init__(
-        self,
-        refusal: Refusal,
-        copies: Callable[[Tensor], bool] = lambda _: False,
-        is_data: bool = False,
+        self, refusal: Refusal, copied: Collection[int] = (), is_data: bool = False
     ) -> None:
         self.generators: list[Any] = []
         self.classes: dict[type, None] = {}
         self._refusal, self._is_data, self._undo = refusal, is_data, ExitStack()
-        self.tensors = TensorStandIns(copies, self._undo)
+        self.tensors = TensorStandIns(copied, self._undo)
         self._visited: dict[Any, tuple[Any, Any]] = {}
         self._saved: list[tuple[Any, Any]] = []
         self._empty: list[Any] = []
@@ -88,14 +85,14 @@ class Snapshot:
     @contextmanager
     def of(self, *roots: Any) -> Iterator[None]:
         self._threads = OtherThreads()
-        self.code = SavedVariables(roots, self._threads, self._undo)
+        self.variables = SavedVariables(roots, self._threads, self._undo)
         with self._undo:
             try:
                 for root in roots:
                     self._visit_root(root, _Route(None if self._is_data else ""))
                 self._walk()
                 self._guard_libraries()
-                with caches_kept(self.code.variables.values()), self.tensors.kept():
+                with caches_kept(self.variables.found.values()), self.tensors.kept():
                     yield
             finally:
                 self._restore()
@@ -134,12 +131,12 @@ class Snapshot:
 
     def _guard_libraries(self) -> None:
         """Their globals aren't entered, but generators there are noted, and streams guarded."""
-        for variable in self.code.add_rest(self.classes):
+        for variable in self.variables.add_rest(self.classes):
             kind: Any = type(value := variable.get())
             if issubclass(kind, GENERATORS):
                 self._stand_in(value, _Route(None))
             elif not can_enter(kind):
-                self.code.put(variable, guarded(value, self._undo, self._refusal))
+                self.variables.put(variable, guarded(value, self._undo, self._refusal))
 
     def _walk(self) -> None:
         while self._waiting:
@@ -291,9 +288,9 @@ class Snapshot:
             self._keep_in_place(
                 [*(code.__defaults__ or ()), code.__kwdefaults__, vars(code)], route
             )
-        for variable in self.code.keep(code):
+        for variable in self.variables.keep(code):
             self._stand_in(unwrapped(value := variable.get()), route.to(variable.name))
-            self.code.put(variable, self._stand_in(value, route.to(variable.name)))
+            self.variables.put(variable, self._stand_in(value, route.to(variable.name)))
 
 
 def _restore_class(module: nn.Module, kind: type) -> None:

@@ -5,7 +5,7 @@ import itertools
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar
 
@@ -32,14 +32,14 @@ class TensorStandIns:
     """Makes the stand-ins of one snapshot, and has ``undo`` put back what still gets through.
 
     Args:
-        copies: Whether the stand-in of a weight or a large tensor needs storage of its own.
+        copied: The ids of the weights and large tensors whose stand-ins need their own storage.
 
     Attributes:
         large: The plain tensors that weren't copied.
     """
 
-    def __init__(self, copies: Callable[[Tensor], bool], undo: ExitStack) -> None:
-        self._copies, self._undo, self._room = copies, undo, COPIED_BYTES
+    def __init__(self, copied: Collection[int], undo: ExitStack) -> None:
+        self._copied, self._undo, self._room = copied, undo, COPIED_BYTES
         self._weights: list[Tensor] = []
         self._locked: dict[int, Any] = {}
         self.guard = WriteGuard()
@@ -52,11 +52,11 @@ class TensorStandIns:
             return kind(tensor.requires_grad, tensor.data.device, tensor.data.dtype)
         if kind is Tensor:
             is_copied = is_buffer or tensor.layout != torch.strided or self._affords(tensor.nbytes)
-            if is_copied or self._copies(tensor):
+            if is_copied or id(tensor) in self._copied:
                 return tensor.detach().clone()
             self.large.append(tensor)
             return self.guard.watch(tensor.data)
-        if kind is nn.Parameter and self._copies(tensor):
+        if kind is nn.Parameter and id(tensor) in self._copied:
             return nn.Parameter(tensor.data.clone(), tensor.requires_grad)
         if (data := plain_data(tensor)) is not None:
             # Comparing them afterwards would undo what another thread or process has learnt.
@@ -183,10 +183,6 @@ class WriteWatch(TorchDispatchMode):
         for tensor in tensors:
             self._owners[_address(tensor.data)].append(tensor)
         self._owners.pop(None, None)
-
-    @property
-    def saw_collective(self) -> bool:
-        return self.collectives > 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -37,7 +37,7 @@ class SavedVariables:
         roots: Their packages count as the user's own, even if they are installed.
 
     Attributes:
-        places: Those that no other thread uses.
+        found: Those that no other thread uses.
         flags: Afterwards, those that went from ``False`` to ``True``.
     """
 
@@ -45,7 +45,7 @@ class SavedVariables:
         bases = (base for root in roots for base in type(root).__mro__)
         self._packages = {package_of(b.__module__) for b in bases if not is_library(b.__module__)}
         self._threads, self._undo = threads, undo
-        self.variables: dict[tuple[int, str], Variable] = {}
+        self.found: dict[tuple[int, str], Variable] = {}
         self.flags: list[Variable] = []
 
     def keep(self, code: Any) -> Iterator[Variable]:
@@ -72,11 +72,9 @@ class SavedVariables:
             variable.set(stand_in)
 
     def _add(self, variable: Variable) -> bool:
-        if (key := (id(variable.owner), variable.name)) in self.variables or self._is_theirs(
-            variable
-        ):
+        if (key := (id(variable.owner), variable.name)) in self.found or self._is_theirs(variable):
             return False
-        self.variables[key] = variable
+        self.found[key] = variable
         return True
 
     def _is_theirs(self, variable: Variable) -> bool:

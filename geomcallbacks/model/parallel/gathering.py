@@ -173,7 +173,7 @@ class Gathering:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.forget()  # the team refers to this object, so only the garbage collector frees it
+        self.forget()  # a cycle through the communicator would keep the weights alive
 
     def forget(self) -> None:
         """Call before each forward pass, since what is held belongs to the last one's graph."""

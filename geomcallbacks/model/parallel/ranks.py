@@ -12,7 +12,7 @@ from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 T = TypeVar("T")
-_BEATS = "geomcallbacks/pulses"
+_BEATS = "geomcallbacks/heartbeats"
 _INTERVAL, _SILENCE = 1.0, 30.0  # seconds
 
 
@@ -101,7 +101,7 @@ class Heartbeat:
                 if not self._is_waiting:
                     _store().add(_BEATS, 1)
 
-        threading.Thread(target=beat, name="pulse", daemon=True).start()
+        threading.Thread(target=beat, name="heartbeat", daemon=True).start()
         try:
             yield
         finally:
