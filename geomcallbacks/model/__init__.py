@@ -1,4 +1,9 @@
-"""Reading a model without changing it: data, isolation, layers, pooling and losses."""
+"""Running the user's model on held-out examples, without affecting training.
+
+``data`` draws the examples once. A ``BoundModel`` makes a dry run on them (``inspection``), to find
+the step to run, its targets and its layers. Each measurement then runs that ``Step`` on every
+micro-batch inside ``isolation``, while hooks hand the layers' ``activations`` to the measures.
+"""
 
 from .activations.pooling import Activation
 from .activations.tracing import Site

@@ -37,11 +37,11 @@ _COMMUNICATES = "it talks to other processes as it runs"
 class BoundModel(Runner):
     """Runs a model on held-out examples, in isolation from training.
 
-    It rehearses the model on each group, so that whatever can't work fails before training.
+    It makes a dry run on each group, so that whatever can't work fails before training.
 
     Attributes:
         layers: The places where activations can be read.
-        why_in_step: Why the ranks can't work on different examples, if they can't.
+        why_lockstep: Why the ranks can't work on different examples, if they can't.
         was_halved: Whether its micro-batches are smaller than asked for, to fit in memory.
     """
 
@@ -92,7 +92,7 @@ class BoundModel(Runner):
 
     @contextmanager
     def on_own_examples(self, ranks: Ranks, keeps_tf32: bool) -> Iterator[None]:
-        """Isolation in which each of these ranks may run any number of passes."""
+        """Isolates the model so that each of these ranks may run any number of passes."""
         if not self.sharded or ranks.size == 1:
             with self.isolated(keeps_tf32=keeps_tf32):
                 yield
@@ -114,7 +114,7 @@ class BoundModel(Runner):
             yield
 
     def micro_batches(self, group: str, start: int = 0, stride: int = 1) -> Iterator[MicroBatch]:
-        """Fresh copies, since a forward pass may modify its batch. Call when isolated."""
+        """Yields fresh copies of a group's micro-batches. Call when isolated."""
         known = self.groups[group].targets
         for batch in self.batches(group, self.groups[group].objective, start, stride):
             if known is not None and batch.targets is not None and not known.is_floating_point():
@@ -125,7 +125,7 @@ class BoundModel(Runner):
     def run(
         self, batch: MicroBatch, sites: Iterable[Site], read: Callable[[Activation], None]
     ) -> Any:
-        """Run the model, and pass each site's activation to ``read`` as it appears."""
+        """Runs the model, and passes each site's activation to ``read`` as it appears."""
         sites, calls = list(sites), Counter[Site]()
         with self._padding.masks(batch.data) as masks, ExitStack() as stack:
 
@@ -149,23 +149,23 @@ class BoundModel(Runner):
         return self._pools[site.name] if self.spec.pool == "auto" else self.spec.pool
 
     def doubt_about(self, site: Site) -> str | None:
-        """Why a site's rows may not be what its pooling promises."""
+        """Returns why a site's rows may not be what its pooling promises."""
         if callable(pool := self.pool(site)):
             return None
         return site.doubt or site.why_not_pooled(pool)
 
     def lines_up_with_labels(self, site: Site) -> bool:
-        """Whether the site has a row for each label, after pooling if there is one an example."""
+        """Returns whether the site has a row for each label, pooled if there is one an example."""
         return site.name in self._lined_up
 
     def fingerprint(self, group: str) -> float:
-        """Of a group's examples."""
+        """Returns a number that identifies a group's examples."""
         if group not in self._fingerprints:
             self._fingerprints[group] = fingerprint(self.drawn[group])
         return self._fingerprints[group]
 
     def describe(self) -> dict[str, str]:
-        """What was given or inferred about data, forward, targets and loss."""
+        """Returns what was given or inferred about data, forward, targets and loss."""
         groups = list(self.groups.values())
         sizes = [f"{group.name} ({group.examples})" for group in groups]
         more = f" and {len(sizes) - 6} more groups" if len(sizes) > 6 else ""

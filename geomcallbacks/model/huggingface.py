@@ -14,7 +14,7 @@ from .task import IGNORE
 
 
 def pretrained_models(model: nn.Module) -> list[Any]:
-    """The ``PreTrainedModel`` instances in ``model``, outermost first."""
+    """Returns the ``PreTrainedModel`` instances in ``model``, outermost first."""
     return [module for module in model.modules() if is_a(module, "PreTrainedModel")]
 
 
@@ -26,7 +26,7 @@ def is_causal_lm(model: nn.Module) -> bool:
 
 
 def reads_left_to_right(model: nn.Module) -> bool:
-    """True for a decoder-only model with any head."""
+    """Returns whether it is a decoder-only model, with any head."""
     return is_causal_lm(model) or any(
         not getattr(found.config, "is_encoder_decoder", False)
         and any(getattr(part, "is_causal", False) is True for part in found.modules())
@@ -35,7 +35,7 @@ def reads_left_to_right(model: nn.Module) -> bool:
 
 
 def without_padded_labels(batch: Mapping[str, Any]) -> Tensor:
-    """Causal labels that neither are padding nor would be predicted from padding."""
+    """Returns causal labels that ignore padding, and what would be predicted from padding."""
     labels: Tensor = batch["labels"]
     mask = batch.get("attention_mask")
     if not isinstance(mask, Tensor) or mask.shape != labels.shape:
@@ -46,7 +46,7 @@ def without_padded_labels(batch: Mapping[str, Any]) -> Tensor:
 
 
 def keep_checkpointing(model: nn.Module) -> None:
-    """For an isolated model. Its layers checkpoint themselves only in training mode."""
+    """Makes an isolated model's layers checkpoint themselves in eval mode too."""
     layers = [module for module in model.modules() if is_a(module, "GradientCheckpointingLayer")]
     for layer in (layers := [each for each in layers if each.gradient_checkpointing]):
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -68,7 +68,7 @@ def takes_positions(model: nn.Module) -> bool:
 
 
 def hide_padding(model: nn.Module) -> None:
-    """For an isolated model, which then takes every token for a real one."""
+    """Makes an isolated model take every token for a real one."""
 
     def unmask(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         if isinstance(mask := kwargs.get("attention_mask"), Tensor) and mask.ndim == 2:
@@ -79,7 +79,7 @@ def hide_padding(model: nn.Module) -> None:
 
 
 def count_positions_from_mask(model: nn.Module) -> None:
-    """Give a decoder ``position_ids``, so that left padding doesn't shift its states.
+    """Gives a decoder ``position_ids``, so that left padding doesn't shift its states.
 
     The hook sits on the model itself, so a wrapper's ``forward`` need not know the argument.
     """
@@ -94,5 +94,5 @@ def count_positions_from_mask(model: nn.Module) -> None:
 
 
 def _body(model: nn.Module) -> nn.Module:
-    """Adapters call the outer model's forward directly, past its hooks."""
+    """Returns the inner model. Adapters call the outer one's ``forward`` past its hooks."""
     return pretrained_models(model)[0].base_model

@@ -18,7 +18,7 @@ _CAUGHT: ContextVar[dict[str, "Logged"] | None] = ContextVar("logged", default=N
 
 
 class Logged(NamedTuple):
-    """A number or a torchmetrics object that a step has logged.
+    """Holds a number or a torchmetrics object that a step has logged.
 
     Attributes:
         weight: The ``batch_size`` that the step gave for it.
@@ -111,7 +111,7 @@ def combined(states: Sequence[Any], weights: Sequence[float], metric: Metric | N
 
 
 def is_accuracy(name: str) -> bool:
-    """Whether a name is that of a top-1 accuracy.
+    """Returns whether a name is that of a top-1 accuracy.
 
     Examples:
         >>> [is_accuracy(name) for name in ("val/acc", "val_acc1", "val_top5_acc", "accepted")]

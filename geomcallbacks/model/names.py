@@ -13,12 +13,12 @@ Layers = Layer | Sequence[Layer]
 
 
 def uncompiled(name: str) -> str:
-    """The name that a module or tensor has without ``torch.compile``."""
+    """Returns the name that a module or tensor has without ``torch.compile``."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def named_modules(model: nn.Module, aliases: bool = False) -> dict[str, nn.Module]:
-    """With ``aliases``, a module that is registered twice has both its names."""
+    """Returns the modules by name. With ``aliases``, one that is registered twice has both."""
     found = model.named_modules(remove_duplicate=not aliases)
     return {uncompiled(name): module for name, module in found}
 
@@ -40,7 +40,7 @@ def label_of(layer: Layer) -> str:
 
 
 def relative(layer: Layer, path: str | None) -> Layer:
-    """A name that may start from the user's module, as the submodule at ``path`` knows it."""
+    """Returns a name that may start from the user's module, relative to the one at ``path``."""
     if isinstance(layer, type):
         return layer
     name = uncompiled(layer)
@@ -50,7 +50,7 @@ def relative(layer: Layer, path: str | None) -> Layer:
 def matching(
     layer: Layer, modules: Mapping[str, nn.Module], tensors: Iterable[str] = ()
 ) -> list[str]:
-    """The names of the modules and tensors that a name, glob or type stands for."""
+    """Returns the names of the modules and tensors that a name, glob or type stands for."""
     if isinstance(layer, type):
         return [name for name, module in modules.items() if isinstance(module, layer)]
     known, glob = [*modules, *tensors], uncompiled(layer)

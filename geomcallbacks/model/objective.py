@@ -1,4 +1,4 @@
-"""What is run on a group's micro-batches, and how their targets and loss are read."""
+"""A group of examples: what is run on its micro-batches, and how targets and loss are read."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from .task import CRITERIA, Loss, TargetKind, Targets, Task
 
 @dataclass(frozen=True)
 class Objective:
-    """One group's.
+    """Says which steps are run on one group, and how its targets are read.
 
     Attributes:
         forward: The step whose layers and output are read.
@@ -66,7 +66,7 @@ class Objective:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """A private copy of some held-out examples on the model's device."""
+    """Holds a private copy of some held-out examples on the model's device."""
 
     data: Any
     examples: int
@@ -100,7 +100,7 @@ class MicroBatch:
         return self.results[step].output
 
     def logits(self, output: Any) -> Tensor:
-        """``(examples, positions, classes)``, or predictions shaped like real targets."""
+        """Returns ``(examples, positions, classes)``, or predictions shaped like real targets."""
         task, targets = self._task()
         return task.logits(task.scores(output, self.data, targets))
 
@@ -132,7 +132,10 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Group:
-    """Each doubt says what nothing has confirmed, and gives the remedy."""
+    """Holds what the dry run found out about one group of examples.
+
+    Each doubt says what nothing has confirmed, and gives the remedy.
+    """
 
     name: str
     examples: int
@@ -148,7 +151,7 @@ class Group:
     is_separable: bool
     """Whether some examples can be taken out of a micro-batch, with a loss of their own."""
     checked_by: str | None
-    """The user's code that bears the task out."""
+    """The user's code that confirms the task."""
     forward_doubt: str | None
     task_doubt: str | None
     loss_doubt: str | None
@@ -170,7 +173,7 @@ class Group:
 
     @property
     def kind(self) -> TargetKind | None:
-        """Of the targets, if the output can be scored against them."""
+        """The kind of the targets, if the output can be scored against them."""
         task = self.objective.task
         return None if task is None or self.targets is None or self.misfit else task.kind
 

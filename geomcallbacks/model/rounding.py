@@ -23,7 +23,7 @@ _OF_VARIATION, _OF_LOSS = 0.05, 0.005
 
 
 class Rounding(NamedTuple):
-    """What the first micro-batch showed. Sizes are root mean squares of a site's pooled entries."""
+    """Holds the first micro-batch's errors, as root mean squares of a site's pooled entries."""
 
     errors: dict[Site, float]
     variations: dict[Site, float]
@@ -36,12 +36,12 @@ class Rounding(NamedTuple):
         return self.loss_error <= _OF_LOSS
 
     def spares(self, site: Site) -> bool:
-        """Whether it is small beside what tells a site's rows apart."""
+        """Returns whether it is small beside what tells a site's rows apart."""
         return self.errors.get(site, math.inf) < _OF_VARIATION * self.variations.get(site, 0)
 
 
 def is_worth_rounding(model: BoundModel, group: str) -> bool:
-    """Whether training is faster than float32, and a pass in float32 can check on it."""
+    """Returns whether training is faster than float32, and a pass in float32 can check on it."""
     real = {each.dtype for each in model.root.parameters() if each.is_floating_point()}
     is_faster = bool(model.autocast) or uses_tf32(model.root)
     has_choice = real == {torch.float32} and not model.needs.autocast
@@ -85,7 +85,7 @@ class RoundingWatch:
                 self._losses.append(self._model.loss(batch).total.detach().to(self._device))
 
     def repeat_first(self) -> None:
-        """Call at the end of the pass, while still isolated."""
+        """Runs the first micro-batch in float32. Call at the end of the pass, while isolated."""
         if self._first is not None:
             with without_tf32(self._model.needs.older_cudnn_flag):
                 batch = self._model.fresh_copy(self._first)

@@ -49,7 +49,7 @@ _OWN_STREAM = 1_000_003
 
 @dataclass
 class Needs:
-    """What rehearsals have shown that a pass needs of its isolation."""
+    """Holds what dry runs have shown that a pass needs of its isolation."""
 
     written: frozenset[int] = frozenset()
     """The parameters and large tensors that it writes to, by id."""
@@ -62,7 +62,7 @@ class Needs:
 
 
 class Runner:
-    """Holds a model and its examples.
+    """Runs the user's code on a model and copies of its examples.
 
     Attributes:
         root: The user's module, of which ``module`` is the part that is measured.
@@ -99,7 +99,7 @@ class Runner:
     def isolated(
         self, writable: Iterable[Tensor] = (), has_comm: bool = False, keeps_tf32: bool = False
     ) -> Iterator[Snapshot]:
-        """The block in which the model may be run. ``copied`` parameters may be modified in it."""
+        """Isolates the model, so that it may be run. ``writable`` parameters may be modified."""
         needs = self.needs
         isolation = isolated(
             self.root,
@@ -136,7 +136,7 @@ class Runner:
     def isolated_together(
         self, is_shared: bool, keeps_tf32: bool = False
     ) -> Iterator[Communicator]:
-        """Isolation with the ranks that hold the shards; else with all if ``is_shared``."""
+        """Isolates it with the ranks that hold its shards, or else with all if ``is_shared``."""
         everyone = torch.distributed.group.WORLD if is_shared else None
         place = shard_group(self.root) if self.sharded else (everyone, device_of(self.root))
         comm = Communicator(*place)
@@ -145,7 +145,7 @@ class Runner:
 
     @contextmanager
     def dry_run(self) -> Iterator[WriteWatch]:
-        """Isolation for code that may write to any weight."""
+        """Isolates the model for code that may write to any weight, and watches the writes."""
         watch = WriteWatch(self.root)
         with self.noting_memory(), self.isolated() as snapshot, ExitStack() as stack:
             watch.watch(snapshot.tensors.large)
@@ -167,7 +167,7 @@ class Runner:
         return self.drawn is not earlier
 
     def buffers(self) -> dict[str, Tensor]:
-        """The buffers that a checkpoint would hold. The others are caches."""
+        """Returns the buffers that a checkpoint would hold. The others are caches."""
         return {
             f"{path}.{name}".lstrip("."): buffer
             for path, module in self.root.named_modules()
@@ -177,7 +177,7 @@ class Runner:
 
     @contextmanager
     def using_buffers(self, buffers: Mapping[str, Tensor] | None) -> Iterator[None]:
-        """Within this block, isolated passes see these values of ``buffers``."""
+        """Makes isolated passes within the block see these values of ``buffers``."""
         self._buffers = buffers or {}
         try:
             yield
@@ -215,7 +215,7 @@ class Runner:
         return batch.loss_in(step, self.result_of(batch, step))
 
     def on_device(self, drawn: DrawnBatch, first: int, group_index: int) -> Any:
-        """A fresh copy, since a forward pass may modify its batch. Call when isolated."""
+        """Returns a copy on the device, since a pass may modify its batch. Call when isolated."""
         # Random batch-transfer hooks give the same result, whatever else was measured.
         reseed(self.noise_seed + first, device_of(self.root))
         data = self.host.transfer(copied(drawn.data), None if drawn.is_transferred else group_index)
@@ -234,7 +234,7 @@ class Runner:
             first += drawn.examples
 
     def fresh_copy(self, batch: MicroBatch, rows: Sequence[int] | None = None) -> MicroBatch:
-        """A micro-batch as it was before any pass over it, or some of its examples."""
+        """Returns a micro-batch as it was before any pass over it, or some of its examples."""
         drawn = list(self.drawn.values())[batch.group_index][batch.index]
         drawn = drawn if rows is None else drawn.take(rows)
         data = self.on_device(drawn, batch.first, batch.group_index)

@@ -24,7 +24,7 @@ GIVE_TARGETS = "targets=lambda batch: ..."
 
 
 class Call(NamedTuple):
-    """The call of a module, or of the loss function with this name, that gives a step's output.
+    """Names the call of a module, or of a loss function, that gives a step's output.
 
     Attributes:
         number: Among its calls in one step.
@@ -35,7 +35,7 @@ class Call(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    """What one run of a step gave."""
+    """Holds what one run of a step gave."""
 
     returned: Any
     logged: Mapping[str, Logged]
@@ -45,12 +45,12 @@ class StepResult(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A step of the user's, a function that they gave, or a plain call of the model.
+    """Runs a step of the user's, a function that they gave, or a plain call of the model.
 
     Attributes:
         call: Whose result is the output. ``None`` stands for what the step returns.
         main: Takes the output's most telling tensor from it.
-        loss: Takes the loss from a report.
+        loss: Takes the loss from a result.
         metrics: By the name under which it logs them, the torchmetrics objects that it updates.
         returns_output: Whether it is a call of the model, and no step with a loss of its own.
         takes_batch: Whether ``call`` has to be given a tensor of the batch as it is.

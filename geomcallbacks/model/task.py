@@ -1,4 +1,9 @@
-"""How a batch's targets and the model's output line up, and the usual loss between them."""
+"""How a batch's targets and the model's output line up, and the usual loss between them.
+
+Classes are ``(examples, positions)`` integers and real values ``(examples, positions, outputs)``,
+with a single position when there is one target per example. Yes-or-no labels are classes, with a
+position for each label.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,7 +26,7 @@ LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
 
 class TargetKind(Enum):
-    """The values are what the user is told."""
+    """Names the kinds of target, in the words that the user is shown."""
 
     CLASSES = "classes"
     LABELS = "yes-or-no labels"
@@ -36,14 +41,14 @@ CRITERIA = {
 
 
 class Loss(NamedTuple):
-    """A micro-batch's loss as a sum and a count, so that unequal batches add up correctly."""
+    """Holds a micro-batch's loss as a sum and a count, so that unequal batches add up correctly."""
 
     total: Tensor
     weight: Tensor
 
 
 class Targets(NamedTuple):
-    """Those of one micro-batch."""
+    """Holds the targets of one micro-batch."""
 
     scored: Tensor
     """As accuracies and probes take them."""
@@ -53,7 +58,7 @@ class Targets(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """One way to read targets, and an output against them.
+    """Reads targets from a batch, and lines an output up with them.
 
     Attributes:
         where: What the user is told of ``read``, which takes the targets from a batch.
@@ -217,7 +222,7 @@ class Task:
         return max(1, _SCORES_AT_ONCE // columns)
 
     def _cross_entropy(self, scores: Tensor, given: Tensor) -> Tensor:
-        """In chunks: over a large vocabulary, the softmax would hold two more copies of them."""
+        """Sums it in chunks, since a softmax over a large vocabulary makes two more copies."""
         if len(scores) > (rows := self._rows(scores)) and not scores.requires_grad:
             chunks = map(self._cross_entropy, scores.split(rows), given.split(rows))
             return torch.stack(list(chunks)).sum()
@@ -235,16 +240,16 @@ def are_zero_or_one(values: Tensor) -> bool:
 
 
 def has_target(targets: Tensor) -> Tensor:
-    """Which of the ``(examples, positions)`` are neither padding nor ignored."""
+    """Returns which of the ``(examples, positions)`` are neither padding nor ignored."""
     return ~targets.isnan().any(-1) if targets.is_floating_point() else targets != IGNORE
 
 
 def main_output(output: Any) -> Tensor | None:
-    """The output itself, its ``logits``, or its first element that isn't a scalar loss."""
+    """Returns the output itself, its ``logits``, or its first element that isn't a scalar loss."""
     logits = (fields_of(output) or {}).get("logits", getattr(output, "logits", None))
     return logits if isinstance(logits, Tensor) else first_tensor(output)
 
 
 def class_logits(logits: Tensor) -> Tensor:
-    """One column per class: a single logit z becomes (0, z)."""
+    """Returns one column for each class: a single logit z becomes (0, z)."""
     return pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits

@@ -16,7 +16,7 @@ from .names import named_modules
 
 @dataclass(frozen=True)
 class Unembedding:
-    """A head, or a module's parameter of shape ``(vocabulary, width)``."""
+    """Holds a head, or a module's parameter of shape ``(vocabulary, width)``."""
 
     name: str
     module: nn.Module
@@ -26,7 +26,7 @@ class Unembedding:
     width: int
 
     def matrix(self) -> Tensor:
-        """Call when isolated, and on every rank: gathering a sharded weight is a collective."""
+        """Returns the matrix. Call when isolated, and on every rank: it may be a collective."""
         if self.parameter is not None:
             weight = getattr(self.module, self.parameter)
             return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).detach()
@@ -37,7 +37,7 @@ class Unembedding:
 
 
 def find_unembedding(model: BoundModel, name: str | None) -> Unembedding:
-    """The named module or parameter; else ``get_output_embeddings()``; else the last Linear."""
+    """Finds the named module or parameter, else ``get_output_embeddings()`` or the last Linear."""
     modules = named_modules(model.module)
     with model.isolated():  # reading a parametrised weight can advance its power iteration
         if name is not None:
@@ -87,7 +87,7 @@ def _declared_head(model: nn.Module) -> nn.Module | None:
 
 
 def _last_linear(model: BoundModel) -> nn.Module | None:
-    """Not one inside a block, nor one of another size than the output: those are no heads."""
+    """Returns the last Linear, unless it is inside a block or of another size than the output."""
     if not (linears := _running(model, nn.Linear)):
         return None
     last = linears[-1]
@@ -99,7 +99,7 @@ def _last_linear(model: BoundModel) -> nn.Module | None:
 
 
 def _tied_embedding(model: BoundModel) -> nn.Module | None:
-    """The table of a model that ends in ``states @ embedding.weight.T``."""
+    """Returns the table of a model that ends in ``states @ embedding.weight.T``."""
     classes = [output.width for output in _running(model, OUTPUT)]
     tables = [
         table

@@ -21,7 +21,7 @@ _MULTI_HEAD = inspect.signature(multi_head_attention_forward)
 
 
 class AttentionWatch(TorchFunctionMode):
-    """Within it, self-attention adds ``(examples, heads, queries, keys)`` to each open list.
+    """Appends self-attention weights, ``(examples, heads, queries, keys)``, to each open list.
 
     It sees fused attention, ``nn.MultiheadAttention`` and a softmax over square matrices.
     """
@@ -35,7 +35,10 @@ class AttentionWatch(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Between sequences of one length, only its module's name tells cross-attention."""
+        """Turns the watch on, except in modules that are named as cross-attention.
+
+        Between sequences of one length, nothing but the name tells the two kinds apart.
+        """
 
         def count(change: int, *_: Any) -> None:
             self._crossing += change
@@ -74,7 +77,7 @@ class AttentionWatch(TorchFunctionMode):
 
 @contextmanager
 def plain_attention(model: nn.Module) -> Iterator[None]:
-    """Hugging Face models use a softmax within this block, whichever kernel they train with."""
+    """Makes Hugging Face models use a softmax, whichever kernel they train with."""
     configs = {id(found.config): found.config for found in pretrained_models(model)}
     with ExitStack() as stack:
         for config in configs.values():

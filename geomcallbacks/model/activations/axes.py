@@ -35,7 +35,7 @@ def settle_axes(
 
 
 def examples_interact(larger: Trace, count: int) -> bool:
-    """Whether the same example gives another result at the end of a batch than at its start."""
+    """Returns whether one example gives different results at the start and the end of a batch."""
     sums = [each for each in larger.sums.values() if len(each) == count + 1]
     return any(not torch.allclose(each[0], each[-1], _ROUNDING, equal_nan=True) for each in sums)
 
@@ -61,7 +61,7 @@ def _examples(
 
 
 def _order(sums: Tensor | None, more: Tensor | None, count: int) -> RowOrder:
-    """The rows of the first ``count`` examples are in both passes."""
+    """Returns the order in which the first ``count`` examples' rows match in both passes."""
     if sums is None or more is None:
         return RowOrder.UNKNOWN
     by_example = (more[: len(sums)] - sums).abs().sum()

@@ -29,7 +29,7 @@ _CHECKED = (functional.cross_entropy, functional.nll_loss, functional.binary_cro
 
 
 class PickedPosition(NamedTuple):
-    """One position taken from a sequence of states, as in ``states[:, 0]``."""
+    """Records that one position was taken from a sequence, as in ``states[:, 0]``."""
 
     shape: tuple[int, ...]
     axis: int
@@ -39,7 +39,7 @@ class PickedPosition(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """What is known of a tensor."""
+    """Records which parts of the batch and which weights a tensor comes from."""
 
     leaves: frozenset[Leaf] = frozenset()
     """The parts of the batch on which it depends."""
@@ -66,12 +66,12 @@ class Origin(NamedTuple):
         return self.weights.bit_length()
 
     def follows(self, depth: int) -> bool:
-        """Whether that use of weights led to it."""
+        """Returns whether that use of weights led to it."""
         return bool(self.weights << 1 >> depth & 1)
 
 
 class BinaryOp(NamedTuple):
-    """An operation on something that the model made, and on another tensor, as in a loss."""
+    """Records an operation on an activation and another tensor, as in a loss."""
 
     name: str
     activation: Tensor
@@ -89,7 +89,7 @@ class BinaryOp(NamedTuple):
 
     @property
     def is_against_data(self) -> bool:
-        """Whether it sets what was made against something that has been through no weights."""
+        """Whether it compares the activation with something that has been through no weights."""
         return (self.is_loss or "sub" in self.name) and not self.other_origin.weights
 
 
@@ -181,7 +181,7 @@ class DataFlow(TorchFunctionMode):
             self._subclassed[memory] = origin
 
     def _find(self, tensor: Tensor) -> Origin | None:
-        """No mode is shown ``as_subclass``, so what that makes is known by its memory."""
+        """Returns a tensor's origin. Modes miss ``as_subclass``, so its results go by memory."""
         if (found := self._origins.get(tensor)) or not self._subclassed:
             return found
         return None if (memory := _memory_of(tensor)) is None else self._subclassed.get(memory)
@@ -213,7 +213,7 @@ class DataFlow(TorchFunctionMode):
 
 
 def _require_in_range(loss: Any, arguments: Mapping[str, Any]) -> None:
-    """On a GPU, a loss of examples that the step wasn't written for could end the process."""
+    """Raises if a loss's arguments are out of range, which on a GPU would end the process."""
     scores, targets = plain(arguments["input"]), plain(arguments["target"])
     if loss is functional.binary_cross_entropy:
         holds = all(((x >= 0) & (x <= 1)).all() for x in (scores, targets))

@@ -22,7 +22,7 @@ _HEAD = 5  # layers; if more follow the blocks, and more than they have, they ar
 
 
 class Endpoint(NamedTuple):
-    """Where the path through a model ends.
+    """Says where the path through a model ends.
 
     Attributes:
         origin: Of the output that is scored.
@@ -40,7 +40,7 @@ class Endpoint(NamedTuple):
 
 
 class LayerIndex:
-    """The sites of one traced model."""
+    """Selects among the sites of one traced model."""
 
     def __init__(
         self, model: nn.Module, sites: Mapping[str, Site], endpoint: Endpoint, path: str | None
@@ -49,7 +49,7 @@ class LayerIndex:
         self._sites, self.endpoint, self._path = sites, endpoint, path
 
     def select(self, layers: Layers | None = None) -> list[Site]:
-        """The sites that ``layers`` names, in the order in which they run."""
+        """Returns the sites that ``layers`` names, in the order in which they run."""
         if layers is None:
             return list(self._defaults)
         if not (wanted := as_list(layers)):
@@ -58,7 +58,7 @@ class LayerIndex:
         return [site for name, site in self._sites.items() if name in names]
 
     def headline(self, layer: Layer | None = None) -> Site:
-        """The last of the selected sites."""
+        """Returns the last of the selected sites."""
         return self.select(layer)[-1]
 
     def output(self) -> Site | None:
@@ -165,7 +165,10 @@ class LayerIndex:
         return [self._sites[name] for name in _outermost(names)], branches
 
     def _is_trunk(self, block: Site) -> bool:
-        """Without targets, a block that ends in weights is a head only if it is a plain stack."""
+        """Returns whether a block is part of the trunk, and no head.
+
+        Without targets, one that ends in weights is a head only if it is a plain stack.
+        """
         is_stack = isinstance(block.module, nn.Sequential) and is_weighted(block.module[-1])
         return (self._is_before_head if self.endpoint.is_fitted or is_stack else self._is_on_path)(
             block

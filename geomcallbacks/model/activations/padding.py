@@ -1,4 +1,4 @@
-"""Which positions of a sequence are real, from whatever tells the model so."""
+"""Finding the padding of sequences, from the batch and from the calls that the model makes."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -46,7 +46,7 @@ class PaddingWatch:
 
     @contextmanager
     def masks(self, batch: Any) -> Iterator[Masks]:
-        """They grow in number as the model runs."""
+        """Yields the batch's masks, to which more are added as the model runs."""
         masks: Masks = {}
         calls: Counter[int] = Counter()
 
@@ -70,7 +70,7 @@ class PaddingWatch:
             yield masks
 
     def settle(self, trace: Trace, masks: Masks, larger: Masks, count: int) -> None:
-        """From a rehearsal's masks and those with one more example, find each site's own."""
+        """Finds each site's masks, from those of a dry run and of one with one more example."""
         owners = {key: _owner(key, mask, trace) for key, mask in masks.items()}
         for key, mask in masks.items():
             axis = growing_axis(mask.shape, larger[key].shape, count) if key in larger else None
@@ -97,7 +97,7 @@ def own_masks(site: Site, masks: Masks) -> Masks:
 
 
 def fitting_mask(site: Site, masks: Mapping[Any, Tensor], shape: tuple[int, ...]) -> Tensor | None:
-    """The latest that has this shape, or has it with the tokens that the model adds."""
+    """Returns the latest mask that has this shape, with or without the model's added tokens."""
     for added in dict.fromkeys([(0, 0), site.origin.added]):
         for mask in reversed(list(masks.values())):
             if (len(mask), mask.shape[1] + sum(added)) == shape:
@@ -106,7 +106,7 @@ def fitting_mask(site: Site, masks: Mapping[Any, Tensor], shape: tuple[int, ...]
 
 
 def _owner(key: Hashable, mask: Tensor, trace: Trace) -> frozenset[Leaf]:
-    """The sequence that a mask is made from, or else the first that it acts on."""
+    """Returns the sequence that a mask is made from, or else the first that it acts on."""
     leaves = frozenset({key}) if isinstance(key, Leaf) else trace.flow.leaves(mask)
     origins = [site.origin for site in trace.sites.values() if site.origin.row_inputs]
     if not leaves or any(leaves & origin.row_inputs for origin in origins):
@@ -133,7 +133,10 @@ def _key_padding_mask(_: Any, args: Any, kwargs: Any) -> Tensor | None:
 def padding_in(
     batch: MicroBatch, axes: Mapping[Leaf, int], trace: Trace
 ) -> Iterator[tuple[Leaf, Reader]]:
-    """Masks, lengths and pad tokens. Each must mark one run of real positions in each example."""
+    """Yields a function that gives a mask, for each mask, lengths or pad token in the batch.
+
+    Each must mark one run of real positions in each example.
+    """
     origins = [site.origin for site in trace.sites.values()]
     used = frozenset().union(*(origin.leaves for origin in origins))
     inputs = frozenset().union(*(origin.row_inputs for origin in origins))
@@ -159,7 +162,7 @@ def padding_in(
 
 
 def _pad_tokens(leaf: Leaf, tokens: Tensor, targets: Tensor | None, trace: Trace) -> list[int]:
-    """Those that the model looks for, and one that ends sequences and is never scored."""
+    """Returns the tokens that the model looks for, and one that ends rows and isn't scored."""
     found = sorted(token for compared, token in trace.flow.compared if compared == leaf)
     if targets is not None and targets.shape == tokens.shape:
         last = int(tokens[:, -1].mode().values)
@@ -174,7 +177,7 @@ def _is_padding(real: Tensor) -> bool:
 
 
 def _are_lengths(lengths: Tensor, sequences: Tensor) -> bool:
-    """Whether the sequences hold one value throughout from there on, and not just before."""
+    """Returns whether the sequences are constant from these lengths on, and not just before."""
     if lengths.min() < 1 or lengths.max() > sequences.shape[1]:
         return False
     places = torch.arange(sequences.shape[1], device=sequences.device)
@@ -194,7 +197,7 @@ def _is_not(read: Reader, token: int, data: Any) -> Tensor:
 
 
 def _is_real(read: Reader, data: Any) -> Tensor:
-    """Whichever value the side without padding has."""
+    """Returns where a mask has the value that its side without padding has."""
     mask = read(data)
     return mask == mask[0, 0].where((mask[:, 0] == mask[0, 0]).all(), mask[0, -1])
 

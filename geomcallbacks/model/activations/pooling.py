@@ -25,7 +25,7 @@ Pool = str | Callable[..., Any]
 
 @dataclass(frozen=True)
 class Activation:
-    """What a site gave for one micro-batch. It is valid only until the model runs on."""
+    """Holds what a site gave for one micro-batch. It is valid only until the model runs on."""
 
     site: Site
     tensor: Tensor
@@ -36,7 +36,7 @@ class Activation:
 
     @cached_property
     def states(self) -> Tensor:
-        """``(examples, positions, features)``."""
+        """The tensor as ``(examples, positions, features)``."""
         batch = self.batch
         if self.packed is None:
             return self.site.layout.states(self.tensor, batch.examples, segments_of(batch.data))
@@ -45,7 +45,7 @@ class Activation:
         return pad(states, (0, 0, 0, max([states.shape[1], *widths]) - states.shape[1]))
 
     def rows(self, pool: Pool) -> Tensor:
-        """A ``(rows, features)`` copy, safe from in-place operations further on."""
+        """Returns a ``(rows, features)`` copy, safe from in-place operations further on."""
         if callable(pool):
             return self._pooled_by(pool)
         states = self.states
@@ -88,7 +88,7 @@ class Activation:
         return rows.clone()  # a view would keep every token's activations alive
 
     def real_positions(self) -> Tensor | None:
-        """``(examples, positions)``, or ``None`` if nothing says that there is padding."""
+        """Returns an ``(examples, positions)`` mask, or ``None`` if no padding is known."""
         batch, shape, device = self.batch, self.states.shape[:2], self.tensor.device
         if self.packed is not None:
             lengths = pad_packed_sequence(self.packed)[1]
@@ -113,7 +113,7 @@ class Activation:
 
 
 def lines_up(site: Site, targets: Tensor) -> bool:
-    """Whether the site has a row for each target, after pooling if there is one an example."""
+    """Returns whether the site has a row for each target, pooled if there is one an example."""
     examples, positions = targets.shape[:2]
     if site.positions is None:
         return positions == 1 and site.shape[site.layout.examples] == examples
@@ -125,7 +125,7 @@ def choose_pool(site: Site, targets: Tensor | None, causal: bool, end: Origin, d
     """Returns what ``pool="auto"`` means for a site: the rows that the head reads.
 
     Args:
-        targets: Those of the rehearsed micro-batch.
+        targets: Those of the dry run's micro-batch.
         end: The origin of the output.
         dense: Whether that output is fitted at each pixel.
     """

@@ -1,4 +1,4 @@
-"""One rehearsal of a step, to learn which modules run and what they produce."""
+"""Tracing one run of a step, to learn which modules run and what they produce."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -24,7 +24,7 @@ POOL_IT = "Say how to pool it with HeldOut(pool=lambda output, batch: ...)"
 
 @dataclass(eq=False)
 class Site:
-    """A place where activations can be read: a module's output or input, or the model's output.
+    """Describes where activations are read: a module's output or input, or the model's output.
 
     Attributes:
         shape, positions: In the dry run. ``positions`` is ``None`` for one row an example.
@@ -75,7 +75,7 @@ class Site:
 
 
 class ModuleCall(NamedTuple):
-    """A call that a step makes itself, or another that was to be kept.
+    """Records a call that a step makes itself, or a call of a module that is to be kept.
 
     Attributes:
         given: The origin of its first argument.
@@ -97,7 +97,7 @@ class ModuleCall(NamedTuple):
 
 @dataclass
 class Trace:
-    """The sites that gave a floating-point tensor, in the order in which they first did.
+    """Records the sites that gave a floating-point tensor, in the order of their first calls.
 
     Attributes:
         sums: Of each site's slices along its first axis, by which two passes are compared.
@@ -138,7 +138,7 @@ class Trace:
         return max(calls, key=lambda each: (each.is_trained, each.layers), default=None)
 
     def keep_views_behind(self, end: Origin) -> None:
-        """Has a site that runs in several of the step's calls read in the first that leads here."""
+        """Limits each site that several of the step's calls run to the first that leads here."""
         for name, by_call in self._views.items():
             if len(views := list(by_call.values())) > 1:
                 n = next((n for n, x in enumerate(views) if end.follows(x.origin.depth)), 0)
@@ -150,7 +150,7 @@ class Trace:
         return next((x for n, x in reversed(self.writers.items()) if origin.follows(n)), None)
 
     def ends_in_weights(self, origin: Origin) -> bool:
-        """Whether no activation or norm came after the last weights that led to a tensor."""
+        """Returns whether no activation or norm followed the last weights behind a tensor."""
         return origin.depth not in self.last_leaves
 
     def record(self, name: str, module: nn.Module | None, is_input: bool, value: Any) -> None:
@@ -213,14 +213,14 @@ class Trace:
 
 
 def packed_in(value: Any) -> PackedSequence | None:
-    """If that is the first thing in what a module takes or gives."""
+    """Returns the packed sequence that comes first in a module's input or output, if any."""
     while isinstance(value, tuple | list) and value and not isinstance(value, PackedSequence):
         value = value[0]
     return value if isinstance(value, PackedSequence) else None
 
 
 def is_weighted(module: nn.Module) -> bool:
-    """True for a layer that mixes features (linear, convolution, recurrent), unlike a norm."""
+    """Returns whether a layer mixes features (linear, convolution, recurrent), unlike a norm."""
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return False
     if isinstance(module, nn.Linear | nn.RNNBase) or hasattr(module, "out_channels"):
@@ -231,7 +231,7 @@ def is_weighted(module: nn.Module) -> bool:
 
 @contextmanager
 def hooked(module: nn.Module, is_input: bool, read: Callable[[Any], None]) -> Iterator[None]:
-    """Call ``read`` with what goes into or comes out of ``module``."""
+    """Calls ``read`` with what goes into or comes out of ``module``."""
     if is_input:
         handle = module.register_forward_pre_hook(
             lambda _, args, kwargs: read((args, kwargs)), with_kwargs=True

@@ -14,7 +14,7 @@ from geomcallbacks.checks import is_a
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """The place of a tensor in a batch, or in a model's output."""
+    """Takes the tensor at one path from a batch, or from a model's output."""
 
     path: tuple[Any, ...]
 
@@ -28,7 +28,7 @@ class Leaf:
 
 
 def fields_of(batch: Any) -> Mapping[str, Any] | None:
-    """The named parts of a mapping, dataclass, graph or plain object, else ``None``."""
+    """Returns the named parts of a mapping, dataclass, graph or plain object, else ``None``."""
     if isinstance(batch, Mapping):
         return batch
     if dataclasses.is_dataclass(batch):
@@ -42,12 +42,12 @@ def fields_of(batch: Any) -> Mapping[str, Any] | None:
 
 
 def is_graph(batch: Any) -> bool:
-    """Of PyTorch Geometric."""
+    """Returns whether it is a graph, or a batch of graphs, of PyTorch Geometric."""
     return is_a(batch, "BaseData")
 
 
 def leaves_of(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Leaf, Tensor]]:
-    """Every tensor with at least one axis, in order."""
+    """Yields every tensor that has at least one axis, in order and with its path."""
     if isinstance(value, Tensor):
         if value.ndim:
             yield Leaf(path), value
@@ -116,7 +116,7 @@ def packed_ends(batch: Any) -> Tensor | None:
 
 
 def is_flattened(batch: Any) -> bool:
-    """Whether all its sequences of tokens are in one row."""
+    """Returns whether all its sequences of tokens are in one row."""
     return isinstance(batch, Mapping) and segments_of(batch) is not None
 
 
@@ -129,7 +129,7 @@ def _packing(batch: Any) -> tuple[Tensor, Tensor] | None:
 
 
 def can_split(batch: Any, count: int, axes: Mapping[Leaf, int]) -> bool:
-    """Whether ``take`` is sure to give what the collator would have made of fewer examples."""
+    """Returns whether ``take`` surely gives what the collator would make of fewer examples."""
 
     def holds(value: Any, *path: Any) -> bool:
         if isinstance(value, Tensor):
@@ -148,7 +148,7 @@ def can_split(batch: Any, count: int, axes: Mapping[Leaf, int]) -> bool:
 
 
 def take(batch: Any, indices: list[int], count: int, axes: Mapping[Leaf, int] | None = None) -> Any:
-    """A copy of some of a batch's ``count`` examples. Parts of another length are kept whole.
+    """Copies some of a batch's ``count`` examples. Parts of another length are kept whole.
 
     Args:
         axes: The examples' axis, of the tensors where it isn't the first.

@@ -1,4 +1,4 @@
-"""Drawing the held-out examples once, without touching the user's loader."""
+"""The drawn examples: splitting their batches, and comparing two draws, as on two ranks."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ _ROUNDING = 1e-5  # another machine may compute the same examples to within this
 
 @dataclass(frozen=True, eq=False)
 class DrawnBatch:
-    """A collated micro-batch, as it is kept between measurements.
+    """Holds a collated micro-batch between measurements.
 
     Attributes:
         axes: The examples' axis, of the tensors where it isn't the first.
@@ -77,7 +77,7 @@ def chunks_of(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 
 
 def fingerprint(drawn: Sequence[DrawnBatch]) -> float:
-    """A number of about unit size. The examples' order and their split into batches don't count."""
+    """Returns a checksum of about unit size, whatever the examples' order and batches."""
     checksums = torch.tensor(sorted(_checksums(drawn)), dtype=torch.float64)
     return float(checksums @ _weights(len(checksums)) / checksums.norm().clamp_min(1e-300))
 
@@ -89,7 +89,7 @@ def are_alike(one: float, other: float) -> bool:
 def common_examples(
     groups: Mapping[str, list[DrawnBatch]], size: int, ranks: Ranks
 ) -> Mapping[str, list[DrawnBatch]]:
-    """The same on every rank. Where the data shards itself by rank, the shards are joined."""
+    """Returns the same examples on every rank. Data that shards itself by rank is joined."""
     if ranks.size == 1:
         return groups
     checksums = ranks.all_gather({name: _checksums(drawn) for name, drawn in groups.items()})
@@ -103,7 +103,7 @@ def common_examples(
 
 
 def _shares(checksums: Sequence[list[float]], size: int) -> list[set[int]]:
-    """By rank, the examples that it gives. They take turns, and skip what an earlier rank has."""
+    """Returns each rank's rows. Ranks take turns, and skip what an earlier one has."""
     offers: list[list[tuple[int, int]]] = []
     known: set[float] = set()
     for rank, own in enumerate(checksums):
@@ -126,7 +126,7 @@ def _rows(drawn: Sequence[DrawnBatch], wanted: set[int]) -> Iterator[DrawnBatch]
 
 
 def _checksums(drawn: Sequence[DrawnBatch]) -> list[float]:
-    """A number for each example."""
+    """Returns a checksum for each example."""
     checksums = []
     for batch in drawn:
         total = torch.zeros(batch.examples, dtype=torch.float64)
@@ -137,7 +137,7 @@ def _checksums(drawn: Sequence[DrawnBatch]) -> list[float]:
 
 
 def _columns(part: Any, count: int) -> Iterator[Tensor]:
-    """What each part of a batch says of each example, or of all of them together."""
+    """Yields a checksum of each part of a batch: for each example, or for all together."""
     if isinstance(part, Tensor):
         if part.layout == torch.strided and part.numel() and not part.is_complex():
             rows = plain(part).detach().reshape(count if part.shape[:1] == (count,) else 1, -1)

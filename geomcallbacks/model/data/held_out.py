@@ -86,7 +86,7 @@ class HeldOut:
         self._require_function_or("pool", *get_args(PoolName))
 
     def identity(self) -> Hashable:
-        """A key that is equal for equal specifications, which then share one set and one pass."""
+        """Returns a key that is equal for equal specifications, which share a set and a pass."""
         return tuple(_identity(getattr(self, field.name)) for field in dataclasses.fields(self))
 
     def _require_function_or(self, field: str, *choices: object) -> None:
@@ -97,7 +97,7 @@ class HeldOut:
 
 
 def is_loop_data(data: Any) -> bool:
-    """Whether it stands for the training loop's validation or training data."""
+    """Returns whether it stands for the training loop's validation or training data."""
     return data is None or (isinstance(data, str) and data == "train")
 
 

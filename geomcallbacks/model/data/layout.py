@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class RowOrder(Enum):
-    """How several rows of each example share one axis."""
+    """Says how several rows of each example share one axis."""
 
     BY_EXAMPLE = auto()
     """One example's rows, and then the next one's."""
@@ -22,7 +22,7 @@ class RowOrder(Enum):
 
 @dataclass(frozen=True)
 class Layout:
-    """Every other axis holds positions, such as tokens or pixels.
+    """Names the axes of the examples and the features. The rest hold tokens, pixels or the like.
 
     Attributes:
         features: -1 is the last axis that isn't the examples'. ``None`` means a single feature.
@@ -44,7 +44,7 @@ class Layout:
     def states(
         self, tensor: Tensor, count: int, segments: Tensor | None = None, filler: float = 0
     ) -> Tensor:
-        """``(examples, positions, features)``, for a batch of ``count`` examples.
+        """Arranges a tensor of ``count`` examples as ``(examples, positions, features)``.
 
         Examples:
             >>> Layout(examples=1).states(torch.zeros(7, 4, 16), 4).shape
@@ -68,13 +68,13 @@ class Layout:
 
 
 def nodes_mask(segments: Tensor, count: int) -> Tensor:
-    """Which ``(graphs, positions)`` hold a node."""
+    """Returns which ``(graphs, positions)`` hold a node."""
     sizes = segments.bincount(minlength=count)
     return torch.arange(int(sizes.max()), device=sizes.device) < sizes[:, None]
 
 
 def growing_axis(shape: tuple[int, ...], larger: tuple[int, ...], count: int) -> int | None:
-    """The examples' axis, from a tensor's shapes with ``count`` examples and with one more.
+    """Returns the examples' axis, from the shapes with ``count`` examples and with one more.
 
     Examples:
         >>> growing_axis((8, 8, 8), (8, 9, 8), 8), growing_axis((24, 8), (27, 8), 8)

@@ -77,7 +77,7 @@ def draw(source: Any, spec: HeldOut) -> list[DrawnBatch]:
 
 @retry_if_read_only
 def draw_batches(loader: Any, spec: HeldOut) -> list[DrawnBatch]:
-    """Like ``draw``, for what is known to yield batches, such as validation data."""
+    """Draws from something that is known to yield batches, such as validation data."""
     if isinstance(loader, DataLoader):
         return draw(loader, spec)
     with isolated_data(loader, seed=spec.seed):
@@ -85,7 +85,7 @@ def draw_batches(loader: Any, spec: HeldOut) -> list[DrawnBatch]:
 
 
 def _calls_of(get_batch: Callable[..., Any]) -> Iterator[Any]:
-    """A function that asks for a ``split``, as nanoGPT's does, is asked for ``"val"``."""
+    """Calls a function for ever. One that needs a ``split``, as nanoGPT's does, gets ``"val"``."""
     split = inspect.signature(get_batch).parameters.get("split")
     while True:
         yield get_batch(split="val") if split and split.default is split.empty else get_batch()
@@ -102,7 +102,7 @@ def _parts_of(source: Any) -> list[Any]:
 
 
 def _holds_examples(source: Any) -> bool:
-    """A list of tensors of one kind is no ``[inputs, targets]``, nor a few views."""
+    """Returns whether it is a list of like tensors, and not ``[inputs, targets]`` or views."""
     if not isinstance(source, list) or len(source) <= _MOST_PARTS:
         return False
     are_arrays = all(isinstance(each, Tensor | np.ndarray) for each in source)
@@ -130,7 +130,7 @@ def _is_indexed(source: Any) -> bool:
 
 
 def _sample(population: Sequence[Any], size: int, seed: int) -> list[Any]:
-    """A random subset in random order, or everything in its own order if it all fits."""
+    """Returns a random subset in random order, or everything in its own order if it all fits."""
     if len(population) <= size:
         return list(population)
     chosen = np.random.default_rng(seed).choice(len(population), size, replace=False)
@@ -175,7 +175,7 @@ def _from_loader(loader: DataLoader[Any], spec: HeldOut) -> Iterator[DrawnBatch]
 
 
 def _private(loader: DataLoader[Any], seed: int) -> DataLoader[Any]:
-    """A copy to iterate, for a loader whose own ``__iter__`` may change the batches."""
+    """Copies a loader that must be iterated, since its ``__iter__`` may change the batches."""
     dataset, generator = loader.dataset, torch.Generator().manual_seed(seed)
     shared = {id(dataset): dataset} | (
         {id(loader.generator): generator} if loader.generator else {}
@@ -194,7 +194,10 @@ def _read(
     batch_size: int,
     dataset: Any,
 ) -> Iterator[DrawnBatch]:
-    """By the indices in ``plan``, or from the start. With no ``batch_size``, items are batches."""
+    """Reads the indices in ``plan``, or else from the start.
+
+    With no ``batch_size``, the dataset's items are batches.
+    """
     if not batch_size:
         items = dataset if plan is None else (dataset[index] for index in plan)
         yield from _from_batches(map(collate, items), spec)
@@ -215,7 +218,7 @@ def _read(
 
 
 def _by_sequence(drawn: DrawnBatch) -> DrawnBatch:
-    """A collator may pack several sequences into an example, or make two of it."""
+    """Recounts a batch by sequences: a collator may pack examples, or make two of one."""
     count = None if drawn.axes else count_sequences(drawn.data)
     if count in (None, drawn.examples) and not is_flattened(drawn.data):
         return drawn
@@ -225,7 +228,7 @@ def _by_sequence(drawn: DrawnBatch) -> DrawnBatch:
 def _with_axes(
     drawn: list[DrawnBatch], collate: Callable[..., Any], more: list[Any]
 ) -> list[DrawnBatch]:
-    """One more example shows where a collator puts them. It comes last, as it may draw numbers."""
+    """Finds the examples' axes by collating one more. That comes last, as it may draw numbers."""
     try:
         larger = collate(more)
     except Exception:
@@ -257,7 +260,7 @@ def _index_batches(loader: DataLoader[Any], spec: HeldOut) -> Iterator[list[Any]
 
 
 def _visited(sampler: Any, dataset: Any) -> Sequence[Any]:
-    """What a sampler yields. It may be only a part of the dataset: the validation split."""
+    """Returns what a sampler yields, which may be only the dataset's validation split."""
     if type(sampler) in (SequentialSampler, RandomSampler):
         return range(len(sampler.data_source))
     if type(sampler) is DistributedSampler:
@@ -270,7 +273,7 @@ def _visited(sampler: Any, dataset: Any) -> Sequence[Any]:
 
 
 def in_a_worker(loader: DataLoader[Any], read: Callable[[Any], Any], seed: int) -> Iterator[Any]:
-    """What ``read(dataset)`` yields there. Whatever it opens, or fills, goes with the process."""
+    """Yields from ``read(dataset)`` in a worker, so that what it opens goes with the worker."""
     private = DataLoader(
         _WorkerDataset(loader.dataset, loader.worker_init_fn, read, seed),
         batch_size=None,
@@ -288,7 +291,7 @@ def in_a_worker(loader: DataLoader[Any], read: Callable[[Any], Any], seed: int) 
 
 @dataclass
 class _WorkerDataset(IterableDataset[bytes]):
-    """Its results travel as bytes, since each shared tensor would hold a file descriptor."""
+    """Reads in a worker, and sends bytes, since each shared tensor would hold a file descriptor."""
 
     dataset: Any
     prepare: Callable[[int], None] | None

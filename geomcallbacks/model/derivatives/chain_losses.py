@@ -44,7 +44,7 @@ class ChainLosses:
 
     @contextmanager
     def batching(self) -> Iterator[None]:
-        """In this block chains run together, if that is possible and worth it."""
+        """Runs the chains together within the block, if that is possible and worth it."""
         with ExitStack() as stack:
             if (width := self._affordable_width()) > 1:
                 stack.enter_context(unfused_attention())  # the fused kind has no batched form
@@ -105,7 +105,7 @@ class ChainLosses:
         return max(1, budget // (vectors + saved.total))
 
     def _batching_agrees(self) -> bool:
-        """Randomness, control flow and weights that are held elsewhere all show up here."""
+        """Checks the batched pass, which randomness, control flow or outside weights break."""
         center = self._landscape.center
         ripple = 1e-2 * torch.arange(len(center), device=center.device).sin()
         weights = torch.stack([center + ripple, center - ripple])

@@ -33,12 +33,12 @@ _GOOD_ENOUGH, _USELESS = 1e-5, 1e-2
 
 
 class _UncheckedError(Exception):
-    """Its message names the custom autograd functions."""
+    """Signals custom autograd functions that have to be checked, and names them."""
 
 
 @dataclass(frozen=True)
 class CurvatureOf:
-    """Exact products where second derivatives exist, and finite differences where they don't."""
+    """Gives exact products where second derivatives exist, and finite differences elsewhere."""
 
     model: BoundModel
     group: str
@@ -48,7 +48,7 @@ class CurvatureOf:
     is_shared: bool
 
     def apply(self, use: Use[T]) -> tuple[T, str | None]:
-        """What ``use`` returns, with a note if the products are not exact."""
+        """Returns what ``use`` returns, with a note if the products are not exact."""
         try:
             try:
                 return self._exactly(use, trusting=False), None
@@ -100,7 +100,7 @@ class CurvatureOf:
         return result, f"from finite differences ({accuracy}): no exact product for {culprit}"
 
     def _finest(self) -> torch.dtype:
-        """float64, unless the model or the device insists on less."""
+        """Returns float64, unless the model or the device insists on less."""
         try:
             with self._landscape(torch.float64) as found:
                 found.loss_and_grad(Part(0))
@@ -113,7 +113,7 @@ class CurvatureOf:
 
 
 def _best_radius(landscape: Landscape, culprit: str) -> tuple[float, float, Tensor]:
-    """The radius at which differences are steadiest, their relative error, and one product.
+    """Returns the radius with the steadiest differences, their relative error, and one product.
 
     Too near, rounding takes over. Too far, the curvature changes or a ReLU flips.
     """

@@ -16,7 +16,7 @@ from ..objective import MicroBatch
 
 
 def widened(tensor: Tensor, least: torch.dtype) -> Tensor:
-    """A real tensor in at least this precision."""
+    """Converts a floating-point tensor to at least this precision."""
     if not tensor.is_floating_point() or tensor.dtype.itemsize >= least.itemsize:
         return tensor
     return tensor.to(least)
@@ -34,7 +34,7 @@ def widen_batch(batch: MicroBatch, least: torch.dtype, device: torch.device) -> 
 
 
 def widen_and_freeze(model: nn.Module, originals: set[int], least: torch.dtype) -> None:
-    """Convert an isolated model's stand-ins. Tensors with the ids in ``originals`` have none."""
+    """Converts an isolated model's stand-ins. Tensors whose ids are ``originals`` have none."""
     for tensor in (*model.parameters(), *model.buffers()):
         if id(tensor) not in originals and not is_lazy(tensor):
             tensor.requires_grad_(False).data = widened(tensor.data, least)
@@ -48,14 +48,14 @@ def widen_and_freeze(model: nn.Module, originals: set[int], least: torch.dtype) 
 
 
 def _is_own_dtype(value: Any, module: nn.Module) -> bool:
-    """A LightningModule keeps what it gives as ``self.dtype`` in an attribute."""
+    """Returns whether it is the attribute behind a LightningModule's ``self.dtype``."""
     is_real = isinstance(value, torch.dtype) and value.is_floating_point
     return is_real and value == getattr(module, "dtype", None)
 
 
 @contextmanager
 def differentiable(model: nn.Module) -> Iterator[None]:
-    """A block in which ``autograd.grad`` works on a model in eval mode."""
+    """Makes ``autograd.grad`` work on a model in eval mode."""
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(_without_reentrant_checkpoints())
@@ -68,7 +68,10 @@ def differentiable(model: nn.Module) -> Iterator[None]:
 
 
 def unfused_attention() -> AbstractContextManager[Any]:
-    """Fused kernels have no second derivative. A checkpointed model needs this in backward too."""
+    """Turns off fused attention, which has no second derivative.
+
+    A checkpointed model needs this in the backward pass too.
+    """
     return sdpa_kernel(SDPBackend.MATH)
 
 
@@ -98,7 +101,7 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
 
 @contextmanager
 def _without_reentrant_checkpoints() -> Iterator[None]:
-    """The reentrant kind refuses ``autograd.grad``, so the other kind stands in for it."""
+    """Replaces reentrant checkpoints, which refuse ``autograd.grad``, by the other kind."""
 
     def apply(function: Any, preserve_rng_state: bool, *arguments: Any) -> Any:
         return checkpoint(

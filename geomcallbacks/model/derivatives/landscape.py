@@ -27,7 +27,7 @@ _CACHED_BATCH_BYTES = 2**26
 
 
 class Part(NamedTuple):
-    """A micro-batch, or some rows of it. Its loss counts ``share`` times."""
+    """Names a micro-batch, or some rows of it. Its loss counts ``share`` times."""
 
     index: int  # type: ignore[assignment]
     rows: tuple[int, ...] | None = None
@@ -42,9 +42,9 @@ def landscape_of(
     least: torch.dtype = torch.float32,
     is_shared: bool = False,
 ) -> Iterator["Landscape"]:
-    """The landscape over the named parameters, in at least this precision, inside isolation.
+    """Isolates the model, and yields its landscape over the named parameters.
 
-    All ranks open it together if the model is sharded, or if the work ``is_shared``.
+    Its precision is at ``least`` this. All ranks enter if the model is sharded, or ``is_shared``.
     """
     root = model.root
     originals = set(map(id, (*root.parameters(), *root.buffers())))
@@ -69,7 +69,7 @@ def landscape_of(
 
 
 class Landscape:
-    """The model's stand-in parameters, with the group's micro-batches by index.
+    """Computes losses and gradients of the model's stand-in parameters on a group.
 
     Of a sharded model, leaves and vectors are this rank's slices, and a gradient is the sum of
     what all ranks ask for at that moment.
@@ -118,14 +118,14 @@ class Landscape:
         return [Part(index) for index in range(len(self.examples))]
 
     def total(self, partial: Tensor) -> Tensor:
-        """Of a sum over this rank's slice of some vectors."""
+        """Completes a sum over this rank's slice of some vectors."""
         return self.comm.sum(partial) if self.gathering else partial
 
     def norm(self, vector: Tensor) -> float:
         return float(self.total(vector.norm().square()).sqrt())
 
     def own_parts(self, parts: Sequence[Part]) -> list[Part]:
-        """This rank's. Those of a sharded model all have targets, and as many as other ranks'."""
+        """Returns this rank's parts. If sharded, all have targets, and every rank has as many."""
         comm = self.comm
         if self.gathering:
             parts = list(itertools.compress(parts, self.weights(parts).tolist())) or parts[:1]
@@ -133,7 +133,7 @@ class Landscape:
         return list(parts[comm.rank :: comm.size])
 
     def weights(self, parts: Sequence[Part]) -> Tensor:
-        """What the loss of each is a sum over."""
+        """Returns how many targets, or examples, each part's loss is a sum over."""
         found = torch.zeros(len(parts), device=self.device)
         with torch.no_grad():
             for place in range(self.comm.rank, len(parts), self.comm.size):
@@ -159,7 +159,7 @@ class Landscape:
         ]
 
     def accumulate(self, total: Tensor | None, parts: Sequence[Tensor]) -> Tensor:
-        """Add to a flat vector in place, or start one."""
+        """Adds to a flat vector in place, or starts one."""
         if total is None:
             return self.flat(parts)
         for piece, part in zip(total.split(self._sizes), parts, strict=True):
@@ -176,7 +176,7 @@ class Landscape:
         return widen_batch(batch, self._least, self.device)
 
     def loss(self, index: int, rows: tuple[int, ...] | None = None, share: float = 1.0) -> Loss:
-        """A loss that draws random numbers draws the same ones each time."""
+        """Computes a part's loss, with the same random numbers each time."""
         batch = self.batch(index, rows)
         if self.gathering:
             self.gathering.forget()
@@ -196,7 +196,7 @@ class Landscape:
         return loss if share == 1 else Loss(loss.total * share, loss.weight * share)
 
     def loss_and_grad(self, part: Part, at: Tensor | None = None) -> tuple[Loss, Tensor]:
-        """The summed loss and its flat gradient, ``at`` these weights or else at the centre."""
+        """Returns the summed loss and its flat gradient, ``at`` these weights or the centre."""
         self._move_to(self._start if at is None else self.parts(at))
         total, weight = self.loss(*part)
         gradient = self.flat(self.gradient(total))
@@ -208,11 +208,11 @@ class Landscape:
             leaf.data = part
 
     def was_empty(self, index: int) -> bool:
-        """Whether the micro-batch's loss turned out to be over no targets."""
+        """Returns whether the micro-batch's loss turned out to be over no targets."""
         return self._empty.get((index, None), False)
 
     def gradient(self, scalar: Tensor, create_graph: bool = False) -> list[Tensor]:
-        """By leaf, with zeros for those that weren't used."""
+        """Returns the gradient of each leaf, with zeros for those that weren't used."""
         found = torch.autograd.grad(
             scalar, self.leaves, create_graph=create_graph, materialize_grads=True
         )

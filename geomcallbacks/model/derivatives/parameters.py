@@ -26,7 +26,7 @@ _SHARDED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "_hp_mapping")
 
 
 def select_parameters(model: nn.Module, wanted: Layers | None, path: str | None) -> list[str]:
-    """The names of the chosen parameters. A tied one is named once.
+    """Returns the names of the chosen parameters. A tied one is named once.
 
     Args:
         wanted: Names or globs of parameters or modules, or module types. ``None`` takes those
@@ -52,7 +52,7 @@ def select_parameters(model: nn.Module, wanted: Layers | None, path: str | None)
 
 
 def unparametrised(name: str) -> str:
-    """The weight that a parameter stands behind, after pruning or another reparametrisation.
+    """Returns the name of the weight that a pruned or reparametrised parameter stands behind.
 
     Examples:
         >>> [unparametrised(n) for n in ("fc.weight_orig", "fc.parametrizations.weight.original1")]
@@ -62,7 +62,7 @@ def unparametrised(name: str) -> str:
 
 
 def follow_parameters(model: nn.Module, names: Sequence[str]) -> list[str]:
-    """What the parameters of these names are called now."""
+    """Returns what the parameters of these names are called now."""
     now = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     if not (gone := {unparametrised(name) for name in set(names).difference(now)}):
         return list(names)

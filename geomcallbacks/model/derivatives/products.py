@@ -1,4 +1,4 @@
-"""Curvature times a vector, summed over micro-batches."""
+"""Multiplying a vector by the curvature, summed over micro-batches."""
 
 import re
 from abc import ABC, abstractmethod
@@ -24,11 +24,11 @@ Multiply = Callable[[list[Tensor]], list[Tensor]]
 
 
 class NoSecondDerivativeError(Exception):
-    """Its message names the operation."""
+    """Signals an operation without a second derivative, and names it."""
 
 
 class Curvature(ABC):
-    """The curvature of the mean loss over ``parts``."""
+    """Multiplies a vector by the curvature of the mean loss over ``parts``."""
 
     def __init__(self, landscape: Landscape, parts: Sequence[Part]) -> None:
         self._landscape, self._parts = landscape, landscape.own_parts(parts)
@@ -108,7 +108,7 @@ class HessianProduct(Curvature):
 
 
 class GaussNewtonProduct(HessianProduct):
-    """``Jᵀ H J``, with J the Jacobian of the model's output and H the loss's Hessian in it."""
+    """Multiplies by ``Jᵀ H J``: J is the output's Jacobian, and H the loss's Hessian in it."""
 
     def _linearised(self, part: Part) -> Multiply:
         leaves = self._landscape.leaves
@@ -131,7 +131,7 @@ class GaussNewtonProduct(HessianProduct):
 
 
 class DifferenceProduct(Curvature):
-    """Central differences of gradients, ``radius`` away on either side."""
+    """Takes central differences of gradients, ``radius`` away on either side."""
 
     def __init__(self, landscape: Landscape, parts: Sequence[Part], radius: float) -> None:
         super().__init__(landscape, parts)
@@ -155,7 +155,7 @@ class DifferenceProduct(Curvature):
 def _pulled_back(
     outputs: Sequence[Any], inputs: Sequence[Tensor], by: list[Tensor]
 ) -> list[Tensor]:
-    """A vector-Jacobian product, in which constant and missing outputs count as zero."""
+    """Returns a vector-Jacobian product, in which constant and missing outputs count as zero."""
     pairs = [
         (output, weights)
         for output, weights in zip(outputs, by, strict=True)
@@ -178,13 +178,13 @@ def _pulled_back(
 
 
 def custom_functions(loss: Tensor) -> set[str]:
-    """The autograd functions behind a tensor whose second derivative needs checking."""
+    """Returns the autograd functions behind a tensor whose second derivative needs checking."""
     return {node.name().partition("Backward")[0] for node in _nodes(loss) if _is_custom(node)}
 
 
 @contextmanager
 def outermost_outputs(root: nn.Module) -> Iterator[list[Tensor]]:
-    """What the loss is a function of: the outputs of the outermost calls of a weighted module."""
+    """Collects what the loss is a function of: the outputs of the outermost module's calls."""
     outputs: list[Tensor] = []
     made: list[tuple[int, nn.Module, Tensor]] = []
     depth = 0

@@ -1,1 +1,1 @@
-"""Learning from the user's own steps how a group is run, and what its task and loss are."""
+"""The dry run, which learns from the user's steps how to run a group, and its task and loss."""

@@ -17,7 +17,7 @@ from .observer import Output
 
 
 class TargetSource(NamedTuple):
-    """Something that may be the targets."""
+    """Holds something that may be the targets."""
 
     where: str
     read: Callable[[Any], Any]
@@ -28,7 +28,7 @@ class TargetSource(NamedTuple):
 
 
 class Aligned(NamedTuple):
-    """A task that has a score for each target of one micro-batch."""
+    """Holds a task with one micro-batch's targets, and a score for each."""
 
     task: Task
     scores: Tensor
@@ -41,7 +41,7 @@ class Aligned(NamedTuple):
 
 @dataclass
 class Aligner:
-    """Those of one micro-batch of ``count`` examples.
+    """Lines targets up with outputs, in one micro-batch of ``count`` examples.
 
     Attributes:
         shifts: The allowed values of ``Task.shift``, the usual one first.
@@ -52,7 +52,7 @@ class Aligner:
     shifts: Sequence[bool]
 
     def usual(self, source: TargetSource, output: Output) -> Aligned | None:
-        """Returns the fit that convention suggests, by what the targets and the output can be."""
+        """Returns the alignment that convention suggests for these targets and this output."""
         raw, usual = source.raw, replace(self, shifts=self.shifts[:1])
         if are_zero_or_one(raw):
             is_sigmoid = are_probabilities(output) and not _sums_to_one(plain(output.tensor))
@@ -72,7 +72,7 @@ class Aligner:
         return None
 
     def candidates(self, source: TargetSource, output: Output, kind: TargetKind) -> Iterator[Task]:
-        """Yields the readings of one kind, the likeliest first. They need not fit."""
+        """Yields the possible tasks of one kind, the likeliest first. They need not fit."""
         tensor, raw = output.tensor, source.raw
         first = Task(
             source.where,
@@ -163,7 +163,7 @@ def _has_fewer_pixels(tensor: Tensor, raw: Tensor) -> bool:
 
 
 def _lead(task: Task, raw: Tensor, tensor: Tensor) -> int:
-    """Virtual tokens make the output longer, and teacher forcing makes it one shorter."""
+    """Returns by how much the output is longer: by virtual tokens, or -1 by teacher forcing."""
     if tensor.ndim != 3 or raw.ndim != 2 or task.layout.features != -1:
         return 0
     lead = tensor.shape[1 - task.layout.examples] - raw.shape[1 - task.source.examples]
@@ -171,7 +171,7 @@ def _lead(task: Task, raw: Tensor, tensor: Tensor) -> int:
 
 
 def _are_in_range(task: Task, targets: Targets, scores: Tensor) -> bool:
-    """On a GPU, a loss that is out of range ends the process."""
+    """Returns whether the targets are in range. On a GPU, others would end the process."""
     scored, exact = targets
     if task.kind is TargetKind.VALUES:
         return True

@@ -21,7 +21,7 @@ from .trials import DefaultForward
 
 
 class Match(NamedTuple):
-    """A task that a step trains an output on."""
+    """Holds a task that a step trains an output on."""
 
     aligned: Aligned
     output: Output
@@ -59,7 +59,7 @@ class Candidates:
         self.aligner = Aligner(data, drawn.examples, shifts)
 
     def guess(self, seen: Observation) -> Match | None:
-        """Returns the reading that convention suggests, of the likeliest output that has one."""
+        """Returns the match that convention suggests, for the likeliest output that has one."""
         for output in filter(seen.is_scored, seen.outputs) if self.usual else ():
             assert self.usual
             with self.isolated_for(output):
@@ -70,7 +70,7 @@ class Candidates:
         return None
 
     def explains_loss(self, match: Match, seen: Observation) -> bool:
-        """Whether its usual loss is the step's, as it wouldn't be for other targets too."""
+        """Returns whether the usual loss is the step's, and wouldn't be for other targets."""
         aligned, scores = with_loss_options(match.aligned, seen), match.aligned.scores
         tolerance = 1e-5 if scores.dtype.itemsize > 2 else 2e-3
         with self.isolated_for(match.output), torch.no_grad():
@@ -115,7 +115,7 @@ class Candidates:
         return TargetSource(where, read, raw, axis)
 
     def isolated_for(self, output: Output) -> AbstractContextManager[Any]:
-        """A head is the user's code."""
+        """Isolates the model if the output needs its head, which is the user's code."""
         return self._runner.isolated() if output.head else nullcontext()
 
     def _count_inputs(self) -> int:
@@ -149,7 +149,7 @@ def are_same(one: TargetSource | None, other: TargetSource | None) -> bool:
 
 
 def _usual_targets(batch: Any, inputs: int) -> Leaf | None:
-    """Where batches usually keep targets. ``inputs`` elements of a tuple go to forward."""
+    """Returns where batches usually keep targets. A tuple starts with this many ``inputs``."""
     fields = fields_of(batch)
     key: Any
     if fields is not None:

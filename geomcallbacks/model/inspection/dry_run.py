@@ -53,7 +53,7 @@ _INTERACT = (
 
 
 class DryRun:
-    """Studies one group, unless what was found for the ``earlier`` one holds for it too."""
+    """Inspects one group, unless what was found for the ``earlier`` one holds for it too."""
 
     trace: Trace
     endpoint: Endpoint
@@ -147,7 +147,7 @@ class DryRun:
         return larger.masks if larger else {}
 
     def _choose_positions(self, forward: Step) -> None:
-        """Ours are used only if, without padding, they are the model's own."""
+        """Decides to supply ``position_ids`` if, without padding, ours change nothing."""
         runner, outputs = self._runner, []
         if self._observer.index or runner.spec.forward or not takes_positions(runner.module):
             return
@@ -163,7 +163,7 @@ class DryRun:
     def _described(
         self, output: Any, few: MicroBatch | None = None, coupled: bool | None = None
     ) -> Group:
-        """Call when isolated. The output is that of the first micro-batch, or of ``few``."""
+        """Describes the group by the output of its first batch, or of ``few``. Call isolated."""
         runner, name, finding = self._runner, self._name, self._finding
         objective, task = finding.objective, finding.objective.task
         with explained(f"Reading the targets of group {name!r}", GIVE_TARGETS):
@@ -209,7 +209,7 @@ class DryRun:
         )
 
     def _couples_examples(self, batch: MicroBatch) -> bool:
-        """A loss of separate examples is the same if each of them is there twice."""
+        """Returns whether the mean loss changes when each example is there twice."""
         runner, finding, step = self._runner, self._finding, batch.objective.loss
         if step is None or step.returns_output or finding.is_usual_loss:
             return False
@@ -227,7 +227,7 @@ class DryRun:
 
 
 def _does_the_same(finding: Finding, batch: MicroBatch) -> bool:
-    """Whether the steps log the same names for this batch, and their loss is of the same kind."""
+    """Returns whether the steps log the same names for this batch, with the same kind of loss."""
     objective, results = finding.objective, batch.results
     confirming = objective.loss or finding.confirming
     for step in {objective.scoring, confirming} - {objective.forward}:
@@ -247,7 +247,7 @@ def _form(data: Any) -> list[Any]:
 
 
 def stacked(parts: list[Tensor | None]) -> Tensor | None:
-    """The targets of all micro-batches on the CPU, or ``None`` if none of them counts."""
+    """Returns the targets of all micro-batches on the CPU, or ``None`` if none of them counts."""
     found = [part.cpu() for part in parts if part is not None]
     if all((part == IGNORE).all() for part in found):
         return None

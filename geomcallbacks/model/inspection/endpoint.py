@@ -18,7 +18,7 @@ _PRODUCTS = ("matmul", "mm", "einsum", "cdist", "cosine", "linear")
 
 
 def compares_outputs(seen: Observation) -> bool:
-    """Whether the loss sets outputs beside each other, and beside no real-valued data."""
+    """Returns whether the loss sets outputs beside each other, and beside no real-valued data."""
     flow = seen.trace.flow
     given = [flow.batch[leaf] for op in seen.ops for leaf in op.other_origin.leaves - flow.fed]
     given += [op.other for op in _with_real_data(seen)]
@@ -46,7 +46,7 @@ def output_of(seen: Observation, is_embedding: bool) -> Output | None:
 
 
 def with_output(step: Step, seen: Observation, output: Output | None) -> Step:
-    """Returns the step with this output, and has the trace's sites be those that lead to it."""
+    """Returns the step with this output, and limits the trace's sites to the calls behind it."""
     trace = seen.trace
     if not (step.returns_output or trace.is_in_pieces):
         trace.keep_views_behind(output.origin if output else Origin())
@@ -96,7 +96,7 @@ def _projector(seen: Observation) -> str | None:
 
 
 def _with_real_data(seen: Observation) -> list[BinaryOp]:
-    """Returns the meetings with floats of the batch, or with the noise that is to be predicted."""
+    """Returns the operations with the batch's floats, or with the noise that is to be predicted."""
     found = []
     for op in seen.ops:
         is_real = any(
@@ -110,7 +110,7 @@ def _with_real_data(seen: Observation) -> list[BinaryOp]:
 def _reconstructs(
     seen: Observation, fitted: list[BinaryOp], output: Output | None, has_task: bool
 ) -> bool:
-    """Whether the model is to give back its input. Without a loss, the shapes have to tell."""
+    """Returns whether the model is to give back its input. Without a loss, shapes tell."""
     batch = seen.trace.flow.batch
     for op in fitted:
         sizes = {leaf: batch[leaf].numel() for leaf in op.origin.row_inputs}

@@ -25,7 +25,7 @@ _ALIKE = 1.5  # as a ratio of sizes; augmentation keeps within it, and a missing
 
 @dataclass(frozen=True)
 class Finding:
-    """An objective, with what about it is unconfirmed, and the remedy.
+    """Holds an objective, with what about it is unconfirmed, and the remedy.
 
     Attributes:
         seen: The run of its forward step.
@@ -52,7 +52,7 @@ class Finding:
 
 
 class ObjectiveSearch:
-    """Takes, for each purpose, the first of the user's steps that serves it."""
+    """Chooses, for each purpose, the first of the user's steps that can serve it."""
 
     def __init__(self, observer: Observer) -> None:
         self._observer, self._spec = observer, observer.runner.spec
@@ -118,7 +118,7 @@ class ObjectiveSearch:
         return next(iter(trials.usable + trials.steps), None) or trials.refuse()
 
     def _only_augments(self, seen: Observation) -> bool:
-        """Whether the usual call gives the model what the step does, less something random."""
+        """Returns whether the step's input is the plain call's, but for something random."""
         if any(each.is_as_drawn for each in seen.trace.calls if each.is_outermost):
             return False
         sites, sums = seen.trace.sites.values(), seen.trace.sums
@@ -132,7 +132,7 @@ class ObjectiveSearch:
         return plain_call.feeds <= seen.feeds and 1 / _ALIKE < ratio < _ALIKE
 
     def _trained_task(self) -> Match | None:
-        """Returns the task that some step's loss bears out, for the forward step's output."""
+        """Returns the task that some step's loss confirms, for the forward step's output."""
         candidates, trials, forward = self._candidates, self._trials, self._forward
         for seen in dict.fromkeys([trials.given or forward, *trials.usable]):
             if match := self._search.find(seen):
@@ -155,7 +155,7 @@ class ObjectiveSearch:
         return match
 
     def _with_own_mask(self, match: Match) -> Match:
-        """A mask that the training step applies may pick the training examples."""
+        """Swaps in the forward step's mask, since training's may pick the training examples."""
         seen, task = self._forward, match.aligned.task
         used = frozenset().union(*(op.other_origin.leaves for op in seen.trace.flow.ops))
         masks = [x for x in self._candidates.masks(match.raw, used - seen.feeds) if x != task.read]
@@ -177,7 +177,7 @@ class ObjectiveSearch:
         return compares_outputs(seen)
 
     def _assumed_task(self) -> Match | None:
-        """Falls back on convention, where no gradient has borne a task out."""
+        """Falls back on convention, where no gradient has confirmed a task."""
         candidates, usual, loss_run = self._candidates, self._candidates.usual, self._loss_run
         if usual is None or not (guess := candidates.guess(self._forward)):
             return None
@@ -216,7 +216,7 @@ class ObjectiveSearch:
         )
 
     def _labels(self, task: Task | None) -> Task | None:
-        """Labels in the batch that the task makes no use of are for the probes."""
+        """Returns the probes' labels: the user's, or those that the task makes no use of."""
         source, usual = self._candidates.labels, self._candidates.usual
         is_free = task is None or (
             task.kind is TargetKind.VALUES and task.read in self._forward.feeds
@@ -226,13 +226,13 @@ class ObjectiveSearch:
         return bare_task(source) if source else None
 
     def _scoring(self, loss_run: Observation | None) -> Observation:
-        """Validation's scores are recorded, unless that would add a pass to a plain call."""
+        """Returns the run whose scores are recorded: validation's, unless that adds a pass."""
         seen = self._trials.validation
         is_run = seen is loss_run or not self._forward.step.returns_output
         return seen if seen and is_run and seen in self._trials.usable else self._forward
 
     def _differentiated(self) -> Step | None:
-        """Validation may run without gradients, so derivatives are those of the training step."""
+        """Returns the training step, for derivatives. Validation may run without gradients."""
         candidates, seen, match = self._candidates, self._trials.training, self._match
         is_plain = self._forward.step.returns_output
         if self._trials.given or is_plain or seen is None or seen not in self._trials.usable:
@@ -268,7 +268,7 @@ class ObjectiveSearch:
 
 
 def _is_reconstruction(match: Match, seen: Observation) -> bool:
-    """Whether the output has the input's size, and far more columns than there are classes."""
+    """Returns whether the output has the input's size, and far more columns than classes."""
     given, (task, scores, targets) = first_tensor(seen.data), match.aligned
     is_alike = given is not None and given.is_floating_point() and given.numel() == scores.numel()
     is_wide = task.kind is TargetKind.CLASSES and scores.shape[-1] > 3 * max(

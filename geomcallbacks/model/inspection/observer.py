@@ -32,11 +32,11 @@ _STAGES = {"val", "valid", "validation", "eval", "test", "dev", "train", "step",
 
 
 class HiddenStateError(UnmeasurableError):
-    """The model keeps state that isolation can't put back, so no other step is tried."""
+    """Signals state that isolation can't put back, so that no other step is tried."""
 
 
 class Output(NamedTuple):
-    """A tensor that the model made, and that may be the one that is scored.
+    """Holds a tensor that the model made, and that may be the one that is scored.
 
     Attributes:
         call: ``None`` stands for what the step returns.
@@ -54,12 +54,12 @@ class Output(NamedTuple):
 
     @property
     def place(self) -> tuple[Any, ...]:
-        """The same for the same output in another run."""
+        """A key that is equal for the same output in another run."""
         return self.call, self.leaf, self.head
 
 
 class Scalar(NamedTuple):
-    """One that a step logs or returns. A bare one has no name."""
+    """Holds a number that a step logs or returns. A bare one has no name."""
 
     name: str
     read: Callable[[StepResult], Any]
@@ -74,7 +74,7 @@ class Scalar(NamedTuple):
 
 @dataclass(eq=False)
 class Observation:
-    """What one run of a step showed.
+    """Holds what one run of a step showed.
 
     Attributes:
         communicates: Whether it talked to other processes.
@@ -104,12 +104,12 @@ class Observation:
 
     @property
     def ops(self) -> list[BinaryOp]:
-        """Those that lead to its loss, or all of them if the trail is lost."""
+        """The operations that lead to its loss, or all of them if the trail is lost."""
         found, bits = self.trace.flow.ops, self.loss.origin.ops if self.loss else 0
         return [each for each in found if each.bit & bits] or found
 
     def is_scored(self, output: Output) -> bool:
-        """Whether the loss is of this output alone, and not of a sum or mixture that it enters."""
+        """Returns whether the loss is of this output alone, and not of a mixture with others."""
         own, loss = output.origin, self.loss.origin if self.loss else Origin()
         if output.head or not (own.weights and loss.weights):
             return True
@@ -138,7 +138,7 @@ class Observation:
 
 
 class Observer:
-    """Every run starts from the same weights, batch and random numbers, and leaves no trace."""
+    """Runs steps under a trace, each from the same weights, batch and random numbers."""
 
     def __init__(self, runner: Runner, padding: PaddingWatch, group: str) -> None:
         self.runner, self._padding = runner, padding
@@ -223,7 +223,7 @@ class Observer:
         return seen
 
     def _outputs(self, seen: Observation) -> list[Output]:
-        """The likeliest first: a first call before a second, and a head before its backbone."""
+        """Returns the outputs, the likeliest first: first calls, and heads before backbones."""
         trace, of = seen.trace, seen.trace.flow.of
         calls = [each for each in trace.calls if each.is_trained or not each.is_outermost]
         calls = sorted(calls or trace.calls, key=_likelihood)[:_MOST_CALLS]
@@ -248,7 +248,7 @@ class Observer:
         return [body[0]._replace(head=self._head), *found] if is_fused else found
 
     def _require_repeatable(self, seen: Observation) -> None:
-        """A second run shows what the first has left where no snapshot sees it."""
+        """Runs the step again, and raises if the first run left state that no snapshot sees."""
         native, flags = [k.__name__ for k in self.runner.classes if is_native(k)], self.runner.flags
         if not flags and (self.index or not native):
             return
@@ -298,7 +298,7 @@ def _returned(leaf: Leaf, result: StepResult) -> Any:
 
 
 def _start_graph(module: nn.Module, _: Any, output: Any) -> Any:
-    """Only what comes after a head is recorded, which costs next to no memory."""
+    """Starts autograd at a head's output, so that the graph costs next to no memory."""
     if isinstance(output, Tensor) and output.is_floating_point() and not output.requires_grad:
         torch.set_grad_enabled(True)  # isolation ends this
         return output + output.new_zeros((), requires_grad=True)

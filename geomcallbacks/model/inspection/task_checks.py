@@ -43,7 +43,7 @@ def why_misfit(batch: MicroBatch, output: Any, targets: Tensor | None) -> str | 
 
 
 def as_probe_labels(batch: MicroBatch, trace: Trace, targets: Tensor | None) -> Objective | None:
-    """The objective without its task, if the output is an embedding and no head's."""
+    """Returns the objective without its task, if the output is an embedding and no head's."""
     objective = batch.objective
     if objective.loss or not _is_wide(batch, trace, targets):
         return None
@@ -64,7 +64,7 @@ def why_ambiguous(batch: MicroBatch, trace: Trace, targets: Tensor | None) -> st
 
 
 def why_answer_shows(model: nn.Module, batch: MicroBatch) -> str | None:
-    """Whether a language model can read the tokens that it is asked for."""
+    """Returns whether a language model can read the tokens that it is asked for."""
     tokens, targets = (fields_of(batch.data) or {}).get("input_ids"), batch.targets
     if not pretrained_models(model) or reads_left_to_right(model) or targets is None:
         return None
@@ -82,7 +82,7 @@ def why_answer_shows(model: nn.Module, batch: MicroBatch) -> str | None:
 
 
 def predicts_next_token(model: nn.Module, batch: MicroBatch) -> bool:
-    """Whether the model is a decoder, or its targets are its inputs moved one to the left."""
+    """Returns whether the model is a decoder, or its targets are its inputs shifted by one."""
     inputs, targets, task = first_tensor(batch.data), batch.targets, batch.objective.task
     if reads_left_to_right(model):
         return True

@@ -43,7 +43,7 @@ class TaskSearch:
         self._usual, self.is_refuted = candidates.usual, False
 
     def find(self, seen: Observation) -> Match | None:
-        """Returns the task that the step's loss bears out."""
+        """Returns the task that the step's loss confirms."""
         if self._observer.runner.spec.targets is False or seen.loss is None:
             return None
         if (guess := self._candidates.guess(seen)) and self._candidates.explains_loss(guess, seen):
@@ -135,7 +135,7 @@ class TaskSearch:
         )
 
     def _one_of(self, found: list[Match]) -> Match:
-        """Of several targets, the usual ones are the task, and the ends of a span are one."""
+        """Chooses among several targets. The usual ones win, and the ends of a span are joined."""
         by_output: dict[Any, Match] = {}
         for match in sorted(found, key=lambda each: -round(each.similarity, 3)):
             by_output.setdefault(match.output.place, match)
@@ -177,7 +177,7 @@ class TaskSearch:
 
 
 def _ranking(match: Match) -> tuple[Any, ...]:
-    """A later call of the same module may be for an attack or another view."""
+    """Ranks matches. A later call of a module comes last, as it may be an attack or a view."""
     call, gradient = match.output.call, match.output.gradient
     assert gradient is not None
     return (
@@ -199,7 +199,7 @@ def _operand(step: Step, index: int, data: Any) -> Tensor:
 
 
 def _is_difference(op: BinaryOp, output: Tensor, targets: Tensor) -> bool:
-    """Whether the loss compares these very values, and not some in other units."""
+    """Returns whether the loss compares these very values, and not some in other units."""
 
     def is_part(part: Tensor, whole: Tensor) -> bool:
         values = plain(part).detach().flatten()[:_SAMPLE].float()

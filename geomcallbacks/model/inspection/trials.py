@@ -52,12 +52,12 @@ class StepTrials:
 
     @property
     def steps(self) -> list[Observation]:
-        """Those that run the model at all, validation's first."""
+        """The runs that call the model at all, validation's first."""
         return [each for each in (self.validation, self.training) if each and each.trace.calls]
 
     @cached_property
     def usable(self) -> list[Observation]:
-        """Those that run it on their batch, in a way that the ranks can share if any is."""
+        """The runs that use their batch, without those that need other ranks if possible."""
         found = [each for each in self.steps if not each.ignores_batch]
         if self._runner.lockstep or not any(each.communicates for each in found):
             return found
@@ -157,7 +157,7 @@ class StepTrials:
     def _try_step(
         self, name: str, training: bool = False, prepares: bool = False, **options: Any
     ) -> Observation | None:
-        """Inputs that are held out alone may come in a list of one when they are trained on."""
+        """Tries one of the user's steps. A bare tensor is first given in a list, as in training."""
         function = partial(self._runner.user_steps[name], self._observer.index)
         if prepares:
             function = partial(_after_epoch_start, self._runner.root, function)
@@ -181,7 +181,7 @@ class StepTrials:
 
 
 def _after_epoch_start(module: Any, step: Any, data: Any) -> Any:
-    """That hook may make a list which the step fills."""
+    """Runs the step after the hook that may make a list for it to fill."""
     module.on_validation_epoch_start()
     return step(data)
 
@@ -192,7 +192,7 @@ def _loss_of(result: StepResult) -> Any:
 
 
 class DefaultForward:
-    """``module(**batch)``, ``module(batch[0])`` or ``module(batch)``, fitted to its signature."""
+    """Calls ``module(**batch)``, ``module(batch[0])`` or ``module(batch)``, as it accepts."""
 
     def __init__(self, model: nn.Module) -> None:
         self._path, self.module = _runnable(model)
@@ -217,7 +217,7 @@ class DefaultForward:
         return f"{self._path}({arguments})"
 
     def count_inputs(self, batch: tuple[Any, ...] | list[Any]) -> int:
-        """One, or as many as ``forward`` requires, and a padding mask that follows them."""
+        """Counts the inputs that ``forward`` requires, at least one, and a mask after them."""
         positional = [p for p in self._parameters.values() if p.kind in _POSITIONAL]
         count = max(1, sum(p.default is p.empty for p in positional))
         if count < min(len(positional), len(batch) - 1) and is_mask_of(batch[count], batch[0]):
@@ -225,7 +225,7 @@ class DefaultForward:
         return min(count, len(batch))
 
     def _count_arguments(self, batch: tuple[Any, ...] | list[Any]) -> int:
-        """A model that takes the targets too, as nanoGPT's does, is given them."""
+        """Counts the inputs, and the targets if ``forward`` takes them, as nanoGPT's does."""
         count = self.count_inputs(batch)
         following = [name for name, p in self._parameters.items() if p.kind in _POSITIONAL][count:]
         return count + (count < len(batch) and bool(set(following[:1]) & set(LABEL_KEYS)))

@@ -1,4 +1,4 @@
-"""Putting a container back as it was, and seeing attributes as a container."""
+"""Protecting containers, which are put back, and streams, whose items training would miss."""
 
 import array
 import copy
@@ -24,7 +24,7 @@ _TAKING = ("get", "get_nowait", "read", "readline", "readlines", "readinto", "re
 
 
 def restore(container: Any, saved: dict[Any, Any] | list[Any]) -> None:
-    """In place, so that whatever else refers to it still does."""
+    """Puts a container back in place, so that whatever else refers to it still does."""
     if isinstance(saved, dict):
         _restore_mapping(container, saved)
     elif isinstance(container, array.array):
@@ -40,7 +40,7 @@ def put(container: Any, key: Any, value: Any) -> None:
 
 
 def _base_of(container: Any) -> Any:
-    """A subclass's own methods may refuse a change, or copy it to an attribute."""
+    """Returns the built-in base. A subclass may refuse a change, or copy it to an attribute."""
     return next((b for b in (OrderedDict, *CONTAINERS) if isinstance(container, b)), Slots)
 
 
@@ -49,7 +49,7 @@ def are_same(now: Collection[Any], saved: Collection[Any]) -> bool:
 
 
 def _restore_mapping(mapping: Any, saved: dict[Any, Any]) -> None:
-    """Key by key where that is enough, so that another thread never finds it empty."""
+    """Restores key by key where that is enough, so that no other thread finds it empty."""
     if are_same(mapping.keys(), saved) and are_same(mapping.values(), saved.values()):
         return
     base = _base_of(mapping)
@@ -64,7 +64,7 @@ def _restore_mapping(mapping: Any, saved: dict[Any, Any]) -> None:
 
 
 class ModuleStandIns(dict[str, Any]):
-    """A module's slots. Another thread that lists them, as for a checkpoint, gets the real ones."""
+    """Holds a module's stand-ins. Another thread that lists them gets the real tensors."""
 
     def __init__(self, stand_ins: dict[str, Any], real: dict[str, Any]) -> None:
         super().__init__(stand_ins)
@@ -78,7 +78,7 @@ class ModuleStandIns(dict[str, Any]):
 
 
 class Slots(MutableMapping[str, Any]):
-    """The attributes of an object with ``__slots__``."""
+    """Shows the attributes of an object with ``__slots__`` as a mapping."""
 
     def __init__(self, owner: object) -> None:
         kind: Any = type(owner)
@@ -136,7 +136,7 @@ def guarded(value: Any, undo: ExitStack, refusal: Refusal, is_shared: bool = Fal
 
 
 def _fork(iterator: Any, undo: ExitStack, refusal: Refusal) -> Any:
-    """A copy of a built-in iterator. ``copy.copy`` would share the iterators that it draws on."""
+    """Copies a built-in iterator. ``copy.copy`` would share the iterators that it draws on."""
 
     def own(part: Any) -> Any:
         if type(part) is tuple:

@@ -1,4 +1,4 @@
-"""Running a model so that nothing about it, or about the process, is different afterwards."""
+"""The blocks in which the user's model, datasets and steps run without affecting training."""
 
 import io
 import sys
@@ -45,7 +45,7 @@ def isolated(
     training: bool = False,
     keeps_tf32: bool = False,
 ) -> Iterator[Snapshot]:
-    """Put ``model`` in eval mode on stand-ins for its state, and undo everything on exit.
+    """Puts ``model`` in eval mode on stand-ins for its state, and undoes everything on exit.
 
     Parameters become fresh leaves, so the user's tensor hooks and ``.grad`` are out of reach.
     They share storage with the originals, except those whose ids are ``copied``. The state of the
@@ -147,7 +147,7 @@ def _data_refusal(stream: str) -> SetupError:
 
 
 def uses_tf32(model: nn.Module) -> bool:
-    """Whether the process's settings let this model's products or convolutions use TF32."""
+    """Returns whether the process's settings let this model's products or convolutions use TF32."""
     if not any(parameter.is_cuda for parameter in model.parameters()):
         return False
     convolves = any(is_a(module, "_ConvNd") for module in model.modules())
@@ -156,7 +156,7 @@ def uses_tf32(model: nn.Module) -> bool:
 
 
 def tf32_allowed() -> tuple[bool, bool]:
-    """In CUDA's matrix products, and in cuDNN's convolutions."""
+    """Returns whether TF32 is allowed in CUDA's products, and in cuDNN's convolutions."""
     products, cudnn = _backends.cuda.matmul, _backends.cudnn
     if _HAS_SWITCHES:
         return products.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"
@@ -165,7 +165,7 @@ def tf32_allowed() -> tuple[bool, bool]:
 
 @contextmanager
 def without_tf32(older_cudnn_flag: bool = False) -> Iterator[None]:
-    """TF32 keeps ten bits, and its rounding would pass for rank in a collapsed layer.
+    """Turns off TF32, whose rounding to ten bits would pass for rank in a collapsed layer.
 
     Args:
         older_cudnn_flag: Clear ``cudnn.allow_tf32`` too, for a model that reads it. That stops
@@ -195,7 +195,7 @@ def without_tf32(older_cudnn_flag: bool = False) -> Iterator[None]:
 
 
 class StepEnded(BaseException):
-    """The step has done all that we need of it. ``except Exception`` lets this pass."""
+    """Ends a step that has done all that we need. ``except Exception`` lets it pass."""
 
     def __init__(self, result: Any) -> None:
         self.result = result
@@ -203,7 +203,7 @@ class StepEnded(BaseException):
 
 @contextmanager
 def steps_contained(root: nn.Module, steppers: Iterable[Any] = ()) -> Iterator[None]:
-    """Within isolation, it keeps a step from stepping optimizers and from printing.
+    """Keeps an isolated model's steps from stepping optimizers and from printing.
 
     Args:
         steppers: Optimizers and schedulers, besides those that the module holds or names.
@@ -234,7 +234,7 @@ def quietly(step: Any, *arguments: Any) -> Any:
 
 @contextmanager
 def attributes_set(owner: Any, **attributes: Any) -> Iterator[None]:
-    """On the instance, past any ``__setattr__``."""
+    """Sets attributes for the block, on the instance and past any ``__setattr__``."""
     own = vars(owner)
     before = {name: own[name] for name in attributes if name in own}
     own.update(attributes)

@@ -1,4 +1,4 @@
-"""State that code reaches by name: globals, class attributes and the variables of closures."""
+"""Reading classes and bytecode, to tell which objects and variables a pass may change."""
 
 import dis
 import functools
@@ -42,7 +42,7 @@ _HELPERS = {"AttributeDict", "Callback", "Dataset", "SobolEngine", "_local"}
 
 
 class Variable(NamedTuple):
-    """A global, a class attribute, or a variable of a closure."""
+    """Gets and sets a global, a class attribute, or a variable of a closure."""
 
     owner: Any
     name: str
@@ -67,7 +67,7 @@ class Variable(NamedTuple):
 
 @functools.lru_cache(8)
 def variables_of(classes: tuple[type, ...]) -> list[Variable]:
-    """Returns the places of state that the classes' methods name, directly or through others."""
+    """Returns the variables that the classes' methods name, directly or through other code."""
     variables: dict[tuple[int, str], Variable] = {}
     waiting: list[Any] = [base for kind in classes for base in kind.__mro__]
     seen = set()
@@ -87,7 +87,7 @@ def variables_of(classes: tuple[type, ...]) -> list[Variable]:
 
 
 def unwrapped(member: Any) -> Any:
-    """The function behind a cache, a property and the like. Anything else stays as it is."""
+    """Returns the function behind a cache, a property or the like, or else the value itself."""
     kind = type(member)
     if kind in (CachedFunction, staticmethod, classmethod):
         return unwrapped(member.__wrapped__)
@@ -97,7 +97,7 @@ def unwrapped(member: Any) -> Any:
 
 
 def named_by(found: Any) -> Iterator[Variable]:
-    """A class's attributes, or a function's closure and the globals that it names."""
+    """Yields a class's attributes, or a function's closure and the globals that it names."""
     if isinstance(found, type):
         is_code = (FunctionType, CachedFunction)
         members = vars(found).items()
@@ -117,7 +117,7 @@ def globals_named(code: CodeType, scope: dict[str, Any]) -> Iterator[Variable]:
 
 @functools.lru_cache(4096)
 def names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that some code may use, by ``getattr`` too."""
+    """Returns the globals and attributes that some code may use, by ``getattr`` too."""
     inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     texts = (each for each in code.co_consts if isinstance(each, str) and each.isidentifier())
     return frozenset(name for name in (*code.co_names, *texts) if name[:2] != "__").union(*inner)
@@ -131,7 +131,7 @@ def globals_in(code: CodeType) -> frozenset[str]:
 
 
 def sets_up(method: str) -> bool:
-    """Whether a method only builds a model or its data, and so has no part in a pass."""
+    """Returns whether a method only builds a model or its data, and so has no part in a pass."""
     return method.startswith(_SETTING_UP) or method.endswith("_dataloader")
 
 
@@ -140,13 +140,13 @@ def package_of(module: object) -> str:
 
 
 def package_of_code(code: Any) -> str:
-    """A function's goes by its globals, since a wrapper takes on the module of what it wraps."""
+    """Returns its package. A function's goes by its globals, since wrappers copy ``__module__``."""
     is_class = isinstance(code, type)
     return package_of(code.__module__ if is_class else code.__globals__.get("__name__"))
 
 
 def is_library(module: object) -> bool:
-    """Whether it is one whose globals are known to hold nothing of a model."""
+    """Returns whether it is one whose globals are known to hold nothing of a model."""
     return package_of(module) in _LIBRARIES
 
 
@@ -162,7 +162,7 @@ def is_infrastructure(module: object) -> bool:
 
 @functools.lru_cache(4096)
 def can_enter(kind: Any) -> bool:
-    """Whether its objects may hold state of the user's."""
+    """Returns whether its objects may hold state of the user's."""
     if issubclass(kind, nn.Module | MethodType | functools.partial):
         return True
     if issubclass(kind, type | ModuleType | Tensor | np.ndarray | np.generic | io.IOBase):
@@ -184,7 +184,7 @@ def is_dataset(kind: Any) -> bool:
 
 @functools.lru_cache(4096)
 def is_native(kind: Any) -> bool:
-    """Whether it is written in C or the like, and may keep state where Python can't see it."""
+    """Returns whether it is written in C or the like, and may keep state that Python can't see."""
     members = (member for base in kind.__mro__[:-1] for member in vars(base).values())
     is_compiled = any(type(each) in (BuiltinFunctionType, MethodDescriptorType) for each in members)
     return is_compiled and not issubclass(kind, (*CONTAINERS, Tensor))
@@ -192,7 +192,7 @@ def is_native(kind: Any) -> bool:
 
 @functools.lru_cache(4096)
 def names_in_methods(kind: Any) -> frozenset[str]:
-    """The attributes and globals that its methods may use in a pass."""
+    """Returns the attributes and globals that its methods may use in a pass."""
     bases = [base for base in kind.__mro__ if not is_infrastructure(base.__module__)]
     members = (
         unwrapped(m) for base in bases for name, m in vars(base).items() if not sets_up(name)
@@ -202,6 +202,6 @@ def names_in_methods(kind: Any) -> frozenset[str]:
 
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
-    """Its ``__dict__``, without asking a ``__getattr__``, which may raise anything."""
+    """Returns its ``__dict__``, without asking a ``__getattr__``, which may raise anything."""
     kind = type(value)
     return vars(value) if kind.__dictoffset__ or issubclass(kind, threading.local) else None

@@ -19,7 +19,7 @@ _SEEDERS = {"cuda": "manual_seed_all", "xpu": "manual_seed_all", "mps": "manual_
 def private_randomness(
     seed: int, owned: Iterable[Any] = (), devices: Iterable[torch.device] = ()
 ) -> Iterator[None]:
-    """Seed the global generators, the ``owned`` ones and the ``devices``', and put all back."""
+    """Seeds the global generators, the ``owned`` ones and the ``devices``', and puts all back."""
     with signals_deferred(), ExitStack() as stack:
         for generator in (torch.default_generator, np.random, random, *owned):
             _seed(stack, generator, seed)
@@ -29,7 +29,7 @@ def private_randomness(
 
 
 def reseed(seed: int, device: torch.device) -> None:
-    """Start torch's generators anew. Only within ``private_randomness``, which restores them."""
+    """Seeds torch's generators. Call within ``private_randomness``, which restores them."""
     torch.default_generator.manual_seed(seed)
     _seed_device(ExitStack(), device, seed)
 
@@ -67,7 +67,7 @@ def _seed_device(stack: ExitStack, device: torch.device, seed: int) -> None:
 
 @contextmanager
 def devices_kept() -> Iterator[None]:
-    """For the user's code, which may draw on any device, or seed all with ``torch.manual_seed``."""
+    """Protects every device's generator, since the user's code may draw on or seed any."""
     with ExitStack() as stack:
         for kind, seeder in _SEEDERS.items():
             backend = getattr(torch, kind)

@@ -39,7 +39,7 @@ _HOOKS = [name for name in vars(nn.Module()) if name.endswith("hooks")]
 
 
 class _Route(NamedTuple):
-    """How a value was reached."""
+    """Says how a value was reached."""
 
     name: str | None
     """The last attribute on the way. ``None`` within data that is known to be used."""
@@ -120,7 +120,7 @@ class Snapshot:
                 self._undo.enter_context(self._threads.redirected(root))
 
     def _keep_in_place(self, values: Iterable[Any], route: _Route) -> None:
-        """For values that nothing can stand in for, such as the arguments of a partial."""
+        """Protects values that can have no stand-in, such as the arguments of a partial."""
         for value in values:
             if type(value) is Tensor:
                 self.tensors.guard.watch(value)
@@ -130,7 +130,7 @@ class Snapshot:
                 self._stand_in(value, route)
 
     def _guard_libraries(self) -> None:
-        """Their globals aren't entered, but generators there are noted, and streams guarded."""
+        """Notes the generators, and guards the streams, among the globals of libraries."""
         for variable in self.variables.add_rest(self.classes):
             kind: Any = type(value := variable.get())
             if issubclass(kind, GENERATORS):
@@ -273,7 +273,7 @@ class Snapshot:
                 self._save(hooks)
 
     def _enter_code(self, code: Any, route: _Route) -> None:
-        """A class or a function."""
+        """Walks the variables, defaults and bases of a class or a function."""
         route = _Route(route.name)
         if type(code) is CachedFunction:
             self._keep_in_place([code.__wrapped__, *cached_values(code)], route)

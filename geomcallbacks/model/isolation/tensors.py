@@ -46,7 +46,10 @@ class TensorStandIns:
         self.large: list[Tensor] = []
 
     def stand_in(self, tensor: Any, is_buffer: bool, is_shared: bool) -> Tensor:
-        """A parameter's shares its storage. A subclass has none, since only it can make another."""
+        """Returns a tensor's stand-in. A parameter's shares its storage.
+
+        A subclass stays in place, since only it can make another of its kind.
+        """
         kind: Any = type(tensor)
         if is_lazy(tensor):
             return kind(tensor.requires_grad, tensor.data.device, tensor.data.dtype)
@@ -93,7 +96,7 @@ class TensorStandIns:
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Call once all stand-ins are made."""
+        """Undoes the block's writes. Enter it once all stand-ins are made."""
         with ExitStack() as stack:
             if sum(weight.nbytes for weight in self._weights) <= COPIED_BYTES:
                 stack.callback(_restore_weights, [(w, w.clone()) for w in self._weights])
@@ -142,12 +145,12 @@ def _restore_subclass(tensor: Tensor, data: Tensor | None, requires_grad: bool) 
 
 
 def _comparable(data: Tensor) -> Tensor:
-    """Few kernels take the types of four bits."""
+    """Views one-byte types as ``uint8``, since few kernels take those of four bits."""
     return data.view(torch.uint8) if data.itemsize == 1 and not data.is_quantized else data
 
 
 def _restore_weights(saved: list[tuple[Tensor, Tensor]]) -> None:
-    """Each read waits for a device, so each device is asked once which weights changed."""
+    """Puts back the weights that changed. Each device is asked once, as each read waits."""
     for device in {weight.device for weight, _ in saved}:
         pairs = [pair for pair in saved if pair[0].device == device]
         changed = torch.stack([weight.ne(before).any() for weight, before in pairs]).tolist()
@@ -166,7 +169,7 @@ class WriteWatch(TorchDispatchMode):
     """Finds the parameters that a forward pass writes to, and sends those writes elsewhere.
 
     ``Embedding(max_norm=...)`` and ``weight.data.clamp_()`` write even in eval mode. One watched
-    rehearsal tells later passes which parameters to copy, and whether the pass talks to other
+    dry run tells later passes which parameters to copy, and whether the pass talks to other
     processes. Create it outside ``isolated``.
     """
 
@@ -233,7 +236,7 @@ class WriteGuard(TorchFunctionMode):
         return tensor
 
     def watch_array(self, array: Any) -> None:
-        """``torch.from_numpy`` writes even to an array that is read-only."""
+        """Watches a read-only array, to which ``torch.from_numpy`` could still write."""
         self._arrays.append(range(array.ctypes.data, array.ctypes.data + array.nbytes))
 
     @contextmanager
@@ -275,7 +278,7 @@ class WriteGuard(TorchFunctionMode):
 
 
 def plain_data(tensor: Tensor) -> Tensor | None:
-    """A plain tensor on the same memory, unless it is sparse, or has no memory of its own."""
+    """Returns a plain tensor on the same memory, unless it is sparse or has none of its own."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
     plain = tensor if type(tensor) in (Tensor, nn.Parameter) else tensor.as_subclass(Tensor)
@@ -283,7 +286,7 @@ def plain_data(tensor: Tensor) -> Tensor | None:
 
 
 def form_of(data: Tensor) -> tuple[Any, ...]:
-    """Equal for tensors that show the same memory in the same way."""
+    """Returns a key that is equal for tensors that show the same memory in the same way."""
     return data.data_ptr(), data.dtype, data.shape, data.stride()
 
 

@@ -39,7 +39,7 @@ _originals: dict[type, dict[str, Any]] = {}
 
 
 class OtherThreads:
-    """What the other threads hold now, going by the variables of the code that they are running.
+    """Finds what the other threads hold, from the variables of the code that they are running.
 
     Attributes:
         held: The objects, by id.
@@ -61,7 +61,7 @@ class OtherThreads:
 
     @contextmanager
     def redirected(self, owner: Any) -> Iterator[None]:
-        """They read and set an object's real attributes, which are its own again afterwards."""
+        """Lets the other threads read and set an object's real attributes during the block."""
         if id(owner) in _real:  # in an outer block
             yield
             return
@@ -111,7 +111,7 @@ class OtherThreads:
 
 
 def can_redirect(value: Any) -> bool:
-    """Whether all its state is in attributes, and its class can be told to divert them."""
+    """Returns whether all its state is in attributes, and its class can be told to divert them."""
     kind: Any = type(value)
     is_plain = not (issubclass(kind, CONTAINERS) or is_native(kind) or Slots(value).names)
     return issubclass(kind, nn.Module) or (is_plain and attributes_of(value) is not None)
@@ -119,7 +119,7 @@ def can_redirect(value: Any) -> bool:
 
 @contextmanager
 def _diverted(kind: Any) -> Iterator[None]:
-    """While this lasts, the class looks in ``_real`` for the threads that are listed there."""
+    """Makes a class look its attributes up in ``_real``, for the threads listed there."""
     with _lock:
         _diversions[kind] += 1
         if _diversions[kind] == 1:

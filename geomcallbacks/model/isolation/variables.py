@@ -1,4 +1,4 @@
-"""Putting back the globals, class attributes and closures that the code of a pass names."""
+"""Putting back the globals, class attributes, closures and caches that a pass's code names."""
 
 import functools
 import gc
@@ -31,7 +31,7 @@ _LONGEST_CACHE = 100_000
 
 
 class SavedVariables:
-    """Chooses the places of one snapshot, and has ``undo`` put them back.
+    """Chooses the variables of one snapshot, and has ``undo`` put them back.
 
     Args:
         roots: Their packages count as the user's own, even if they are installed.
@@ -49,7 +49,7 @@ class SavedVariables:
         self.flags: list[Variable] = []
 
     def keep(self, code: Any) -> Iterator[Variable]:
-        """Yields the new places of a class or a function. Of a library, only a closure's count."""
+        """Yields a class's or function's new variables. Of a library, only closures count."""
         is_class, package = isinstance(code, type), package_of_code(code)
         is_own = package in self._packages or not is_installed(package)
         if is_class:
@@ -63,7 +63,7 @@ class SavedVariables:
                 yield variable
 
     def add_rest(self, classes: Iterable[type]) -> list[Variable]:
-        """Returns the other places that the classes name, as in libraries. They aren't put back."""
+        """Returns the classes' other variables, as in libraries. They aren't put back."""
         return [variable for variable in variables_of(tuple(classes)) if self._add(variable)]
 
     def put(self, variable: Variable, stand_in: Any) -> None:
@@ -78,7 +78,7 @@ class SavedVariables:
         return True
 
     def _is_theirs(self, variable: Variable) -> bool:
-        """A global can't have one value for us, and another for a thread that uses it too."""
+        """Returns whether another thread uses it too. It can't have a value for each."""
         value = unwrapped(variable.get())
         if issubclass(type(value), type | FunctionType | nn.Module):
             return False
@@ -99,7 +99,12 @@ def _drop_new_attributes(kind: type, before: set[str]) -> None:
 
 @contextmanager
 def caches_kept(variables: Iterable[Variable]) -> Iterator[None]:
-    """Undoes the filling of the caches in these places."""
+    """Takes the block's new entries out of the caches in these variables, and restores counters.
+
+    They would be made in our precision and from our random numbers, and a file that we opened would
+    be shared by forked workers. Nothing else is undone in an installed library: its registries, for
+    one, must stay filled.
+    """
     with ExitStack() as stack:
         for variable in variables:
             value = variable.get()
@@ -128,7 +133,7 @@ def _drop_new_entries(cache: dict[Any, Any], before: Mapping[Any, Any]) -> None:
 
 
 def _keep_function_cache(stack: ExitStack, variable: Variable, function: Any) -> None:
-    """An entry can't be taken out of a ``functools`` cache, so new ones go to a cache of ours."""
+    """Sends a ``functools`` cache's new entries to one of ours, as they can't be taken out."""
     if not function.cache_info().currsize:
         stack.callback(function.cache_clear)
         return
@@ -146,7 +151,7 @@ def _keep_function_cache(stack: ExitStack, variable: Variable, function: Any) ->
 
 
 def cached_values(function: Any) -> list[Any]:
-    """The results in a ``functools`` cache, among other things that it refers to."""
+    """Returns the results in a ``functools`` cache, among other things that it refers to."""
     parts = (part.values() if type(part) is dict else [part] for part in _parts_of(function))
     return list(itertools.chain.from_iterable(parts))
 
@@ -156,7 +161,7 @@ def _parts_of(function: Any) -> list[Any]:
 
 
 def _plain_key(key: Any) -> tuple[Any, ...]:
-    """With ``None`` for the mark that ``functools`` puts before the keywords."""
+    """Returns a cache's key, with ``None`` for the mark that comes before the keywords."""
     parts = key if type(key) is tuple else (key,)
     return tuple(None if type(part) is object else part for part in parts)
 

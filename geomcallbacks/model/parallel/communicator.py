@@ -15,17 +15,17 @@ _FAILED, _DONE, _FIRST_TOPIC = -1, -2, -3
 
 
 class OtherRankError(RuntimeError):
-    """Measuring failed in another process."""
+    """Signals that measuring failed in another process."""
 
 
 class Communicator:
-    """Each collective starts with a roll call, in which every rank says what it needs next.
+    """Runs collectives. Before each, the ranks exchange what they need next.
 
     A rank that needs weights is served by the others, wherever they are waiting. So ranks may take
     different paths through a model. Anything else they must all need, or all raise the same error.
 
     Args:
-        group: The process group. ``None`` makes a team of one, which never communicates.
+        group: The process group. ``None`` is for one rank alone, which never communicates.
 
     Attributes:
         serve: Gathers the weights with this number.
@@ -42,7 +42,7 @@ class Communicator:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """All ranks leave this block at once. If one raises in it, all do."""
+        """Makes all ranks leave the block at once. If one raises in it, all do."""
         try:
             yield
         except (Exception, GaveWay) as error:
@@ -51,22 +51,22 @@ class Communicator:
         self._meet(_DONE)
 
     def sum(self, partial: Tensor, topic: int = 0) -> Tensor:
-        """Over the ranks, in place if possible. ``topic`` tells apart sums of the same size."""
+        """Sums over the ranks, in place if possible. ``topic`` tells apart sums of one size."""
         if self.size == 1:
             return partial
         self._meet(_FIRST_TOPIC - 1 - hash((topic, partial.numel())) % 2**40)
         return self._added(partial.to(self.device).contiguous()).to(partial.device)
 
     def wait(self) -> None:
-        """For all ranks to come this far."""
+        """Waits for all ranks to come this far."""
         self._meet(_FIRST_TOPIC)
 
     def fetch(self, number: int) -> Any:
-        """What ``serve`` gives for this number."""
+        """Returns what ``serve`` gives for this number."""
         return self._exchange(number)[1]
 
     def stacked(self, piece: Tensor) -> Tensor:
-        """Every rank's piece as a row. It has no roll call, so it is for ``serve``."""
+        """Returns every rank's piece as a row. It exchanges no needs, so it is for ``serve``."""
         rows = piece.new_empty(self.size, len(piece))
         self.collectives += 1
         dist.all_gather(list(rows), piece, self._group)
@@ -107,7 +107,7 @@ class Communicator:
         raise self._known_to_all
 
     def _first_error(self, rank: int, own: BaseException | None) -> BaseException:
-        """Our errors steer what is tried next, so they keep their class."""
+        """Returns that rank's error. Ours keep their class, which steers what is tried next."""
         if own is None or type(own).__module__.startswith("geomcallbacks."):
             sent = own
         else:

@@ -33,7 +33,7 @@ def require_supported(root: nn.Module) -> None:
 
 
 def require_whole_unit(root: nn.Module, model: nn.Module) -> None:
-    """A part of a sharded module can't be run alone: the module around it gathers the weights."""
+    """Raises for a part of a sharded module, whose weights only the whole can gather."""
     for unit in sharded_modules(root):
         if unit is not model and any(part is model for part in unit.modules()):
             raise SetupError(
@@ -44,7 +44,7 @@ def require_whole_unit(root: nn.Module, model: nn.Module) -> None:
 
 @contextmanager
 def resharded(modules: list[Any]) -> Iterator[None]:
-    """After a pass without a backward, FSDP leaves its root gathered."""
+    """Reshards before and after the block. A pass without a backward leaves the root gathered."""
     for module in modules:
         module.reshard()
     try:
@@ -55,7 +55,7 @@ def resharded(modules: list[Any]) -> Iterator[None]:
 
 
 def shard_group(root: nn.Module) -> tuple[Any, torch.device]:
-    """The processes that hold one copy of the model between them, and this one's device."""
+    """Returns the processes that hold one copy of the model between them, and this one's device."""
     groups = {}
     for name, weight in root.named_parameters():
         if is_a(weight, "DTensor"):

@@ -21,7 +21,7 @@ _FSDP = "torch.distributed.fsdp"
 
 @dataclass(eq=False)
 class Shard:
-    """One of ``torch.chunk``'s pieces along ``axis``. The last ones may be short or empty."""
+    """Holds one of ``torch.chunk``'s pieces along ``axis``. The last ones may be short or empty."""
 
     local: Tensor
     listed: Tensor
@@ -44,13 +44,13 @@ class Shard:
 
     @property
     def shape(self) -> list[int]:
-        """Of the whole weight, with the sharded axis first."""
+        """The whole weight's shape, with the sharded axis first."""
         sizes = list(self.listed.shape) or [1]
         return [sizes.pop(self.axis), *sizes]
 
     @property
     def length(self) -> int:
-        """Of the longest piece, in numbers."""
+        """The number of elements in the longest piece."""
         rows, *others = self.shape
         return -(-rows // self.ranks) * torch.Size(others).numel()
 
@@ -59,7 +59,7 @@ class Shard:
         return pad(flat, (0, self.length - len(flat)))
 
     def whole(self, pieces: Tensor) -> Tensor:
-        """From every rank's padded piece, in memory of its own."""
+        """Builds the weight from every rank's padded piece, in memory of its own."""
         found = pieces.flatten()[: self.listed.numel()].view(self.shape).movedim(0, self.axis)
         return found.clone(memory_format=torch.contiguous_format).view(self.listed.shape)
 
@@ -69,14 +69,14 @@ def joined(shards: Sequence[Shard]) -> Tensor:
 
 
 def gather_shards(shards: Sequence[Shard], comm: Communicator, number: int) -> list[Tensor]:
-    """The whole weights that the team serves under this number."""
+    """Returns the whole weights that the ranks serve under this number."""
     rows = GatherShards.apply(joined(shards), comm, number, True)
     pieces = rows.split([shard.length for shard in shards], 1)
     return [shard.whole(own) for shard, own in zip(shards, pieces, strict=True)]
 
 
 class GatherShards(torch.autograd.Function):
-    """Every rank's piece as a row. It is linear, and ``SumShards`` is its transpose."""
+    """Stacks every rank's piece as a row. It is linear, and ``SumShards`` is its transpose."""
 
     @staticmethod
     def forward(
@@ -98,7 +98,7 @@ class GatherShards(torch.autograd.Function):
 
 
 class SumShards(torch.autograd.Function):
-    """This rank's row, summed over the ranks."""
+    """Sums this rank's row over the ranks."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, comm: Communicator, number: int) -> Tensor:
@@ -112,14 +112,14 @@ class SumShards(torch.autograd.Function):
 
 @dataclass
 class _Unit:
-    """Weights that travel together: of one sharded module and dtype, and all or none chosen."""
+    """Holds weights that are gathered together: of one module and dtype, all or none chosen."""
 
     path: str
     shards: list[Shard] = field(default_factory=list)
 
 
 class _View(NamedTuple):
-    """What autograd keeps of a gathered weight, in place of its values."""
+    """Holds what autograd keeps of a gathered weight, in place of its values."""
 
     unit: int
     place: int
@@ -127,7 +127,7 @@ class _View(NamedTuple):
 
 
 class Gathering:
-    """Takes over an isolated model, whose isolation undoes it.
+    """Gathers an isolated model's weights in FSDP's place. Isolation undoes its changes.
 
     Args:
         chosen: The parameters to differentiate. Those that FSDP doesn't shard are sharded here.
@@ -176,11 +176,11 @@ class Gathering:
         self.forget()  # a cycle through the communicator would keep the weights alive
 
     def forget(self) -> None:
-        """Call before each forward pass, since what is held belongs to the last one's graph."""
+        """Drops the gathered weights, which are in the last pass's graph. Call before each pass."""
         self._held, self._addresses = {}, {}
 
     def pack(self, tensor: Tensor) -> Tensor | _View:
-        """With ``unpack``, the hooks that keep a graph from holding every module's weights."""
+        """Saves a gathered weight as a reference, so that no graph holds every module's weights."""
         if type(tensor) is Tensor and tensor.layout == torch.strided:
             place = self._addresses.get(tensor.untyped_storage().data_ptr())
             if place and tensor.dtype == self._held[place[0]][place[1]].dtype:
@@ -217,7 +217,7 @@ class Gathering:
 
 
 class _Slots(dict[str, Any]):
-    """A module's parameters. Listing them gives the sharded ones, as it does in training."""
+    """Gathers a parameter when it is read. Listing them gives the sharded ones, as in training."""
 
     def __init__(
         self,
@@ -236,7 +236,7 @@ class _Slots(dict[str, Any]):
 
 
 def _slots(module: nn.Module, path: str = "", unit: str = "") -> Iterator[tuple[Any, ...]]:
-    """Each parameter with the path of the innermost sharded module, its owner and its name."""
+    """Yields each parameter, with its innermost sharded module's path, its owner and its name."""
     unit = path if is_a(module, "FSDPModule") else unit
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         yield unit, module, name, parameter

@@ -18,7 +18,7 @@ _INTERVAL, _SILENCE = 1.0, 30.0  # seconds
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must make the same calls in the same order, so none may raise in between."""
+    """Passes values between ranks. All must make the same calls, so none may raise in between."""
 
     rank: int = 0
     size: int = 1
@@ -39,12 +39,12 @@ class Ranks:
             yield replace(self, heartbeat=heartbeat)
 
     def wait(self) -> None:
-        """If patient, for all ranks. A collective that waits too long ends the job."""
+        """Waits for all ranks if there is a heartbeat, since a collective would time out."""
         if self.heartbeat:
             self.heartbeat.wait()
 
     def from_first(self, value: T) -> T:
-        """The first rank's ``value``, on every rank."""
+        """Returns the first rank's ``value``, on every rank."""
         if self.size == 1:
             return value
         self.wait()
@@ -53,7 +53,7 @@ class Ranks:
         return value if self.is_first else box[0]
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's ``value`` on the first rank. The others get an empty list."""
+        """Returns every rank's ``value`` on the first rank, and an empty list on the others."""
         if self.size == 1:
             return [value]
         self.wait()
@@ -62,12 +62,12 @@ class Ranks:
         return values if self.is_first else []
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's ``value``, on every rank."""
+        """Returns every rank's ``value``, on every rank."""
         return self.from_first(self.gather(value))
 
 
 def is_first_rank() -> bool:
-    """Of the whole job, for code that works as if alone."""
+    """Returns whether this is the job's first process, for code that works as if alone."""
     return not (dist.is_available() and dist.is_initialized() and dist.get_rank())
 
 
@@ -87,7 +87,7 @@ def wait_for_all(place: str, ranks: int) -> Iterator[float]:
 
 
 class Heartbeat:
-    """Ranks that are at work give a pulse, and the others wait for as long as there is one."""
+    """Waits for ranks for as long as they show life, through the store, which has no timeout."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks, self._is_waiting = ranks, False
@@ -108,7 +108,7 @@ class Heartbeat:
             is_over.set()
 
     def wait(self) -> None:
-        """After a long silence it returns, and the next collective tells what became of a rank."""
+        """Waits for all, or until a long silence. The next collective then tells what happened."""
         self._is_waiting, beats, heard = True, None, 0.0
         for waited in wait_for_all("waiting", self._ranks):
             if waited > _INTERVAL and (count := _store().add(_BEATS, 0)) != beats:
