@@ -28,6 +28,7 @@ def suite(case):
     return geometry_suite(held_out, every=99, layer=f"net.{case.layer}" if case.layer else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_numbers_are_those_of_the_models_own_step_and_training_is_the_same(name):
     case, trainer = trained(name, suite)

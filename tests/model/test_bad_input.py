@@ -92,6 +92,7 @@ def running_out(module, batch):
     return module(batch[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("forward", "reason"), [(diverging, "NaN"), (running_out, "memory")])
 def test_a_failed_measurement_warns_once_and_leaves_a_gap(forward, reason):
     suite = geometry_suite(HeldOut(forward=forward), every=2)
@@ -106,6 +107,7 @@ def test_a_failed_measurement_warns_once_and_leaves_a_gap(forward, reason):
     assert history.to_frame().query("key == 'rankme/val'")["value"].isna().sum() == 2
 
 
+@pytest.mark.slow
 def test_strictness_ends_the_run():
     with pytest.raises(MeasurementError, match="out of memory") as caught:
         fit([RankMe(HeldOut(forward=running_out), every=2, strict=True)])
@@ -123,6 +125,7 @@ def test_one_bad_layer_spares_the_others():
     assert layers.history.series("rankme_layers/val/net.2")[0] == [0, 4]
 
 
+@pytest.mark.slow
 def test_names_cannot_steer_the_terminal(capsys):
     fit(geometry_suite(HeldOut(groups={"\x1b[2J加法": blobs()})), max_steps=1)
     printed = capsys.readouterr().out

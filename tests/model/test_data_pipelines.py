@@ -33,6 +33,7 @@ def weights_after(callbacks, data, **options):
     return fit(callbacks, data=data, **options).lightning_module.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "start"),
     [(stores.Raw, "fork"), *itertools.product([stores.Hdf5, stores.Lmdb], ["fork", "spawn"])],
@@ -90,12 +91,13 @@ def test_a_stream_that_reading_would_consume_is_refused_untouched(make):
 
 def test_a_built_in_iterator_is_copied():
     stream = Stream(itertools.cycle(blobs()))
-    history = Monitor(net := small_mlp(), RankMe(HeldOut(stream, size=96))).history
-    expected = reference_rankme(net[:-1](blobs().tensors[0]))
+    history = Monitor(net := small_mlp(), RankMe(HeldOut(stream, size=64))).history
+    expected = reference_rankme(net[:-1](blobs().tensors[0][:64]))
     assert last(history, "rankme/val") == pytest.approx(expected, rel=1e-4)
     assert torch.equal(next(iter(stream))[0], blobs()[0][0])
 
 
+@pytest.mark.slow
 def test_the_line_that_the_refusal_gives_works():
     def train(callbacks):
         both = [DataLoader(Stream(endless()), 16)] * 2
@@ -158,6 +160,7 @@ def test_a_dataset_that_seeds_torch_does_not_reseed_the_devices():
         assert seeded.called
 
 
+@pytest.mark.slow
 def test_a_datamodules_state_is_restored():
     import lightning.pytorch as pl
 

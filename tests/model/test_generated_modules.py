@@ -180,6 +180,7 @@ def global_state():
     return torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
 
 
+@pytest.mark.slow
 @settings(
     max_examples=120, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
 )
@@ -197,7 +198,7 @@ def test_nothing_that_can_be_reached_is_changed(recipes, ties, hook, make):
     measure = make(g.HeldOut(DataLoader(data, 5)), strict=True)
     with g.Monitor(model, measure) as monitor:
         monitor.step()
-    assert measure.bound.measured_at == 1
+    assert monitor.history.to_frame()["step"].max() == 1
     assert (portrait(model), portrait(data), global_state()) == before
 
 
@@ -223,7 +224,7 @@ def test_another_thread_that_saves_meanwhile_gets_the_true_weights():
     assert torch.equal(saved[0]["weight"], true)
 
 
-def test_a_write_that_the_rehearsal_did_not_show_is_undone():
+def test_a_write_that_the_dry_run_did_not_show_is_undone():
     model, late = nn.Linear(8, 3), []
 
     @model.register_forward_pre_hook

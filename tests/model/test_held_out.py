@@ -32,9 +32,12 @@ def initial_values(held_out, data=None, model=None):
     fit(callbacks, model, data, max_steps=1, limit_val_batches=0)
     history = callbacks[0].history
     keys = set(history.keys()) - {"val_acc/val"}  # the step takes only some forms
-    return {key: history.first(key)[1] for key in keys if history.first(key)}
+    values = {key: history.first(key)[1] for key in keys if history.first(key)}
+    assert {"rankme", "heldout_accuracy"} <= {key.partition("/")[0] for key in values}
+    return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -59,12 +62,14 @@ def test_a_class_sorted_set_is_sampled():
     assert values["heldout_chance/val"] < 0.6
 
 
+@pytest.mark.slow
 def test_a_sampler_that_defines_the_split_is_honoured():
     split = DataLoader(TensorDataset(INPUTS, LABELS), 8, sampler=SubsetRandomSampler(range(30)))
     expected = initial_values(HeldOut((INPUTS[:30], LABELS[:30])))
     assert initial_values(None, (loaders()[0], split)) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wrap", "names"), [(list, ["val0", "val1"]), (dict, ["a", "b"])])
 def test_several_validation_loaders_become_groups(wrap, names):
     both = {"a": DataLoader(blobs(30, 2), 8), "b": loaders()[1]}
@@ -73,6 +78,7 @@ def test_several_validation_loaders_become_groups(wrap, names):
     assert values[f"rankme/{names[0]}"] != values[f"rankme/{names[1]}"]
 
 
+@pytest.mark.slow
 def test_a_datamodules_transfer_hooks_apply_as_in_validation():
     class Data(pl.LightningDataModule):
         def train_dataloader(self):
@@ -88,6 +94,7 @@ def test_a_datamodules_transfer_hooks_apply_as_in_validation():
     assert initial_values(None, [Data()]) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_callbacks_share_one_pass_and_one_decomposition_in_any_order(monkeypatch):
     passes, decompositions = [], []
     eigvalsh = torch.linalg.eigvalsh

@@ -173,6 +173,7 @@ STATES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STATES)
 def test_state_is_put_back_wherever_it_lies(name):
     assert_measured_and_unchanged(lambda: Net(*STATES[name]()))
@@ -223,6 +224,7 @@ def test_a_large_dataset_that_changes_its_examples_as_they_are_read(no_room):
     assert (data.x == 1).all() and last(history, "rankme/val") > 1
 
 
+@pytest.mark.slow
 def test_a_datamodules_large_array_that_its_dataset_writes_to(no_room):
     class Halving(Dataset):
         def __init__(self, x):
@@ -258,7 +260,8 @@ def test_a_flag_that_guards_what_can_be_done_only_once_stays_set():
             is_ready = True
         return 1
 
-    assert trained(Net(None, use), [g.RankMe])[0] == trained(Net())[0]
+    weights, history = trained(Net(None, use), [g.RankMe])
+    assert weights == trained(Net())[0] and history.series("rankme/val")[0] == [0, 1, 2, 3]
 
 
 def test_a_large_model_that_begins_to_write_to_its_weights_late(no_room):
@@ -337,6 +340,7 @@ class Replay:
         self.rows[self.size], self.size = 1, self.size + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holds", ["the module", "its parts"])
 def test_what_another_thread_does_during_a_pass_is_kept_and_ours_is_not(holds):
     turn, done = threading.Semaphore(0), threading.Semaphore(0)

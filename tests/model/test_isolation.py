@@ -110,6 +110,7 @@ def outcome(make_model, callbacks, **options):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make_model", "options"),
     [
@@ -151,6 +152,7 @@ class NoisyFromOutside(Classifier):
         return self.net(x + noise + JITTER.rand())
 
 
+@pytest.mark.slow
 def test_global_generators_and_quasirandom_engines_are_put_back():
     suite = geometry_suite(HeldOut(Jittered(blobs())), every=1, strict=True)
     measured, plain = outcome(NoisyFromOutside, suite), outcome(NoisyFromOutside, [])
@@ -170,18 +172,21 @@ class Drawing(BaseMeasure):
         yield "drawn", self.offset + torch.rand(())
 
 
+@pytest.mark.slow
 def test_a_measure_may_draw_random_numbers_outside_its_pass():
     measure = Drawing(every=1, strict=True)
     torch.testing.assert_close(outcome(Touchy, [measure]), outcome(Touchy, []), rtol=0, atol=0)
     assert len(set(measure.history.series("drawn/val")[1])) == 1
 
 
+@pytest.mark.slow
 def test_the_users_validation_step_leaves_no_trace():
     suite = geometry_suite(HeldOut(loss="validation_step"), every=1, strict=True)
     torch.testing.assert_close(outcome(Touchy, suite), outcome(Touchy, []), rtol=0, atol=0)
     assert len(suite[0].history.series("heldout_loss/val")[0]) == 13
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::geomcallbacks.MeasurementWarning")
 def test_a_pass_that_raises_halfway_leaves_no_trace():
     def forward(module, batch):
@@ -195,6 +200,7 @@ def test_a_pass_that_raises_halfway_leaves_no_trace():
     assert suite[0].history.series("rankme/val")[0] == list(range(0, 13, 2))
 
 
+@pytest.mark.slow
 def test_the_comparison_notices_a_careless_callback():
     class Careless(pl.Callback):
         def on_train_batch_end(self, trainer, module, *_):
@@ -206,6 +212,7 @@ def test_the_comparison_notices_a_careless_callback():
         )
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_measured_without_recompiling():
     graphs = []
 
@@ -226,6 +233,7 @@ def test_a_compiled_model_is_measured_without_recompiling():
     assert graphs and "rankme_layers/val/net.4.input" in suite[0].history
 
 
+@pytest.mark.slow
 def test_activation_measures_copy_no_weights():
     model, addresses = Classifier(), set()
 
@@ -237,6 +245,7 @@ def test_activation_measures_copy_no_weights():
     assert addresses == {parameter.data_ptr() for parameter in model.parameters()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("newer_api", [False, pytest.param(True, marks=needs(torch="2.9"))])
 def test_tf32_is_off_while_measuring_and_back_afterwards(newer_api):
     matmul, cudnn, seen = torch.backends.cuda.matmul, torch.backends.cudnn, set()

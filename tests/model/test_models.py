@@ -54,6 +54,7 @@ def padded_tokens(count=50, length=10):
     return torch.randint(1, 20, (count, length), generator=generator) * real, real
 
 
+@pytest.mark.slow
 @both_packages
 def test_mlp(package):
     model = module_of(package, small_mlp)
@@ -66,6 +67,7 @@ def test_mlp(package):
     assert last(history, "rankme_floor_step/val/net.4.input") == steps[ranks.index(min(ranks))]
 
 
+@pytest.mark.slow
 @both_packages
 def test_cnn_on_digits(package):
     def block(before, after):
@@ -96,6 +98,7 @@ class Encoder(nn.Module):
         return self.head(self.pooled(tokens))
 
 
+@pytest.mark.slow
 @both_packages
 def test_transformer_encoder_with_padding(package):
     tokens, _ = padded_tokens()
@@ -133,6 +136,7 @@ class CausalLM:
         return torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "make_net", "left"),
     [(pl, tiny_gpt2, False), (pytorch_lightning, tiny_gpt2, True), (pl, lora_gpt2, True)],
@@ -153,6 +157,7 @@ def test_hugging_face_causal_lm(package, make_net, left):
     check(history, torch.stack(states), logits, torch.cat([text[1:] for text in texts]))
 
 
+@pytest.mark.slow
 def test_nanogpt_style_module():
     class GPT(CausalLM, pl.LightningModule):
         def forward(self, idx, targets=None):

@@ -76,6 +76,7 @@ def classify(m, x, y):
     return F.cross_entropy(m.net(x), y)
 
 
+@pytest.mark.slow
 def test_what_the_step_logs_is_recorded_and_followed_at_every_measurement():
     def validate(m, x, y):
         m.log("val/margin", (logits := m.net(x)).amax(1).mean(), batch_size=len(x))
@@ -107,6 +108,7 @@ def test_the_step_runs_once_for_each_batch():
         assert calls.call_count == 4
 
 
+@pytest.mark.slow
 def test_an_accuracy_that_disagrees_with_the_steps_raises_no_event():
     def validate(m, x, y):
         m.log("val_acc", (m.net(x).argmin(1) == y).float().mean())
@@ -118,6 +120,7 @@ def test_an_accuracy_that_disagrees_with_the_steps_raises_no_event():
     assert "acquired" not in kinds(history) + kinds(g.replay(history))
 
 
+@pytest.mark.slow
 def test_a_decoder_is_scored_as_validation_runs_it():
     def decode(m, answer, is_forced):
         state, token, scores = torch.zeros(len(answer), 16), answer[:, 0] * 0, []
@@ -140,6 +143,7 @@ def test_a_decoder_is_scored_as_validation_runs_it():
     assert last(history, "heldout_accuracy/val") == close(expected)
 
 
+@pytest.mark.slow
 def test_a_validation_step_that_samples_gives_way_to_the_training_step():
     def sample(m, x, y):
         for _ in range(50):
@@ -150,6 +154,7 @@ def test_a_validation_step_that_samples_gives_way_to_the_training_step():
     assert last(history, "heldout_loss/val") == close(classify(module, X, Y))
 
 
+@pytest.mark.slow
 def test_the_modules_own_hooks_set_its_modes_and_make_what_the_step_needs():
     class ToUnits(nn.Module):
         def forward(self, x):
@@ -174,6 +179,7 @@ def test_the_modules_own_hooks_set_its_modes_and_make_what_the_step_needs():
     assert last(history, "heldout_r2/val") == close(expected)
 
 
+@pytest.mark.slow
 def test_a_loss_that_comes_only_in_training_mode():
     class Detector(nn.Sequential):
         def forward(self, x, y=None):
@@ -188,6 +194,7 @@ def test_a_loss_that_comes_only_in_training_mode():
     assert last(history, "heldout_loss/val") == close(F.cross_entropy(module.net(X)[0], Y))
 
 
+@pytest.mark.slow
 def test_validation_has_a_mask_of_its_own():
     def loss(m, x, y, mask, _):
         return F.cross_entropy(m.net(x)[mask], y[mask])
@@ -200,6 +207,7 @@ def test_validation_has_a_mask_of_its_own():
     assert last(history, "heldout_loss/val") == close(loss(module, X, Y, ~is_train, None))
 
 
+@pytest.mark.slow
 def test_a_combined_loader_gives_the_step_all_its_batches():
     class Both(Module):
         def training_step(self, batch, _):
@@ -216,6 +224,7 @@ def test_a_combined_loader_gives_the_step_all_its_batches():
     assert last(suite[0].history, "heldout_loss/val") == close(expected.detach())
 
 
+@pytest.mark.slow
 def test_a_tensor_subclass_is_never_sliced():
     class Tagged(torch.Tensor):
         def __deepcopy__(self, memo):
@@ -234,6 +243,7 @@ def test_a_tensor_subclass_is_never_sliced():
     assert last(suite[0].history, "rankme/val") == close(reference_rankme(module.net[:4](X)))
 
 
+@pytest.mark.slow
 def test_augmentation_in_the_training_step_is_left_out_of_the_accuracy():
     def loss(m, x, y):
         logits = m(0.2 * x + 0.8 * x[(order := torch.randperm(len(x)))])
@@ -252,6 +262,7 @@ def convolutions(outputs):
     return nn.Sequential(block(1), block(8), nn.Conv2d(8, outputs, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [1, 2])
 def test_masks_under_a_dice_loss_get_an_accuracy_and_a_rank_of_pixels(classes):
     def dice(m, images, masks):
@@ -267,6 +278,7 @@ def test_masks_under_a_dice_loss_get_an_accuracy_and_a_rank_of_pixels(classes):
     assert last(history, "rankme/val") == close(reference_rankme(rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", [0, 0.1])
 def test_logits_of_a_lower_resolution_are_scored_at_the_masks(penalty):
     def logits_of(m, images):
@@ -285,6 +297,7 @@ def test_logits_of_a_lower_resolution_are_scored_at_the_masks(penalty):
     assert last(history, "heldout_accuracy/val") == close(expected)
 
 
+@pytest.mark.slow
 def test_a_span_is_right_only_if_both_its_ends_are():
     class Reader(nn.Sequential):
         def forward(self, tokens):
@@ -302,6 +315,7 @@ def test_a_span_is_right_only_if_both_its_ends_are():
     assert right[:, 0].float().mean() > right.all(1).float().mean() + 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("outputs", "loss", "is_scored"),
     [
@@ -328,6 +342,7 @@ def test_a_forecast_gets_its_score_or_none_and_is_no_embedding(outputs, loss, is
         assert last(history, "heldout_r2/val") == close(expected)
 
 
+@pytest.mark.slow
 def test_a_two_view_run_is_no_classifier_of_plain_labelled_examples():
     def loss(m, views, _):
         one, other = views
@@ -354,6 +369,7 @@ def test_a_denoiser_is_run_by_its_step():
     assert last(history, "heldout_loss/val") == pytest.approx(expected, rel=0.06)
 
 
+@pytest.mark.slow
 def test_a_gan_trains_as_it_does_alone():
     class GAN(Module):
         validation_step = None
@@ -388,6 +404,7 @@ def test_a_gan_trains_as_it_does_alone():
     assert 1 < last(suite[0].history, "rankme/train") <= 16
 
 
+@pytest.mark.slow
 def test_the_default_layer_is_no_expert_and_no_auxiliary_branch():
     def loss(m, x, y):
         x = mixed = m.stem(x).relu()
@@ -415,6 +432,7 @@ def test_the_default_layer_is_before_a_head_that_is_one_of_the_blocks():
     assert last(history, "rankme/val") == close(reference_rankme(stages[0](X).relu()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_step", [True, False])
 def test_a_variational_autoencoder_is_read_in_its_encoder(has_step):
     class VAE(nn.Module):
@@ -435,6 +453,7 @@ def test_a_variational_autoencoder_is_read_in_its_encoder(has_step):
     assert last(history, "rankme/val") == close(reference_rankme(net.inner(X).relu()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("place", "pool"), [(0, "first"), (-1, "last")])
 def test_the_default_pooling_is_what_the_head_reads(place, pool):
     def loss(m, tokens, y):
@@ -454,6 +473,7 @@ def two_nets(loss, validate=None):
     )
 
 
+@pytest.mark.slow
 def test_scores_that_the_step_adds_up_are_scored_as_their_sum():
     module = two_nets(lambda m, x, y: F.cross_entropy(m.net(x) - 3 * m.other(x), y))
     history = measured(module, X, Y, max_steps=2)
@@ -461,6 +481,7 @@ def test_scores_that_the_step_adds_up_are_scored_as_their_sum():
     assert last(history, "heldout_accuracy/val") == close(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss",
     [
@@ -485,6 +506,7 @@ def test_a_step_that_changes_its_calls_leaves_gaps():
         measured(Module(classify, validate, net=small_mlp()), X, Y)
 
 
+@pytest.mark.slow
 def test_each_loader_has_its_index_and_what_the_epochs_start_makes():
     class Domains(Module):
         def on_validation_epoch_start(self):
@@ -499,6 +521,7 @@ def test_each_loader_has_its_index_and_what_the_epochs_start_makes():
     assert last(suite[0].history, "heldout_loss/val1") == close(2 * classify(module, X, Y).detach())
 
 
+@pytest.mark.slow
 def test_a_step_that_writes_to_the_optimizers_weights_changes_nothing():
     def validate(m, x, y):
         m.trainer.optimizers[0].param_groups[0]["params"][0].data.mul_(0.9)
@@ -512,6 +535,7 @@ def test_a_step_that_writes_to_the_optimizers_weights_changes_nothing():
     torch.testing.assert_close(weights(g.geometry_suite(strict=True)), weights([]), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_an_action_whose_value_is_fitted_is_no_class():
     def loss(m, x, actions):
         return F.mse_loss(m.net(x).gather(1, actions[:, None]), 5 + x[:, :1].abs())

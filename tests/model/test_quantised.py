@@ -57,6 +57,7 @@ def train(model, measures):
     return losses, state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "forward", "room"),
     [

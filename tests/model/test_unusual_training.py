@@ -29,6 +29,7 @@ def in_global():
     return TABLES[8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["functools", "global", "class"])
 def test_a_cache_outside_the_module_is_filled_by_training_and_not_by_us(where):
     def train(callbacks):
@@ -59,6 +60,7 @@ class Recurrent(nn.Module):
         return self.head(self.gru(x.view(-1, 2, 4), torch.zeros(1, len(x), 6))[0][:, -1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
 def test_tensors_that_the_model_makes_have_the_precisions_dtype(precision):
     measures = [g.TaskAccuracy(strict=True), g.HessianSpectrum(k=1, strict=True)]
@@ -89,6 +91,7 @@ def test_flex_attention_is_measured():
     assert last(accuracy.history, "heldout_loss/val") == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_hugging_faces_gradient_checkpointing_holds_in_passes_with_derivatives():
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -109,6 +112,7 @@ def test_hugging_faces_gradient_checkpointing_holds_in_passes_with_derivatives()
     assert calls >= plain_calls + 4  # each backward pass ran the layer again
 
 
+@pytest.mark.slow
 @needs(torch="2.9")
 def test_tf32_switches_that_were_inherited_still_are():
     program = """
@@ -134,6 +138,7 @@ class Normalising(pl.Callback):
             parametrizations.weight_norm(module.net[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parameters", [None, "net.0.weight"])
 @pytest.mark.parametrize(
     "make",

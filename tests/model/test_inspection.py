@@ -65,6 +65,7 @@ def binary(model, x, y):
     return functional.binary_cross_entropy_with_logits(logits, y.to(logits))
 
 
+@pytest.mark.slow
 def test_float_labels_get_an_accuracy_and_the_hessian_of_the_steps_loss():
     labels = (Y == 0).float()
     held_out = HeldOut((X, labels))
@@ -81,6 +82,7 @@ def test_float_labels_get_an_accuracy_and_the_hessian_of_the_steps_loss():
     assert {k: last(history, f"{k}/val") for k in expected} == pytest.approx(expected, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_the_detector_follows_average_precision_where_a_class_is_rare(capsys):
     rare = (X[:, 0] > X[:, 0].quantile(0.93)).float()
     train(narrow, binary, (X, rare), g.geometry_suite(HeldOut((X, rare))))
@@ -96,6 +98,7 @@ def in_pieces(model, tokens, targets):
     return sum(losses) / (targets >= 0).sum()
 
 
+@pytest.mark.slow
 def test_a_loss_that_matches_other_targets_once_by_chance_is_no_evidence():
     for seed in range(12):
         torch.manual_seed(seed)
@@ -107,6 +110,7 @@ def test_a_loss_that_matches_other_targets_once_by_chance_is_no_evidence():
         assert (facts["targets"], facts["loss"]) == ("classes from batch[1]", "cross-entropy")
 
 
+@pytest.mark.slow
 def test_groups_that_look_alike_each_get_the_loss_that_the_step_gives_them():
     def by_task(model, x, y, task):
         return (functional.l1_loss if task[0] else functional.mse_loss)(model(x), y)
@@ -119,6 +123,7 @@ def test_groups_that_look_alike_each_get_the_loss_that_the_step_gives_them():
         assert last(history, f"heldout_loss/{name}") == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_an_unconfirmed_accuracy_has_a_note_and_one_warning_and_stops_nothing():
     def pulls_classes_together(model, x, y):
         distances = torch.cdist(z := model(x), z.detach())
@@ -149,6 +154,7 @@ def test_labels_that_the_step_never_gives_the_model_are_not_its_input():
     assert ranks[0] == ranks[1]
 
 
+@pytest.mark.slow
 def test_a_loss_with_noise_is_the_steps_own_and_the_same_at_equal_weights():
     class Frozen(Stepping):
         def configure_optimizers(self):
@@ -164,6 +170,7 @@ def test_a_loss_with_noise_is_the_steps_own_and_the_same_at_equal_weights():
     assert first == pytest.approx(denoising(module, *blobs(20000).tensors).item(), rel=0.04)
 
 
+@pytest.mark.slow
 def test_a_masked_language_model_that_sees_its_answers_is_flagged():
     config = DistilBertConfig(vocab_size=12, dim=8, n_layers=1, n_heads=2, hidden_dim=8)
     model, tokens = DistilBertForMaskedLM(config), torch.randint(1, 12, (32, 6))
@@ -204,6 +211,7 @@ class Busy(Classifier):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 @pytest.mark.parametrize("loss", [None, "training_step"])
 def test_running_the_users_step_leaves_no_trace(loss, tmp_path, capsys):
@@ -247,6 +255,7 @@ def read_rows(logger):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_list_of_examples_and_the_loops_own_data_can_be_groups():
     groups = {"listed": list(X), "stacked": X, "seen": "train", "unseen": None}
     measure = g.RankMe(HeldOut(groups=groups), every=99)
@@ -255,6 +264,7 @@ def test_a_list_of_examples_and_the_loops_own_data_can_be_groups():
     assert ranks["listed"] == pytest.approx(ranks["stacked"]) == ranks["seen"] != ranks["unseen"]
 
 
+@pytest.mark.slow
 def test_analyze_leaves_the_history_of_callbacks_that_have_trained():
     trainer = fit(suite := g.geometry_suite(HeldOut((X, Y)), every=4))
     history = g.analyze(trainer.lightning_module, suite)
@@ -319,7 +329,8 @@ def test_noise_is_not_mistaken_for_data_that_was_made_with_the_same_seed():
         return functional.mse_loss(model(x + (noise := torch.randn_like(x))), noise)
 
     suite = g.geometry_suite(HeldOut(data))
-    assert "heldout_r2/val" not in train(lambda: narrow(8), denoising, data, suite)[1]
+    history = train(lambda: narrow(8), denoising, data, suite)[1]
+    assert "heldout_loss/val" in history and "heldout_r2/val" not in history
 
 
 @pytest.mark.parametrize("rows", [lambda: torch.randint(96, (16,)), lambda: slice(16)])
