@@ -147,11 +147,10 @@ class Runner:
     def dry_run(self) -> Iterator[WriteWatch]:
         """Isolates the model for code that may write to any weight, and watches the writes."""
         watch = WriteWatch(self.root)
-        with self.noting_memory(), self.isolated() as snapshot, ExitStack() as stack:
+        with self.noting_memory(), self.isolated() as snapshot:
             watch.watch(snapshot.tensors.large)
-            if not self.sharded:
-                stack.enter_context(watch)
-            yield watch
+            with nullcontext() if self.sharded else watch:
+                yield watch
 
     @contextmanager
     def noting_memory(self) -> Iterator[None]:

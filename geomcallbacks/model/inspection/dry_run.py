@@ -16,12 +16,7 @@ from ..activations.layers import Endpoint
 from ..activations.padding import PaddingWatch, padding_in
 from ..activations.pooling import choose_pool, lines_up
 from ..activations.tracing import OUTPUT, Site, Trace
-from ..data.batches import (
-    copied,
-    leaves_of,
-    plain,
-    segments_of,
-)
+from ..data.batches import copied, leaves_of, plain, segments_of
 from ..huggingface import (
     count_positions_from_mask,
     hide_padding,
@@ -156,8 +151,8 @@ class DryRun:
                 hide_padding(runner.module)
                 if counts:
                     count_positions_from_mask(runner.module)
-                report = forward.run(runner.on_device(self._first, 0, 0))
-                outputs.append(plain(forward.main(report.output)))
+                result = forward.run(runner.on_device(self._first, 0, 0))
+                outputs.append(plain(forward.main(result.output)))
         runner.needs.positions_from_mask = len(outputs) == 2 and torch.equal(*outputs)
 
     def _described(
@@ -169,16 +164,13 @@ class DryRun:
         with explained(f"Reading the targets of group {name!r}", GIVE_TARGETS):
             self._batch = batch = next(runner.batches(name, objective))
             read = [(b.targets, b.labels) for b in runner.batches(name, objective)]
-        targets, labels = (stacked(list(each)) for each in zip(*read, strict=True))
+        targets, labels = (_stacked(list(each)) for each in zip(*read, strict=True))
         misfit = why_misfit(few or batch, output, targets)
         has_classes = targets is not None and not (misfit or targets.is_floating_point())
         classes = count_classes(few or batch, output) if has_classes else None
         coupled = self._couples_examples(batch) if coupled is None else coupled
-        is_real = bool(
-            task
-            and batch.exact is not None
-            and torch.as_tensor(task.read(batch.data)).is_floating_point()
-        )
+        raw = task.read(batch.data) if task and batch.exact is not None else None
+        is_real = raw is not None and torch.as_tensor(raw).is_floating_point()
         leak = why_answer_shows(runner.module, batch)
         if not finding.confirming and (alone := as_probe_labels(batch, self.trace, targets)):
             self._finding = replace(
@@ -246,7 +238,7 @@ def _form(data: Any) -> list[Any]:
     return [(leaf, tensor.dtype, tensor.ndim) for leaf, tensor in leaves_of(data)]
 
 
-def stacked(parts: list[Tensor | None]) -> Tensor | None:
+def _stacked(parts: list[Tensor | None]) -> Tensor | None:
     """Returns the targets of all micro-batches on the CPU, or ``None`` if none of them counts."""
     found = [part.cpu() for part in parts if part is not None]
     if all((part == IGNORE).all() for part in found):

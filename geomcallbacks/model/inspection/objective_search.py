@@ -58,9 +58,7 @@ class ObjectiveSearch:
         self._observer, self._spec = observer, observer.runner.spec
         self._candidates = candidates = Candidates(observer)
         self._search = TaskSearch(observer, candidates)
-        self._trials = StepTrials(
-            observer, candidates.data, candidates.usual and candidates.usual.read
-        )
+        self._trials = StepTrials(observer, candidates.data, candidates.usual)
         self._is_augmented = False
         self._forward = self._chosen_forward()
         self._confirming: Observation | None = None
@@ -211,9 +209,7 @@ class ObjectiveSearch:
         candidates = self._candidates
         if (self._loss_run and not self._spec.targets) or candidates.guess(self._forward):
             return None
-        return (
-            bare_task(candidates.usual, candidates.aligner.shifts[0]) if candidates.usual else None
-        )
+        return candidates.usual and bare_task(candidates.usual, candidates.aligner.shifts[0])
 
     def _labels(self, task: Task | None) -> Task | None:
         """Returns the probes' labels: the user's, or those that the task makes no use of."""
@@ -239,11 +235,8 @@ class ObjectiveSearch:
             return None
         own = match and candidates.carried_over(match, seen)
         if match and own and own.aligned.task.output == match.aligned.task.output:
-            is_usual = (
-                match.is_usual_loss
-                if seen is self._confirming
-                else candidates.explains_loss(own, seen)
-            )
+            is_known = seen is self._confirming
+            is_usual = match.is_usual_loss if is_known else candidates.explains_loss(own, seen)
             if is_usual or match.has_own_loss:  # the rest of the step only logs
                 return replace(seen.as_run, call=own.output.call, loss=None, ends_at_output=True)
         return seen.as_run if seen.loss else None
@@ -256,11 +249,8 @@ class ObjectiveSearch:
         if communicates and not self._observer.runner.sharded:
             return f"the step computes its loss with the other ranks. {remedy}"
         if loss_run and "compute_loss" not in trials.failures:
-            return (
-                f"{loss_run.step.name} ignores its batch. {remedy}"
-                if loss_run.ignores_batch
-                else None
-            )
+            doubt = f"{loss_run.step.name} ignores its batch. {remedy}"
+            return doubt if loss_run.ignores_batch else None
         for name, error in trials.failures.items():
             why = f"{name} failed on these examples ({describe_error(error)})"
             return f"the loss is assumed, since {why}. {remedy}"
@@ -271,10 +261,8 @@ def _is_reconstruction(match: Match, seen: Observation) -> bool:
     """Returns whether the output has the input's size, and far more columns than classes."""
     given, (task, scores, targets) = first_tensor(seen.data), match.aligned
     is_alike = given is not None and given.is_floating_point() and given.numel() == scores.numel()
-    is_wide = task.kind is TargetKind.CLASSES and scores.shape[-1] > 3 * max(
-        8, int(targets.scored.max())
-    )
-    return is_alike and is_wide
+    has_classes = task.kind is TargetKind.CLASSES
+    return is_alike and has_classes and scores.shape[-1] > 3 * max(8, int(targets.scored.max()))
 
 
 def _logs_accuracy_of(match: Match, seen: Observation) -> bool:

@@ -20,6 +20,7 @@ from ..names import named_modules
 from ..runner import explained
 from ..steps import GIVE_FORWARD, GIVE_LOSS, Step, StepResult
 from ..task import LABEL_KEYS
+from .alignment import TargetSource
 from .observer import HiddenStateError, Observation, Observer, Scalar
 
 _MAX_COST = 10  # times the layers of a training step, as in generating or sampling
@@ -29,7 +30,7 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 
 class StepTrials:
-    """Holds a run of each step that works. ``targets`` reads the usual ones from ``data``.
+    """Holds a run of each step that works on ``data``, whose ``usual`` targets may be known.
 
     Attributes:
         training: That of the training step, or of the loss that the user gave.
@@ -37,9 +38,9 @@ class StepTrials:
         failures: By the step's name.
     """
 
-    def __init__(self, observer: Observer, data: Any, targets: Any) -> None:
+    def __init__(self, observer: Observer, data: Any, usual: TargetSource | None) -> None:
         self._observer, self._runner, self._spec = observer, observer.runner, observer.runner.spec
-        self._data, self._targets = data, targets
+        self._data, self._targets = data, usual and usual.read
         self.failures: dict[str, Exception] = {}
         if isinstance(loss := self._spec.loss, str) and loss not in self._runner.user_steps:
             raise SetupError(f"The module has no {loss}. Give HeldOut({GIVE_LOSS}).")
