@@ -21,7 +21,10 @@ def main() -> None:
     corpus, fits = load_corpus(), left_out_forecasters()
 
     def trial(family: str) -> dict[str, float | bool]:
-        """At the default threshold, on the 20 as the command scores them, and on the others."""
+        """Adapts the forecast to 20 runs of a family, and scores it on those and on the others.
+
+        It uses the default threshold, and scores the 20 as the command does.
+        """
         tasks = [score_tasks(series, [LOSS])[1] for series in corpus if series.family == family]
         order = np.random.default_rng(0).permutation(len(tasks))
         own, others = ([tasks[index] for index in part] for part in np.split(order, [_RUNS]))

@@ -15,7 +15,7 @@ _STALLED = (0.1, 0.08, 0.07, 0.06, 0.05, 0.045, 0.04, 0.035, 0.03, 0.02)
 
 
 def with_alarms(said: TaskForecasts, levels: Calibration) -> TaskForecasts:
-    """The first alarms that these levels would have raised."""
+    """Returns the forecasts with the first alarms that these levels would have raised."""
     alarms, task = Alarms(levels), said.task
     steps, values = task.behavior
     first: dict[str, int] = {}
@@ -29,7 +29,7 @@ def with_alarms(said: TaskForecasts, levels: Calibration) -> TaskForecasts:
 
 
 def boldest_levels(left_out: Sequence[TaskForecasts]) -> Calibration:
-    """The most eager levels that keep within the two risks."""
+    """Returns the most eager levels that keep within the two risks."""
     tried = [Calibration(*pair) for pair in zip(_PRECURSOR, _STALLED, strict=True)]
     scores = [(each, score(with_alarms(said, each) for said in left_out)) for each in tried]
     precursors = (each.precursor for each, s in scores if 1 - s.precision <= WRONG_PRECURSORS)

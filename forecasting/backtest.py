@@ -38,7 +38,7 @@ def describe_corpus(corpus: Sequence[Series]) -> dict[str, Any]:
 
 
 def intervals(cases: Sequence[Case]) -> dict[str, list[float]]:
-    """90%, from resampling whole families."""
+    """Returns the scores' 90% intervals, from resampling whole families."""
     by_family = defaultdict(list)
     for case in cases:
         by_family[case.family].append(case.said)
@@ -49,7 +49,7 @@ def intervals(cases: Sequence[Case]) -> dict[str, list[float]]:
 
 
 def against_baselines(cases: Sequence[Case], folds: Mapping[str, int]) -> dict[str, Any]:
-    """Their Brier scores, and the share of families in which the forecast's is lower."""
+    """Returns the baselines' Brier scores, and the share of families where the forecast wins."""
     tasks = [case.said.task for case in cases]
     owners = np.array([case.family for case in cases for _ in scored_steps(case.said.task)])
     came, own_folds = outcomes(tasks), [folds[case.family] for case in cases]

@@ -20,13 +20,13 @@ class Case:
 
 
 def score_tasks(series: Series, signals: Collection[str]) -> list[FinishedTask]:
-    """A quarter, a half and three quarters of the way from chance to 1."""
+    """Returns tasks with targets 1/4, 1/2 and 3/4 of the way from chance to 1."""
     columns = {role: each for role, each in series.columns.items() if role in (BEHAVIOR, *signals)}
     return [series.task(Criterion(threshold), columns) for threshold in THRESHOLDS]
 
 
 def loss_tasks(series: Series, signals: Collection[str]) -> list[FinishedTask]:
-    """A quarter, a half and three quarters of the way from the first loss to 0."""
+    """Returns tasks with targets 1/4, 1/2 and 3/4 of the way from the first loss to 0."""
     losses = series.columns[LOSS]
     columns = {role: each for role, each in series.columns.items() if role in signals}
     levels = [losses[0] * (1 - threshold) for threshold in THRESHOLDS] if losses[0] else []
@@ -41,7 +41,7 @@ def answered(
     ask: Callable[[Series, Collection[str]], list[FinishedTask]] = score_tasks,
     answer: Callable[[FinishedTask, Forecaster], TaskForecasts] = replayed,
 ) -> list[Case]:
-    """``forecasters`` has one for each family."""
+    """Forecasts the corpus's tasks. ``forecasters`` has one forecaster for each family."""
     asked = [(s.family, task) for s in corpus for task in ask(s, signals) if is_scored(task)]
 
     def without_task(pair: tuple[str, FinishedTask]) -> TaskForecasts:  # which is slow to send back

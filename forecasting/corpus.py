@@ -34,7 +34,7 @@ _ROLES = {
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """One group of one run. ``columns`` are by role, or by metric for further signals."""
+    """Holds one group of one run. ``columns`` are by role, or by metric for further signals."""
 
     run: str
     family: str
@@ -72,7 +72,7 @@ def series_in(run: Mapping[str, Any]) -> Iterator[Series]:
 
 
 def _rate_ahead(steps: list[int], rates: list[float]) -> list[float]:
-    """The mean rate of the rest of the run, as a share of the highest so far."""
+    """Returns the mean rate of the rest of the run, as a share of the highest so far."""
     areas = np.diff(steps) * np.add(rates[1:], rates[:-1]) / 2
     ahead = areas[::-1].cumsum()[::-1] / np.subtract(steps[-1], steps[:-1])
     return np.minimum(np.append(ahead, rates[-1]) / np.maximum.accumulate(rates), 1).tolist()
@@ -84,13 +84,13 @@ def load_corpus() -> list[Series]:
 
 
 def corpus_digest() -> str:
-    """Of the text, which no change of the compressor alters."""
+    """Returns a digest of the corpus's text, which no change of the compressor alters."""
     texts = (gzip.decompress(path.read_bytes()) for path in sorted(SERIES.glob("*.jsonl.gz")))
     return hashlib.sha256(b"".join(texts)).hexdigest()[:12]
 
 
 def scored_part(corpus: Iterable[Series]) -> list[Series]:
-    """A few tasks of each run, or the runs of two dozen would outweigh all other families."""
+    """Keeps a few tasks of each run, or the runs of two dozen would outweigh all other families."""
     by_run = defaultdict(list)
     for series in corpus:
         by_run[series.run].append(series)

@@ -18,7 +18,7 @@ _SAMPLED = 25  # one series in so many
 
 
 def fingerprint(forecaster: model.Forecaster, corpus: list[Series]) -> float:
-    """A score on runs of its own fit. It says nothing of skill, but moves with any feature."""
+    """Returns a score that moves with any feature. It is on fitted runs, so it shows no skill."""
     sample = corpus[::_SAMPLED]
     by_family = {series.family: forecaster for series in sample}
     return score(

@@ -26,7 +26,7 @@ def is_public(family: str) -> bool:
 
 
 def folds_of(families: Iterable[str]) -> dict[str, int]:
-    """Dealt out in alphabetical order. The public curves are all sealed."""
+    """Deals the families into folds, in alphabetical order. The public curves are all sealed."""
     kin = {family: _KIN.get(family, family) for family in families}
     dealt = sorted({name for name in kin.values() if not is_public(name)})
     return {

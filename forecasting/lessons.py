@@ -51,7 +51,7 @@ class Lessons:
         return cls(_joined(tables), series, list(map(len, tables)))
 
     def weights(self, without: Collection[str], synthetic_share: float) -> Floats:
-        """Within a family, a run of many tasks counts as the root of their number."""
+        """Returns each row's weight. In a family, a run of n tasks counts as the root of n."""
         shares = family_shares([each for each in self.series if each.family not in without])
         shares = {family: (1 - synthetic_share) * share for family, share in shares.items()}
         shares[synthetic.FAMILY] = synthetic_share
@@ -68,7 +68,7 @@ class Lessons:
 
 
 def family_shares(corpus: Sequence[Series]) -> dict[str, float]:
-    """Of the weight of the real runs."""
+    """Returns each family's share of the weight of the real runs."""
     runs = Counter({s.run: s.family for s in corpus if s.family != synthetic.FAMILY}.values())
     roots = {family: min(count, _ENOUGH_RUNS) ** 0.5 for family, count in runs.items()}
     return {family: root / sum(roots.values()) for family, root in roots.items()}

@@ -33,7 +33,7 @@ def lessons_of(corpus: Sequence[Series]) -> Lessons:
 def untrained(
     table: ExampleTable, weights: Floats, sources: Sequence[str], members: int, width: int
 ) -> Forecaster:
-    """Random weights, for the features of the rows that have a weight."""
+    """Returns a forecaster with random weights, for the features of the rows that have a weight."""
     spreads = {}
     for source in (BEHAVIOR, *sources):
         rows = table.features[source]
@@ -58,13 +58,13 @@ def fitted(
     members: int = MEMBERS,
     synthetic_share: float = SYNTHETIC_SHARE,
 ) -> Forecaster:
-    """``without`` names the families that are left out."""
+    """Fits a forecaster to all families but those in ``without``."""
     weights = lessons.weights(without, synthetic_share)
     start = untrained(lessons.table, weights, sources, members, WIDTH)
     return fit(start, lessons.table, weights, EFFORT, anchored=False)
 
 
 def cross_fitted(lessons: Lessons, folds: Mapping[str, int], **options: Any) -> list[Forecaster]:
-    """For each fold, a fit on all the others."""
+    """Fits a forecaster for each fold, on all the others."""
     left_out = [[family for family in folds if folds[family] == fold] for fold in FOLDS]
     return in_parallel(lambda without: fitted(lessons, without, **options), left_out)

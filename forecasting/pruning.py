@@ -38,7 +38,7 @@ def sweeps_in(path: Path) -> list[list[Series]]:
 
 
 def study(sweep: Sequence[Series], pruner: BasePruner, order: int) -> tuple[float, float]:
-    """The share of the steps that was spent, and how far its best is below the sweep's."""
+    """Prunes a sweep, and returns the share of steps spent and how much its best result fell."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     # Hyperband deals trials to its brackets by the study's name.
     run = optuna.create_study(study_name=f"order {order}", direction="maximize", pruner=pruner)

@@ -16,14 +16,14 @@ FOLD_FITS = Path("runs/forecast")
 
 
 def record(**parts: Any) -> None:
-    """Replace these parts of the file, and print them."""
+    """Replaces these parts of the file, and prints them."""
     known = json.loads(RESULTS.read_bytes()) if RESULTS.exists() else {}
     RESULTS.write_text(json.dumps(known | _rounded(parts), indent=1) + "\n", encoding="utf-8")
     print(json.dumps(_rounded(parts), indent=1))
 
 
 def left_out_forecasters() -> dict[str, Forecaster]:
-    """By family, a fit that has seen neither it nor its relatives."""
+    """Returns for each family a forecaster that has seen neither it nor its relatives."""
     if not FOLD_FITS.is_dir():
         raise SystemExit(f"There is no {FOLD_FITS}. Run `python -m forecasting.fit` first.")
     fits = [Forecaster.load(FOLD_FITS / f"{fold}.json") for fold in FOLDS]

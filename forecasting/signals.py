@@ -38,7 +38,7 @@ _CANDIDATES = {
 
 
 def rebounds(corpus: Sequence[Series]) -> dict[str, dict[str, float]]:
-    """The papers' precursor: how often a task is acquired after RankMe dips and recovers."""
+    """Counts how often a task is acquired after RankMe dips and recovers, the papers' precursor."""
     came: dict[str, list[bool]] = {"RankMe dipped and recovered": [], "All tasks": []}
     for series in (each for each in scored_part(corpus) if SIGNAL in each.columns):
         signal, behavior = series.columns[SIGNAL], series.columns[BEHAVIOR]
@@ -69,7 +69,7 @@ def main() -> None:
         return found
 
     def relative(new: Floats, old: Floats) -> list[float]:
-        """The ratio of the Brier scores, and its 90% interval from resampling families."""
+        """Returns the ratio of the Brier scores, and its 90% interval from resampling families."""
         ratios = new[draws].sum(1) / old[draws].sum(1)
         return [new.sum() / old.sum(), *np.quantile(ratios, [0.05, 0.95])]
 

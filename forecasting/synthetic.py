@@ -44,13 +44,13 @@ def synthetic_run(seed: int) -> dict[str, Any]:
 
 
 def _rise(rng: Generator, time: Array, middle: float, steepness: float) -> Array:
-    """From 0 to 1, with a tail that is a power law of its own exponent."""
+    """Draws a rise from 0 to 1, with a tail that is a power law of its own exponent."""
     tail = log_uniform(rng, 0.15, 3) if rng.random() < 0.7 else steepness
     return 1 - (1 + (time / middle) ** steepness) ** (-tail / steepness)
 
 
 def _skill(rng: Generator, time: Array, rate: Array) -> Array:
-    """From 0 at chance to 1 at a perfect score."""
+    """Draws a skill curve, from 0 at chance to 1 at a perfect score."""
     ceiling = pick(rng, 1, 1, rng.uniform(0.85, 1), rng.uniform(0.5, 1), rng.uniform(0, 1))
     gradual = _rise(rng, time, log_uniform(rng, 1e-3, 1), rng.uniform(0.8, 2.5))
     sudden = _rise(rng, time, log_uniform(rng, 0.01, 8), log_uniform(rng, 2, 14))
@@ -64,7 +64,7 @@ def _skill(rng: Generator, time: Array, rate: Array) -> Array:
 
 
 def _ordinary(rng: Generator, time: Array, rate: Array) -> tuple[Array, Array, Array]:
-    """The skill, what overfitting adds to the loss, and the share of the rest that is memorised."""
+    """Draws the skill, what overfitting adds to the loss, and the memorised share of the rest."""
     skill = _skill(rng, time, rate)
     if rng.random() < 0.65:
         return skill, 0 * time, 0 * time
@@ -74,7 +74,10 @@ def _ordinary(rng: Generator, time: Array, rate: Array) -> tuple[Array, Array, A
 
 
 def _grokking(rng: Generator, time: Array, rate: Array) -> tuple[Array, Array, Array]:
-    """Memorised early and understood late, if at all. The loss turns before the accuracy does."""
+    """Draws a task that is memorised early and understood late, if at all.
+
+    The loss turns before the accuracy does.
+    """
     memorised = log_uniform(rng, 0.002, 0.1)
     understood = max(2 * memorised, log_uniform(rng, 0.03, 3))
     memory = expit(4 * np.log(time / memorised + 1e-9))
@@ -95,7 +98,7 @@ def _accuracy(rng: Generator, skill: Array, chance: float, rate: Array) -> Array
 
 
 def _loss(rng: Generator, time: Array, skill: Array) -> Array:
-    """From about 1. A part of it falls early, whether or not the task is ever learned."""
+    """Draws a loss from about 1, of which a part falls early even if the task is never learned."""
     early = pick(rng, 0, rng.uniform(0, 0.2), rng.uniform(0, 0.7))
     prior = early * _rise(rng, time, log_uniform(rng, 3e-4, 0.05), 1.5)
     floor = pick(rng, 0.003, rng.uniform(0, 0.3), rng.uniform(0, 0.6))

@@ -38,7 +38,7 @@ _PRUNING = {
 
 
 def headline(measured: Measured) -> list[str]:
-    """Phrases of the README."""
+    """Returns the phrases in which the README gives the figures."""
     corpus, scores = measured["corpus"], measured["backtest"]["The suite"]
     return [
         f"{corpus['own runs']} runs of {corpus['own families']} task families",

@@ -13,7 +13,7 @@ _HIGHER, _LOWER = Criterion(), Criterion(mode="min")
 
 
 def views_of(series: Series, rng: Generator) -> Iterator[tuple[FinishedTask, int]]:
-    """Each with the number of its moments to learn from."""
+    """Yields tasks made from a series, each with the number of its moments to learn from."""
     columns = series.columns
     score, loss = columns[BEHAVIOR], columns[LOSS]
     others = {role: each for role, each in columns.items() if role != LOSS}

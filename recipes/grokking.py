@@ -13,7 +13,7 @@ from .recipe import Optimization, Recipe
 
 
 class Grokking(Recipe):
-    """An MLP on two one-hot numbers.
+    """Trains an MLP on modular addition, from two one-hot numbers.
 
     Args:
         modulus: The sums are taken modulo this.

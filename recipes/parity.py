@@ -12,7 +12,7 @@ from .recipe import Optimization, Recipe
 
 
 class SparseParity(Recipe):
-    """An MLP learns the parity of a few hidden bits. With several tasks, further inputs say which.
+    """Trains an MLP on the parity of a few hidden bits. Further inputs tell several tasks apart.
 
     Args:
         bits: The length of the input.

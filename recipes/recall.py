@@ -14,14 +14,14 @@ _IGNORE = -100
 
 
 class SummedEmbedding(nn.Embedding):
-    """A position holds a key and a value."""
+    """Embeds a key and a value at one position, as the sum of their vectors."""
 
     def forward(self, tokens: Tensor) -> Tensor:
         return super().forward(tokens).sum(-2)
 
 
 class Recall(Recipe):
-    """Each sequence has new pairs, so the answer can only come from the context.
+    """Trains on key-value pairs that are new in each sequence, so only the context has the answer.
 
     Args:
         pairs: For each task, how many pairs a sequence holds.

@@ -22,7 +22,7 @@ _WORKERS = 4
 
 @dataclass(frozen=True)
 class Optimization:
-    """AdamW with a linear warm-up. Biases and norms don't decay."""
+    """Holds the settings of AdamW and its linear warm-up. Biases and norms don't decay."""
 
     lr: float = 1e-3
     warmup: int = 100
@@ -51,11 +51,11 @@ class Recipe(LightningModule, ABC):
 
     @abstractmethod
     def make_batch(self, rng: np.random.Generator) -> Any:
-        """One training batch, with no randomness but ``rng``."""
+        """Returns one training batch, with no randomness but ``rng``."""
 
     @abstractmethod
     def measures(self) -> list[Callback]:
-        """The callbacks that this experiment is about."""
+        """Returns the callbacks that this experiment is about."""
 
     def loss(self, batch: Any) -> Tensor:
         inputs, targets = batch[:2]
@@ -112,7 +112,7 @@ class Recipe(LightningModule, ABC):
 
 @dataclass(frozen=True)
 class Batches:
-    """Batch n depends on n alone, so a resumed run sees what an unbroken one would have."""
+    """Makes batch n from n alone, so that a resumed run sees what an unbroken one would have."""
 
     make: Callable[[int], Any]
     first: int

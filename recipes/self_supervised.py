@@ -21,7 +21,7 @@ _OWN_SHAPE, _NOISE = 0.3, 0.3
 
 
 class SelfSupervised(Recipe):
-    """An MLP sees short periodic signals at a random phase, and never their classes.
+    """Trains an MLP on short periodic signals at a random phase, without their classes.
 
     A class is a waveform. Its phase hides it from a linear probe, so the probes' accuracy shows
     whether the encoder has learnt to ignore what the augmentation changes.
@@ -106,7 +106,7 @@ class SelfSupervised(Recipe):
 
 
 def view(signals: Tensor, rng: np.random.Generator) -> Tensor:
-    """At another phase, and with noise."""
+    """Returns the signals at another phase, and with noise."""
     places = (np.arange(_LENGTH) + rng.integers(_LENGTH, size=(len(signals), 1))) % _LENGTH
     noise = torch.from_numpy(_NOISE * rng.normal(size=signals.shape)).to(signals)
     return signals.gather(1, torch.from_numpy(places).to(signals.device)) + noise

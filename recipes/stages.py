@@ -8,7 +8,7 @@ from geomcallbacks import LLC, Every, HeldOut
 
 @dataclass(frozen=True)
 class Chains:
-    """``LLC``'s arguments, and how many training ``examples`` it samples minibatches from."""
+    """Holds ``LLC``'s arguments, and how many training ``examples`` it samples minibatches from."""
 
     examples: int = 8192
     batch_size: int = 64

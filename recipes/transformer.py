@@ -36,7 +36,7 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    """Pre-norm attention, then a pre-norm GELU network."""
+    """Applies pre-norm attention, then a pre-norm GELU network."""
 
     def __init__(self, size: Size) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """``embedding`` and ``head`` lead into and out of the blocks. Positions are learned."""
+    """Runs ``embedding``, the blocks and ``head``, with learned positions."""
 
     def __init__(self, size: Size, context: int, embedding: nn.Module, head: nn.Module) -> None:
         super().__init__()

@@ -55,7 +55,7 @@ class Lane:
 def make_runs(
     jobs: Sequence[tuple[str, int, int | None]], pool: Pool, workers: int, device: str
 ) -> Iterator[dict[str, Any] | None]:
-    """Each run as it is finished, and ``None`` in between, so that the caller can stop."""
+    """Yields each run as it is finished, and ``None`` in between, so that the caller can stop."""
     lanes = [Lane(device) for _ in range(_STREAMS if device == "cuda" else 1)]
     waiting = deque(jobs)
     plans: deque[AsyncResult[Plan]] = deque()

@@ -24,7 +24,10 @@ class Network(nn.Module):
     def __init__(
         self, settings: Settings, shape: tuple[int, ...], vocabulary: int, outputs: int, scored: int
     ) -> None:
-        """``vocabulary`` is 0 for real inputs. Only the last ``scored`` positions have targets."""
+        """Builds the network. Only the last ``scored`` positions have targets.
+
+        ``vocabulary`` is 0 for real inputs.
+        """
         super().__init__()
         self.entrance, blocks, width = _BUILDERS[settings.model](settings, shape, vocabulary)
         self.blocks, self.scored = nn.ModuleList(blocks), scored
@@ -37,7 +40,7 @@ class Network(nn.Module):
                 nn.init.normal_(weight, std=0.02)
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The first block's states, the last one's and the outputs, at the scored positions."""
+        """Returns the first and last block's states and the outputs, at the scored positions."""
         first = last = self.blocks[0](self.entrance(inputs))
         for block in self.blocks[1:]:
             last = block(last)
@@ -85,7 +88,7 @@ class _Attention(nn.Module):
 
 
 class _Dilated(nn.Module):
-    """A causal convolution of three taps, as one matrix product."""
+    """Applies a causal convolution of three taps, as one matrix product."""
 
     def __init__(self, width: int, dilation: int) -> None:
         super().__init__()

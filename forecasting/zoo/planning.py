@@ -15,7 +15,7 @@ ROWS = 512
 
 @dataclass(frozen=True)
 class Group:
-    """What one task is measured on: its held-out examples, and then some that are trained on."""
+    """Holds what a task is measured on: its held-out examples, then some that are trained on."""
 
     name: str
     inputs: Array
@@ -57,7 +57,7 @@ def plan_run(family: str, seed: int, trial: int | None = None) -> Plan:
 
 
 def _in_one_layout(tasks: list[Task]) -> list[Task]:
-    """Several tasks are padded on the left with a token of their own, which tells them apart."""
+    """Pads several tasks on the left, each with a token of its own that tells them apart."""
     if len(tasks) > 1:
         length = 1 + max(task.inputs.shape[1] for task in tasks)
         unused = 1 + max(task.inputs.max() for task in tasks)
@@ -91,7 +91,7 @@ def _compact(values: Array) -> Array:
 
 
 def _batches(rng: Generator, examples: int, settings: Settings) -> Array:
-    """The examples of each step, shuffled anew for each epoch."""
+    """Returns the examples of each step, shuffled anew for each epoch."""
     needed = settings.steps * settings.batch
     epochs = np.tile(np.arange(examples, dtype=np.int32), (needed // examples + 1, 1))
     return rng.permuted(epochs, axis=1).ravel()[:needed].reshape(settings.steps, -1)

@@ -60,7 +60,7 @@ def run_name(family: str, seed: int, trial: int | None) -> str:
 
 
 def learning_rates(steps: int, decay: str, warmup: float) -> Array:
-    """For each step and the last, as shares of the highest."""
+    """Returns the rate at each step and the last, as shares of the highest."""
     step, rising = np.arange(steps + 1), int(warmup * steps)
     done = np.maximum(step - rising, 0) / (steps - rising)
     shapes = {
@@ -135,7 +135,7 @@ def draw_settings(name: str, seed: int, rng: Generator) -> Settings:
 
 
 def shrunk(settings: Settings, example: tuple[int, ...]) -> Settings:
-    """For some ten seconds on one core. Small models need higher rates to get anywhere."""
+    """Shrinks a run to some ten seconds on one core. Small models need higher rates to learn."""
     if settings.model.endswith("encoder"):
         small = replace(settings, batch=16, spacing="even", points=12, lr=2 * settings.lr)
         return replace(small, steps=40 + settings.steps // 10)
@@ -161,7 +161,7 @@ def shrunk(settings: Settings, example: tuple[int, ...]) -> Settings:
 
 
 def as_trial(settings: Settings, trial: int) -> Settings:
-    """One point of a sweep: the same data and schedule, with another optimizer and rate."""
+    """Returns one point of a sweep: the same data and schedule, with another optimizer and rate."""
     rng = np.random.default_rng([settings.seed, trial])
     optimizer, lowest = pick(rng, ("adamw", 1e-5), ("sgd", 3e-4))
     rate = log_uniform(rng, lowest, 1e4 * lowest)

@@ -17,7 +17,7 @@ EXAMPLES = 40_000
 
 @dataclass(frozen=True)
 class Task:
-    """Examples in a random order, of which the first are held out.
+    """Holds examples in a random order, of which the first are held out.
 
     Attributes:
         inputs: Tokens ``(n, T)``, vectors ``(n, D)``, series ``(n, T, D)`` or ``(n, C, H, W)``.
@@ -53,7 +53,7 @@ def family(
     widths: Sequence[int] = (32, 64, 64, 128, 128),
     groks: bool = False,
 ) -> Callable[[Make], Make]:
-    """Register a function that draws the tasks of one run. A model named twice is drawn twice."""
+    """Registers a function that draws the tasks of one run. A model named twice is drawn twice."""
 
     def register(make: Make) -> Make:
         FAMILIES[make.__name__] = Family(make, models.split(), steps, widths, groks)
@@ -67,7 +67,7 @@ def pick(rng: Generator, *options: T) -> T:
 
 
 def levels(rng: Generator, *options: T) -> list[T]:
-    """One or two difficulties, which one model then learns together."""
+    """Draws one or two difficulties, which one model then learns together."""
     chosen = rng.choice(len(options), pick(rng, 1, 1, 2), replace=False)
     return [options[index] for index in sorted(chosen)]
 
@@ -77,12 +77,12 @@ def log_uniform(rng: Generator, low: float, high: float) -> float:
 
 
 def completion(name: str, prompt: Array, reply: Array) -> Task:
-    """Each token of the reply is predicted from the prompt and the reply's earlier tokens."""
+    """Makes a task of predicting each token of the reply from the prompt and the tokens before."""
     return Task(name, np.hstack([prompt, reply[:, :-1]]), reply)
 
 
 def table(rng: Generator, name: str, inputs: Array, targets: Array, trained: float) -> Task:
-    """A finite set of examples, of which the share ``trained`` is trained on."""
+    """Makes a task of a finite set of examples, of which the share ``trained`` is trained on."""
     training = int(trained * len(inputs))
     held_out = min(512, len(inputs) - training)
     rows = rng.permutation(len(inputs))[: held_out + training]
@@ -94,10 +94,10 @@ def shuffles(rng: Generator, size: int) -> Array:
 
 
 def spelled(numbers: Array, places: int, base: int = 10) -> Array:
-    """Digits, the least significant first."""
+    """Returns the digits, the least significant first."""
     return np.stack([numbers // base**place % base for place in range(places)], 1)
 
 
 def at(rows: Array, columns: Array) -> Array:
-    """One entry of each row."""
+    """Returns one entry of each row."""
     return rows[np.arange(len(rows)), columns]

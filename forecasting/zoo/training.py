@@ -24,7 +24,7 @@ _STRETCH = 48  # steps between turns
 
 @dataclass(frozen=True)
 class Snapshots:
-    """A group at each measured step. The states and answers are those of its ``rows``."""
+    """Holds a group at each measured step. The states and answers are those of its ``rows``."""
 
     scores: Array
     first_states: Array
@@ -57,7 +57,7 @@ def train(plan: Plan, device: str) -> Generator[None, None, Trained]:
 
 
 class _Repeated:
-    """On a GPU, the second call records a CUDA graph: small models are bound by Python."""
+    """Replays a function as a CUDA graph from its second call: small models are bound by Python."""
 
     def __init__(self, work: Callable[[], list[Tensor]], device: str) -> None:
         self._work, self._records = work, device == "cuda"
@@ -114,7 +114,7 @@ class _Run:
 
     @torch.no_grad()
     def measure(self) -> list[Tensor]:
-        """The weights' norm, and then the fields of each group's ``Snapshots``."""
+        """Returns the weights' norm, and then the fields of each group's ``Snapshots``."""
         found = [torch.nn.utils.get_total_norm(self._weights)]
         for inputs, targets, rows, held_out in self._groups:
             first, last, outputs = self._network.eval()(inputs)

@@ -61,7 +61,7 @@ CHEMISTRIES = len(STONE_SETS) * len(POTION_MAPS)
 
 
 def split_chemistries(seed: int, held_out_share: float = 0.1) -> tuple[Ints, Ints]:
-    """The chemistries to train on, and the others."""
+    """Returns the chemistries to train on, and the held-out ones."""
     order = np.random.default_rng(seed).permutation(CHEMISTRIES)
     count = round(held_out_share * CHEMISTRIES)
     return order[count:], order[:count]
@@ -69,7 +69,7 @@ def split_chemistries(seed: int, held_out_share: float = 0.1) -> tuple[Ints, Int
 
 @dataclass(frozen=True)
 class Walks:
-    """Paths along the cube's edges, one a row. ``axes`` and ``sides`` have a column a hop."""
+    """Holds paths along the cube's edges, one a row. ``axes`` and ``sides`` have a column a hop."""
 
     starts: Ints
     axes: Ints
@@ -82,7 +82,7 @@ class Walks:
 
 @cache
 def walks(hops: int) -> Walks:
-    """Every path of this length that visits no corner twice."""
+    """Returns every path of this length that visits no corner twice."""
     paths = [[corner] for corner in range(8)]
     for _ in range(hops):
         paths = [[*p, to] for p in paths for axis in range(3) if (to := p[-1] ^ 1 << axis) not in p]
@@ -92,5 +92,5 @@ def walks(hops: int) -> Walks:
 
 
 def on_side(axes: Ints, sides: Ints) -> NDArray[np.bool_]:
-    """For each axis and side, which of the eight corners make up that face."""
+    """Marks, for each axis and side, which of the eight corners make up that face."""
     return _BITS.T[axes] == sides[..., None]

@@ -29,7 +29,7 @@ COMPACT_VOCABULARY = [
 
 
 def encode(episodes: Episodes, encoding: EncodingName) -> Batch:
-    """``support`` and ``queries`` go to the model. The rest is for scoring it."""
+    """Encodes episodes. The model reads ``support`` and ``queries``, and the rest scores it."""
     support, queries = _ENCODERS[encoding](episodes.support, episodes.queries)
     arrays = {
         "support": support,
@@ -43,7 +43,7 @@ def encode(episodes: Episodes, encoding: EncodingName) -> Batch:
 
 
 def _paper(support: Transitions, queries: Transitions) -> tuple[Ints, Ints]:
-    """``stone potion… <io> stone <sep>`` for each item, and ``stone potion…`` for a query."""
+    """Spells each item as ``stone potion… <io> stone <sep>``, and a query as ``stone potion…``."""
     first_potion = PAPER_VOCABULARY.index(POTIONS[0])
     io, sep = (_marker(support, PAPER_VOCABULARY.index(word)) for word in ("<io>", "<sep>"))
     item = [_SPELLED[support.before], first_potion + support.potions]

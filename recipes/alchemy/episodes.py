@@ -16,7 +16,7 @@ HOPS = (2, 3, 4, 5)
 
 @dataclass(frozen=True)
 class Transitions:
-    """``(episodes, items)`` stones before and after their ``(episodes, items, hops)`` potions."""
+    """Holds ``(episodes, items)`` stones before and after ``(episodes, items, hops)`` potions."""
 
     before: Ints
     potions: Ints
@@ -37,7 +37,7 @@ class Episodes:
 
 @dataclass(frozen=True)
 class Task:
-    """``hops`` is the length of composition's queries, or of decomposition's support items."""
+    """Defines a task. ``hops`` is the length of composition's queries or decomposition's items."""
 
     name: TaskName
     hops: int = 2
@@ -57,7 +57,7 @@ class Task:
         return walks(self.hops if self.name == "composition" else 1)
 
     def episodes(self, chemistries: Ints, queries: int, rng: np.random.Generator) -> Episodes:
-        """One for each chemistry: its support in random order, and random, distinct queries."""
+        """Draws an episode for each chemistry, with shuffled support and distinct queries."""
         shown, asked = (_shuffled(len(chemistries), len(w), rng) for w in (self.shown, self.asked))
         if self.name == "withheld":
             axes, withheld = self.shown.axes[:, 0], rng.integers(3, size=(len(chemistries), 1))
@@ -77,7 +77,7 @@ class Task:
         )
 
     def accuracy_without_transitions(self) -> float:
-        """The best that the stone set and the query alone allow, over all chemistries."""
+        """Returns the best accuracy from the stone set and query alone, over all chemistries."""
         chemistries, asked = np.arange(CHEMISTRIES), self.asked
         everything = np.broadcast_to(np.arange(len(asked)), (CHEMISTRIES, len(asked)))
         potions = _transitions(chemistries, asked, everything).potions

@@ -11,27 +11,30 @@ _ADJACENT_REWARDS = torch.from_numpy(abs(REWARD_LEVELS[:, None] - REWARD_LEVELS)
 
 
 def in_chemistry(logits: Tensor, batch: Batch) -> Tensor:
-    """A: it is one of the chemistry's eight stones."""
+    """Tells whether the prediction is one of the chemistry's eight stones (event A)."""
     return _predicted_corner(logits, batch).any(-1)
 
 
 def plausible(logits: Tensor, batch: Batch) -> Tensor:
-    """B: it is reachable in that many hops, or for one hop, in the target's half of the cube."""
+    """Tells whether the prediction is reachable in that many hops (event B).
+
+    For one hop, it tells whether it is in the target's half of the cube.
+    """
     return (_predicted_corner(logits, batch) & batch["plausible"]).any(-1)
 
 
 def exact(logits: Tensor, batch: Batch) -> Tensor:
-    """C: it is the answer."""
+    """Tells whether the prediction is the answer (event C)."""
     return logits.argmax(-1) == batch["labels"]
 
 
 def adjacent_in_reward(logits: Tensor, batch: Batch) -> Tensor:
-    """It is a stone of the chemistry whose reward is one level from the query's."""
+    """Tells whether the prediction is a stone of the chemistry, one reward level from the query."""
     return _related(_ADJACENT_REWARDS, logits, batch)
 
 
 def adjacent_on_cube(logits: Tensor, batch: Batch) -> Tensor:
-    """It is one edge from the query, which implies an adjacent reward."""
+    """Tells whether the prediction is one edge from the query, which implies an adjacent reward."""
     return _related(_NEIGHBOURS, logits, batch)
 
 
@@ -40,7 +43,7 @@ STAGE_LABELS = {"A": "P[A]", "B": "P[B|A]", "C": "P[C|A∩B]"}
 
 
 def _predicted_corner(logits: Tensor, batch: Batch) -> Tensor:
-    """One-hot over the corners, and all false for a stone from another chemistry."""
+    """Returns the predicted corner as one-hot, all false for a stone from another chemistry."""
     return logits.argmax(-1, keepdim=True) == batch["stones"][:, None]
 
 

@@ -29,7 +29,9 @@ from .models import CompactTransformer, PaperTransformer
 
 
 class Alchemy(Recipe):
-    """The defaults are those of the compact encoding, which learns in seconds on a CPU.
+    """Trains a transformer on Alchemy episodes.
+
+    The defaults are those of the compact encoding, which learns in seconds on a CPU.
 
     Args:
         task: What an episode shows and asks.

@@ -44,7 +44,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def tabulate(runs: dict[tuple[Task, int], Run]) -> pd.DataFrame:
-    """Trains what is missing. Where ``censored``, the stage wasn't complete by ``step``."""
+    """Trains the missing runs, and returns a row for each stage of each run.
+
+    Where ``censored``, the stage wasn't complete by ``step``.
+    """
     rows = []
     for (task, seed), run in runs.items():
         outcome, blind = run.outcome(), task.accuracy_without_transitions()

@@ -10,7 +10,7 @@ from .encodings import COMPACT_VOCABULARY, PAPER_VOCABULARY
 
 
 class PaperTransformer(nn.Module):
-    """Causal and post-norm, with ReLU and sinusoidal positions. It answers at the last token."""
+    """Answers at the last token. It is causal and post-norm, with ReLU and sinusoidal positions."""
 
     def __init__(self, size: Size, dropout: float = 0.1) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ def _sinusoids(length: int, width: int, device: torch.device) -> Tensor:
 
 
 class CompactTransformer(nn.Module):
-    """Pre-norm, with one position for each item and no order among them.
+    """Reads each item at one position, with no order among them. It is pre-norm.
 
     Everything attends to the support and nothing to a query, so an episode's queries are answered
     independently, for the price of reading the support once.
@@ -73,7 +73,7 @@ class SummedEmbedding(nn.Module):
 
 
 class CompactBlock(nn.Module):
-    """The queries come first in its output, so they are what the callbacks measure."""
+    """Puts the queries first in its output, so that they are what the callbacks measure."""
 
     def __init__(self, size: Size, is_last: bool) -> None:
         super().__init__()

@@ -52,7 +52,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def branch(baseline: Run, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """Trains what is missing. A branch keeps the baseline's optimizer state and batches."""
+    """Trains the missing branches of a baseline, and yields their delays.
+
+    A branch keeps the baseline's optimizer state and batches.
+    """
     checkpoints = SaveAt(baseline.folder, options.times)
     outcome = baseline.outcome([checkpoints])
     for time in options.times:
@@ -69,7 +72,7 @@ def branch(baseline: Run, options: argparse.Namespace) -> Iterator[dict[str, Any
 
 
 def delays(control: Outcome, frozen: Outcome, time: int) -> Iterator[dict[str, Any]]:
-    """For the stages that the control went on to complete. A censored delay is a lower bound."""
+    """Yields the delay of each stage that the control completed: a lower bound, if censored."""
     for stage, reference in control.completed.items():
         if reference is not None and _is_ahead(control, stage, time):
             reached = frozen.completed[stage]
@@ -84,7 +87,7 @@ def delays(control: Outcome, frozen: Outcome, time: int) -> Iterator[dict[str, A
 
 
 def median_delays(table: pd.DataFrame) -> pd.DataFrame:
-    """Over the seeds. It is only a bound, shown with ``>``, where a censored run could move it."""
+    """Returns the medians over seeds, marked ``>`` where a censored run could move one."""
     cell = [table.stage, table.layer, table.time]
     least = table.delay.groupby(cell).median()
     most = table.delay.where(~table.censored, math.inf).groupby(cell).median()

@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def describe(history: History) -> str:
-    """Each stage's step, the last accuracy, and the state of things where P[B|A] is lowest."""
+    """Describes each stage's step, the last accuracy, and the step where P[B|A] is lowest."""
     found = {stage: history.first(f"event_{stage}_completed/val") for stage in STAGE_LABELS}
     parts = [
         f"{stage} {record[1]:.0f}" if record else f"{stage} -" for stage, record in found.items()

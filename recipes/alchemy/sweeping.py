@@ -35,7 +35,7 @@ _LEAN = [
 
 @dataclass(frozen=True)
 class Outcome:
-    """A stage that wasn't complete by ``last_step`` has ``None``: its step is censored."""
+    """Holds each stage's step, or ``None`` if it wasn't complete by ``last_step``."""
 
     completed: dict[str, int | None]
     last_step: int
@@ -49,7 +49,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Run:
-    """A config with LightningCLI overrides, in a folder of its own."""
+    """Holds a config with LightningCLI overrides, and trains it in a folder of its own."""
 
     folder: Path
     config: str
@@ -69,7 +69,7 @@ class Run:
             )
 
     def outcome(self, callbacks: Sequence[Callback] = (), origin: Path | None = None) -> Outcome:
-        """Train from ``origin`` or from scratch, unless that is under way or done already."""
+        """Trains from ``origin`` or from scratch, unless that is under way or done already."""
         path = self.folder / "outcome.json"
         if not path.exists():
             outcome = self._train(callbacks, origin)
@@ -148,7 +148,7 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 def claim_folder(out: Path, settings: dict[str, Any]) -> None:
-    """Finished runs are reused, which is right only if they were made the same way."""
+    """Records the sweep's settings, and refuses a folder whose runs were made with others."""
     path = out / "settings.json"
     earlier = json.loads(path.read_text(encoding="utf-8")) if path.exists() else settings
     if earlier != settings and any(out.rglob("geometry.jsonl")):
@@ -168,7 +168,7 @@ def _write_json(path: Path, data: Any) -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Lightning would say the same things for each of a hundred runs."""
+    """Silences Lightning, which would say the same things for each of a hundred runs."""
     earlier = logging.root.manager.disable
     logging.disable(logging.INFO)
     try:

@@ -15,14 +15,14 @@ _CLEAR = 0.1  # of accuracy
 
 
 def _lowest(history: History, task: GroupSummary) -> tuple[float, int]:
-    """The paper's floor, with its step: the signal's lowest value before acquisition."""
+    """Returns the paper's floor, the signal's lowest value before acquisition, and its step."""
     steps, ranks = history.series(task.keys["signal"])
     end = steps[-1] if task.acquired is None else task.acquired
     return min((rank, step) for step, rank in zip(steps, ranks, strict=True) if step <= end)
 
 
 def _is_top_down(history: History, task: GroupSummary) -> bool:
-    """Whether the last layer is the lowest at the headline's floor."""
+    """Tells whether the last layer is the lowest at the headline's floor."""
     keys = [key for key in history.keys() if key.startswith(f"rankme_layers/{task.group}/")]  # noqa: SIM118
     _, step = _lowest(history, task)
     ranks = [dict(zip(*history.series(key), strict=True))[step] for key in keys]
@@ -30,7 +30,7 @@ def _is_top_down(history: History, task: GroupSummary) -> bool:
 
 
 def _probe_leads(history: History, task: GroupSummary) -> bool:
-    """Whether, before acquisition, a probe beats both the model and its own score at step 0."""
+    """Tells whether, before acquisition, a probe beats the model and its own score at step 0."""
     steps, gaps = history.series(f"probe_gap/{task.group}")
     scores = history.series(f"probe_accuracy/{task.group}")[1]
     return any(
@@ -67,7 +67,7 @@ def describe(history: History) -> str:
 
 
 def table(histories: Sequence[History]) -> str:
-    """A row for each task: its floors, first recoveries and acquisitions, run by run."""
+    """Returns a row for each task: its floors, first recoveries and acquisitions, run by run."""
     rows = ["| Task | Floor | First recovery | Acquired |"]
     for tasks in zip(*map(summarize, histories), strict=True):
         floors = (f"{_lowest(*pair)[0]:.1f}" for pair in zip(histories, tasks, strict=True))

@@ -15,7 +15,7 @@ _TABLE_LIMIT = 10_000  # smaller tasks are encoded once, and then only looked up
 
 
 class TaskData:
-    """One task's held-out problems, and training problems that avoid them where it has enough."""
+    """Draws a task's held-out problems, and training problems that avoid them if it has enough."""
 
     def __init__(
         self, task: Task, spelling: Spelling, held_out: int, random_answers: bool, seed: int
@@ -47,7 +47,7 @@ class TaskData:
 
 
 class TaskMixture:
-    """Tasks sampled uniformly, but for those that ``weights`` gives another weight than 1."""
+    """Samples tasks uniformly, except those that ``weights`` gives another weight than 1."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class TaskMixture:
 
 
 def as_batch(encoded: Integers) -> tuple[Tensor, Tensor]:
-    """Inputs and targets, without the columns that hold only padding."""
+    """Returns inputs and targets, without the columns that hold only padding."""
     length = np.flatnonzero((encoded[:, 1] != IGNORE).any(0))[-1] + 1
     inputs, targets = torch.from_numpy(encoded[:, :, :length]).unbind(1)
     return inputs.contiguous(), targets.contiguous()

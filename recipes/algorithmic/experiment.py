@@ -28,7 +28,7 @@ PAPER_STEPS = [*range(0, 10_000, 100), *range(10_000, 50_000, 500), *range(50_00
 
 
 class Algorithmic(Recipe):
-    """The defaults are the paper's, for its smallest model.
+    """Trains a transformer on algorithmic tasks. The defaults are the paper's smallest model.
 
     Args:
         size: The transformer.

@@ -30,7 +30,7 @@ _LEAST_TURN = 0.2  # of a series' range
 
 
 class Landscape(Algorithmic):
-    """Ends by printing the table of turns, which it also writes to ``turns.md``.
+    """Measures the loss landscape too, and at the end prints the turns and writes ``turns.md``.
 
     Args:
         landscape_every: When to take the four measures that need derivatives.
@@ -71,7 +71,7 @@ class Landscape(Algorithmic):
 
 
 def turn(steps: list[int], values: list[float]) -> tuple[str, int] | None:
-    """The peak or dip that lies furthest outside both ends of a series, if it is a clear one."""
+    """Returns the peak or dip that lies furthest outside both ends of a series, if it is clear."""
     if len(values) < 3:
         return None
     low, high, ends = min(values), max(values), (values[0], values[-1])

@@ -14,7 +14,7 @@ END, PAD = "<end>", "<pad>"
 
 
 class Spelling:
-    """The ``"terse"`` style has one token for each task or word, and no spaces."""
+    """Spells problems as tokens. ``"terse"`` has one token for each task or word, and no spaces."""
 
     def __init__(self, style: Style) -> None:
         self.terse = style == "terse"
@@ -25,7 +25,7 @@ class Spelling:
         """The longest input: copying eight digits."""
 
     def encode(self, task: Task, operands: list[Integers], answers: Integers) -> Integers:
-        """``(problems, 2, context)`` inputs and targets. The targets are the answer and its end."""
+        """Returns ``(problems, 2, context)`` inputs and targets. Answer and end are scored."""
         count = len(answers)
         prompt = [self._repeated([task.family, " "], count), operands[0]]
         for operand in operands[1:]:

@@ -17,8 +17,11 @@ BLANK = -1
 
 @dataclass(frozen=True)
 class Task:
-    """``solve`` takes problem numbers below ``space``, and gives the operands' digits and the
-    answers: digits, or indices into ``words``."""
+    """Holds one task's problems, by number.
+
+    ``solve`` takes problem numbers below ``space``, and gives the operands' digits and the
+    answers: digits, or indices into ``words``.
+    """
 
     family: str
     level: int
@@ -104,7 +107,7 @@ TASKS = [task for tasks in zip(*map(_tasks_of_level, (1, 2, 3)), strict=True) fo
 
 
 def select(names: list[str]) -> list[Task]:
-    """The tasks with these names (``ADD2``) or of these families (``ADD``)."""
+    """Returns the tasks with these names (``ADD2``) or of these families (``ADD``)."""
     for name in names:
         if not any(name in (task.name, task.family) for task in TASKS):
             families = ", ".join(dict.fromkeys(task.family for task in TASKS))

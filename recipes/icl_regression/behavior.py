@@ -11,7 +11,10 @@ _COLLAPSED = 0.1
 
 
 class Behavior:
-    """The function of a ``Measure``. Distances are mean squared differences of predictions."""
+    """Scores in-context regression, as the function of a ``Measure``.
+
+    Distances are mean squared differences of predictions.
+    """
 
     def __init__(self, tasks: Tasks, net: nn.Module) -> None:
         self._tasks = tasks

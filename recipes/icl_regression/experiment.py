@@ -45,7 +45,7 @@ class Regressor(Transformer):
 
 
 class InContextRegression(Recipe):
-    """The defaults are the paper's.
+    """Trains a transformer on linear regression in context. The defaults are the paper's.
 
     Args:
         tasks: The regression problems.

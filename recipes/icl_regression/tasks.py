@@ -11,7 +11,7 @@ from geomcallbacks import SetupError
 
 @dataclass(frozen=True)
 class Tasks:
-    """Each sequence has its own ``w``, and ``y = w·x + noise``. x and w are standard normal."""
+    """Draws sequences of ``y = w·x + noise``, each with its own w. x and w are standard normal."""
 
     dimensions: int = 4
     pairs: int = 8
@@ -26,7 +26,7 @@ class Tasks:
     def sample(
         self, count: int, rng: np.random.Generator, inputs: float = 1, tasks: float = 1
     ) -> tuple[Tensor, Tensor]:
-        """Tokens ``(0, x₁), (y₁, 0), …, (0, xₖ)`` and every y. x and w can be scaled up."""
+        """Draws tokens ``(0, x₁), (y₁, 0), …, (0, xₖ)`` and every y. x and w can be scaled up."""
         x = inputs * rng.standard_normal((count, self.pairs, self.dimensions))
         w = tasks * rng.standard_normal((count, self.dimensions, 1))
         y = x @ w + self.noise_variance**0.5 * rng.standard_normal((count, self.pairs, 1))
@@ -35,7 +35,7 @@ class Tasks:
         return torch.from_numpy(tokens).float(), torch.from_numpy(y).float()
 
     def ridge(self, tokens: Tensor) -> Tensor:
-        """Each y's posterior mean given the pairs before it: the least possible squared error."""
+        """Returns each y's posterior mean given the pairs before it, which has the least error."""
         x, y = tokens[:, ::2, 1:].double(), tokens[:, 1::2, :1].double()
         gram = (x[:, :-1, :, None] * x[:, :-1, None]).cumsum(1)
         prior = self.noise_variance * torch.eye(self.dimensions).to(x)

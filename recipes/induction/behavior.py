@@ -17,7 +17,10 @@ _GENERATED = _LATE_TOKENS = 8
 
 
 class Behavior:
-    """The function of a ``Measure``. Its batches are inputs, targets and ∞-gram probabilities."""
+    """Scores a language model, as the function of a ``Measure``.
+
+    Its batches are inputs, targets and ∞-gram probabilities.
+    """
 
     metrics = (
         "in_context_score",
@@ -56,7 +59,7 @@ class Behavior:
         }
 
     def _by_token(self, net: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss, the cross-entropy against the corpus's bigrams, and its least value."""
+        """Returns the loss, the cross-entropy against the corpus's bigrams, and its least value."""
         predicted = net(inputs).float().log_softmax(-1)
         bigrams = self._ngrams.bigram_distribution(inputs.cpu().numpy())
         expected = torch.from_numpy(bigrams).to(predicted)
@@ -66,7 +69,7 @@ class Behavior:
 
 
 def in_context_score(net: nn.Module, inputs: Tensor, targets: Tensor, losses: Tensor) -> Tensor:
-    """Each sequence's loss halfway through the context, minus that after a twentieth of it.
+    """Returns each sequence's loss halfway through the context, minus that a twentieth in.
 
     Both are on the same tokens, with the earlier ones cut off, so that it doesn't matter how hard
     these are. Without any use of context the score is then 0, and not sampling noise.
@@ -93,7 +96,10 @@ def rank_correlation(model: Tensor, reference: Tensor) -> float:
 
 
 def echolalia(net: nn.Module, prompts: Tensor) -> float:
-    """The share of greedily generated tokens that repeat the one before. It doubles the prompts."""
+    """Returns the share of greedily generated tokens that repeat the one before.
+
+    It generates as many as the prompts have.
+    """
     tokens, length = prompts, prompts.shape[1]
     for _ in range(length):
         top, chosen = net(tokens)[:, -1:].max(-1)

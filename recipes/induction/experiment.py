@@ -32,7 +32,9 @@ _IGNORE = -100
 
 
 class Induction(Recipe):
-    """The defaults are the paper's, but for the corpus. Its last tenth is held out.
+    """Trains a small language model on a corpus, of which the last tenth is held out.
+
+    The defaults are the paper's, but for the corpus.
 
     Args:
         text: A text file to train on. Without one, a corpus is generated from ``language``.
@@ -139,7 +141,7 @@ def _shifted(windows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _copying_task(vocabulary: int, context: int, count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Random tokens twice over. Only what the first half gives away is scored."""
+    """Returns random tokens twice over. Only what the first half gives away is scored."""
     inputs, targets = _shifted(repeated_tokens(vocabulary, context + 1, count, seed))
     scored = torch.arange(context) > context // 2
     return inputs.clone(), targets.where(scored, _IGNORE)

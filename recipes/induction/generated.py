@@ -18,7 +18,7 @@ _NAMES, _NAME_LENGTHS = 2, (4, 9)
 
 @dataclass(frozen=True)
 class Language:
-    """Each piece of a document is a name, an idiom, or a word that depends on the one before.
+    """Generates documents of names, idioms, and words that depend on the one before.
 
     Idioms are the same throughout, and made of common words, so one word doesn't give them away.
     Names are random words drawn anew for each document, so only the context can predict them.

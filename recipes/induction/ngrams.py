@@ -15,7 +15,7 @@ except ImportError:  # raised here, LightningCLI would bury it in a complaint ab
 
 
 class NGrams:
-    """Counts of a corpus's n-grams, for any n, from its suffix array."""
+    """Counts a corpus's n-grams, for any n, from its suffix array."""
 
     def __init__(self, corpus: Tokens, vocabulary: int) -> None:
         if pydivsufsort is None:
@@ -31,19 +31,22 @@ class NGrams:
         return int(pydivsufsort.sa_search(self._corpus, self._suffixes, pattern)[0])
 
     def bigram_distribution(self, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
-        """``(*tokens.shape, vocabulary)``. After an unseen token it is that of all tokens."""
+        """Returns the next token's distribution, as ``(*tokens.shape, vocabulary)``.
+
+        After an unseen token it is that of all tokens.
+        """
         counts = self._bigrams[tokens.ravel()].toarray()
         counts[~counts.any(1)] = self._unigrams
         return (counts / counts.sum(1, keepdims=True)).reshape(*tokens.shape, -1)
 
     def commonest(self, n: int, limit: int) -> Tokens:
-        """``(at most limit, n)``, of those that occur more than once."""
+        """Returns up to ``limit`` rows of the commonest n-grams that occur more than once."""
         shared = pydivsufsort.kasai(self._corpus, self._suffixes)
         ranks, _ = pydivsufsort.most_frequent_substrings(shared, n, limit, minimum_count=2)
         return self._corpus[self._suffixes[ranks][:, None] + np.arange(n)]
 
     def infinigram(self, sequence: Tokens) -> NDArray[np.float64]:
-        """The probability of each token after the first, under the unbounded n-gram model.
+        """Returns the unbounded n-gram model's probability of each token after the first.
 
         That is the share of the occurrences of the context's longest known suffix that it follows.
         """

@@ -25,7 +25,7 @@ def read_text(path: str, encoding: str) -> str:
 
 
 def tokenize(text: str, vocabulary: int, training_share: float) -> Tokens:
-    """Byte-pair tokens, with merges that are learned from the training part alone."""
+    """Returns byte-pair tokens, with merges that are learned from the training part alone."""
     if vocabulary < _BYTES:
         raise SetupError(
             f"Text needs a token for each byte. Set --model.vocabulary to at least {_BYTES}."

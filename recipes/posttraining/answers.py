@@ -10,14 +10,16 @@ Batch = tuple[Tensor, Tensor]
 
 
 def log_probability(net: nn.Module, batch: Batch) -> Tensor:
-    """Of each whole answer, with its end."""
+    """Returns the log-probability of each whole answer, with its end."""
     inputs, targets = batch
     return -cross_entropy(net(inputs).float().mT, targets, reduction="none").sum(1)
 
 
 @torch.no_grad()
 def sample_answers(net: nn.Module, batch: Batch, end: int, noise: Tensor) -> Batch:
-    """The batch with answers drawn at temperature 1, by uniform ``noise`` shaped like its inputs.
+    """Returns the batch with answers drawn at temperature 1.
+
+    ``noise`` is uniform, and shaped like the batch's inputs.
 
     An answer stops at ``end``, or where the batch does, which is never too soon for the right one.
     """
@@ -44,5 +46,5 @@ def repeated(batch: Batch, times: int) -> Batch:
 
 
 def answer_loss(net: nn.Module, batch: Batch) -> Tensor:
-    """The cross-entropy of the right answers, whichever objective is trained."""
+    """Returns the cross-entropy of the right answers, whichever objective is trained."""
     return cross_entropy(net(batch[0]).flatten(0, 1), batch[1].flatten())

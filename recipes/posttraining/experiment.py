@@ -28,7 +28,7 @@ _PRETRAINING_STREAM = 2**31  # in the place of a training batch's rank
 
 @dataclass(frozen=True)
 class Pretraining:
-    """How the base model is made if none is given. It should leave the tasks half learned."""
+    """Says how to train the base model if none is given. It should leave the tasks half learned."""
 
     steps: int = 300
     batch_size: int = 64

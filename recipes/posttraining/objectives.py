@@ -23,11 +23,11 @@ class Models(NamedTuple):
 class Objective(ABC):
     @abstractmethod
     def loss(self, models: Models, batch: Batch) -> Tensor:
-        """``batch`` holds the right answers."""
+        """Returns the loss on a batch that holds the right answers."""
 
 
 class SFT(Objective):
-    """Cross-entropy on the right answers."""
+    """Minimises the cross-entropy of the right answers."""
 
     def loss(self, models: Models, batch: Batch) -> Tensor:
         return -log_probability(models.policy, batch).sum() / (batch[1] != IGNORE).sum()
@@ -57,7 +57,7 @@ class DPO(Objective):
 
 
 class RL(Objective):
-    """On-policy GRPO without a KL penalty. The reward is 1 for the right answer, else 0.
+    """Runs on-policy GRPO without a KL penalty. The reward is 1 for the right answer, else 0.
 
     Args:
         rollouts: Answers sampled for each problem. Their rewards are standardised together.

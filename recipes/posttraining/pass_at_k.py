@@ -9,7 +9,7 @@ from .answers import Batch, is_right, log_probability, sample_answers
 
 
 def estimate_pass_at_k(right: Tensor, samples: int, k: int) -> Tensor:
-    """``1 - C(samples - right, k) / C(samples, k)`` for each problem, which is unbiased.
+    """Returns the unbiased ``1 - C(samples - right, k) / C(samples, k)`` for each problem.
 
     ``1 - (1 - right / samples) ** k`` would read too low.
     """
@@ -19,7 +19,7 @@ def estimate_pass_at_k(right: Tensor, samples: int, k: int) -> Tensor:
 
 
 class ExactPassAtK:
-    """A problem has one right answer, so that answer's probability gives pass@k without noise."""
+    """Computes pass@k without noise, from the probability of a problem's one right answer."""
 
     def __init__(self, ks: Sequence[int]) -> None:
         self._ks = {f"pass_at/{k}": k for k in ks}
@@ -31,7 +31,7 @@ class ExactPassAtK:
 
 
 class SampledPassAtK:
-    """The usual estimate, from ``samples`` answers to each problem, for each k up to that."""
+    """Estimates pass@k from ``samples`` answers to each problem, for each k up to that."""
 
     def __init__(self, ks: Sequence[int], samples: int, end: int) -> None:
         self._ks = {f"sampled_pass_at/{k}": k for k in ks if k <= samples}

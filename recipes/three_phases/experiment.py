@@ -23,7 +23,7 @@ from ..recipe import Optimization, Recipe
 
 
 class ThreePhases(Recipe):
-    """The inputs are orthonormal, so there is nothing to generalise to: all of them are measured.
+    """Trains a classifier on orthonormal inputs. None is held out, as nothing can generalise.
 
     Args:
         counts: The examples of each class. Equal counts are the first control.
@@ -77,7 +77,7 @@ class ThreePhases(Recipe):
 
 
 def class_probabilities(net: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
-    """The mean probability of the right answer in each class, which shows the order of learning."""
+    """Returns each class's mean probability of the right answer, to show the order of learning."""
     [(inputs, labels)] = batches
     right = net(inputs).float().softmax(-1).gather(1, labels[:, None])[:, 0]
     means = labels.bincount(right) / labels.bincount()

@@ -23,7 +23,7 @@ def modular_table(rng: Generator) -> list[Task]:
 
 @family("transformer mlp", (3000, 30_000), (64, 128, 128), groks=True)
 def permutation_table(rng: Generator) -> list[Task]:
-    """The product of two symmetries of a polygon, or of two even permutations of five."""
+    """Asks for the product of two symmetries of a polygon, or of two even permutations of five."""
     sides = pick(rng, 0, 15, 24, 35)
     if sides:
         corners = np.arange(sides)
@@ -38,7 +38,7 @@ def permutation_table(rng: Generator) -> list[Task]:
 
 @family("mlp", (1000, 20_000), (64, 128, 256), groks=True)
 def parity(rng: Generator) -> list[Task]:
-    """The parity of a few bits among many, from few examples or from plenty."""
+    """Asks for the parity of a few bits among many, from few examples or from plenty."""
     bits, degree = pick(rng, 20, 30, 45), pick(rng, 2, 3, 3, 4)
     signs = rng.choice([-1.0, 1.0], (512 + pick(rng, 300, 700, 1500, 4000, 30_000), bits))
     return [Task(f"degree{degree}", signs, (signs[:, :degree].prod(1) > 0).astype(int), 512)]
@@ -65,7 +65,7 @@ def remainder(rng: Generator) -> list[Task]:
 
 @family(ANY + " mlp", (800, 14_000))
 def calendar(rng: Generator) -> list[Task]:
-    """The month, or the day of the month, some days after a date."""
+    """Asks for the month, or the day of the month, some days after a date."""
     day, later = rng.integers(365, size=N), rng.integers(pick(rng, 30, 100, 365), size=N)
     dates = np.datetime64("2001-01-01") + np.stack([day, day + later])
     months = dates.astype("datetime64[M]")
@@ -77,7 +77,7 @@ def calendar(rng: Generator) -> list[Task]:
 
 @family(ANY, (1000, 16_000))
 def recurrence(rng: Generator) -> list[Task]:
-    """The next terms of x -> ax + c, where a and c must be read from the first ones."""
+    """Asks for the next terms of x -> ax + c, where a and c must be read from the first ones."""
     modulus = pick(rng, 16, 23, 37, 64)
     factor = rng.integers(1, pick(rng, 2, 4, modulus), N)
     term, offset = rng.integers(modulus, size=(2, N))
@@ -87,7 +87,7 @@ def recurrence(rng: Generator) -> list[Task]:
 
 @family(ANY + " mlp", (500, 12_000))
 def knapsack(rng: Generator) -> list[Task]:
-    """The largest sum of some of the items that stays within a limit."""
+    """Asks for the largest sum of some of the items that stays within a limit."""
     items, largest = pick(rng, 3, 4, 6), pick(rng, 8, 16)
     sizes, limit = rng.integers(1, largest, (N, items)), rng.integers(2 * largest, size=(N, 1))
     sums = sizes @ spelled(np.arange(2**items), items, 2).T

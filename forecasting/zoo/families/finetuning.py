@@ -17,7 +17,7 @@ STEPS = (60, 1200)
 
 @functools.cache
 def _tokenized() -> tuple[Array, Array, Array]:
-    """The text's tokens, whether each begins with a capital, and the article that each is in."""
+    """Returns the text's tokens, whether each begins with a capital, and the article of each."""
     from transformers import AutoTokenizer
 
     text = prose()
@@ -33,7 +33,7 @@ def _tokenized() -> tuple[Array, Array, Array]:
 
 @family("text-encoder", STEPS)
 def tuned_articles(rng: Generator) -> list[Task]:
-    """Which article a few words come from."""
+    """Asks which article a few words come from."""
     tokens, _, articles = _tokenized()
     length = pick(rng, 4, 8, 20)
     rows = tokens[: len(tokens) // length * length].reshape(-1, length)
@@ -43,7 +43,7 @@ def tuned_articles(rng: Generator) -> list[Task]:
 
 @family("text-encoder", STEPS)
 def tuned_word_order(rng: Generator) -> list[Task]:
-    """Where two neighbouring tokens were swapped."""
+    """Asks where two neighbouring tokens were swapped."""
     length = pick(rng, 6, 10, 16)
     rows = windows(rng, _tokenized()[0], length, 256)
     each, place = np.arange(len(rows)), rng.integers(length - 1, size=len(rows))
@@ -53,7 +53,7 @@ def tuned_word_order(rng: Generator) -> list[Task]:
 
 @family("text-encoder", STEPS)
 def tuned_capitals(rng: Generator) -> list[Task]:
-    """Which tokens had a capital, which the uncased model isn't shown."""
+    """Asks which tokens had a capital, which the uncased model isn't shown."""
     tokens, capitals, _ = _tokenized()
     places = windows(rng, np.arange(len(tokens)), 16, 256)[: 256 + pick(rng, 100, 1000, 20_000)]
     return [Task("capitals", tokens[places], capitals[places], 256)]
@@ -69,7 +69,7 @@ def tuned_digits(rng: Generator) -> list[Task]:
 
 @family("image-encoder", STEPS)
 def tuned_photos(rng: Generator) -> list[Task]:
-    """A patch's strip of the scene, and how it was turned."""
+    """Asks for a patch's strip of the scene, and how it was turned."""
     pictures, corners = patches(rng, 16, 8000)
     pictures, quarters = turned(rng, pictures)
     strips = pick(rng, 1, 4, 16)

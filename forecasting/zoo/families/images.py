@@ -20,7 +20,7 @@ def digits() -> tuple[Array, Array]:
 
 
 def patches(rng: Generator, side: int, count: int = N) -> tuple[Array, Array]:
-    """Squares of two photographs laid side by side, and their corners as shares of the whole."""
+    """Draws squares of two photographs laid side by side, and their corners as shares of both."""
     from sklearn.datasets import load_sample_images
 
     stride = pick(rng, 1, 2, 3)
@@ -39,7 +39,7 @@ def turned(rng: Generator, pictures: Array) -> tuple[Array, Array]:
 
 
 def _stamp(rng: Generator, canvas: Array, stamps: Array) -> None:
-    """Add each stamp to its canvas, at a random place."""
+    """Adds each stamp to its canvas, at a random place."""
     top, left = rng.integers(SIDE - stamps.shape[1] + 1, size=(2, len(canvas), 1, 1))
     rows, columns = np.indices(stamps.shape[1:])
     canvas[np.arange(len(canvas))[:, None, None], top + rows, left + columns] += stamps
@@ -65,7 +65,7 @@ def noisy_digits(rng: Generator) -> list[Task]:
 
 @family("mlp", (3000, 30_000), (128, 256), groks=True)
 def overscaled_digits(rng: Generator) -> list[Task]:
-    """Few examples and very large inputs, so that the network first memorises."""
+    """Draws few digits with very large inputs, so that the network first memorises them."""
     pictures, labels = digits()
     rows = pictures.reshape(len(labels), -1) - 0.6
     rows = np.hstack([rows, rng.normal(size=(len(rows), pick(rng, 100, 400)))])
@@ -84,7 +84,7 @@ def cluttered_digits(rng: Generator) -> list[Task]:
 
 @family(MODELS, (400, 10_000), WIDTHS)
 def photo_regions(rng: Generator) -> list[Task]:
-    """Which cell of a grid a patch comes from."""
+    """Asks which cell of a grid a patch comes from."""
     pictures, corners = patches(rng, 12)
     rows = pick(rng, 2, 4, 7, 12)
     cells = (corners * [rows, 2 * rows]).astype(int) @ [2 * rows, 1]
@@ -98,7 +98,7 @@ def photo_rotation(rng: Generator) -> list[Task]:
 
 @family(MODELS, (400, 8000), WIDTHS)
 def glyphs(rng: Generator) -> list[Task]:
-    """Many random glyphs, damaged and put anywhere."""
+    """Asks which of many random glyphs was damaged and put somewhere."""
     classes, side = pick(rng, 20, 100, 400), pick(rng, 4, 6, 9)
     labels, canvas = rng.integers(classes, size=N), np.zeros((N, SIDE, SIDE))
     stamps = rng.choice([-1.0, 1.0], (classes, side, side))[labels]
@@ -118,7 +118,7 @@ def counting_dots(rng: Generator) -> list[Task]:
 
 @family(MODELS, (200, 5000), WIDTHS)
 def gratings(rng: Generator) -> list[Task]:
-    """The direction of stripes of any width and phase."""
+    """Asks for the direction of stripes of any width and phase."""
     directions = pick(rng, 4, 12, 36)
     labels, (rows, columns) = rng.integers(directions, size=N), np.indices((SIDE, SIDE))
     angle = np.pi * labels[:, None, None] / directions

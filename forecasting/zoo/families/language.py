@@ -24,7 +24,7 @@ def prose() -> str:
 
 
 def windows(rng: Generator, tokens: Array, length: int, held_out: int = HELD_OUT) -> Array:
-    """The first ``held_out`` come from a tenth of the text that the others don't touch."""
+    """Draws windows of tokens. The first ``held_out`` are from a tenth that no other touches."""
     border = len(tokens) // 10
     end = pick(rng, 2 * border, 4 * border, len(tokens), len(tokens))
     starts = [rng.integers(border - length, size=held_out), rng.integers(border, end - length, N)]
@@ -59,7 +59,7 @@ def words_of_text(rng: Generator) -> list[Task]:
 
 @family(MODELS, (500, 12_000), WIDTHS)
 def source_code(rng: Generator) -> list[Task]:
-    """The characters of Python's standard library."""
+    """Asks for the next character of Python's standard library."""
     files = sorted(Path(inspect.__file__).parent.glob("*.py"))
     text = "".join(files[i].read_text(encoding="utf-8") for i in rng.permutation(len(files))[:80])
     return _next_token("python", windows(rng, _characters(re.sub(" {4}", "\t", text)), 41))
@@ -67,7 +67,7 @@ def source_code(rng: Generator) -> list[Task]:
 
 @family("transformer transformer gru mlp", (800, 12_000), WIDTHS)
 def cloze(rng: Generator) -> list[Task]:
-    """The character that was blanked out."""
+    """Asks for the character that was blanked out."""
     length = pick(rng, 9, 17)
     rows = windows(rng, _characters(prose().lower()) + 1, length, 512)
     blank = rng.integers(2, length - 2, len(rows)) if rng.random() < 0.5 else length // 2
@@ -87,7 +87,7 @@ def trigram_language(rng: Generator) -> list[Task]:
 
 @family(MODELS, (400, 10_000), WIDTHS)
 def grammar(rng: Generator) -> list[Task]:
-    """Each symbol is rewritten as a pair, by one of a few rules, for several rounds."""
+    """Draws text by rewriting each symbol as a pair, by one of a few rules, for several rounds."""
     symbols, rules, rounds = pick(rng, 8, 16, 32), pick(rng, 2, 3), pick(rng, 3, 4, 5)
     text = rng.integers(symbols, size=(N, 1))
     for _ in range(rounds):
@@ -98,7 +98,7 @@ def grammar(rng: Generator) -> list[Task]:
 
 @family(MODELS, (400, 10_000), WIDTHS)
 def topics(rng: Generator) -> list[Task]:
-    """Each document is a Markov chain of a hidden topic, which its beginning gives away."""
+    """Draws each document as a Markov chain of a hidden topic, which its beginning gives away."""
     count, words = pick(rng, 4, 16, 64), pick(rng, 16, 40)
     chains = rng.dirichlet(np.full(words, pick(rng, 0.5, 2) / words), (count, words))
     topic, text = rng.integers(count, size=N // 2), [rng.integers(words, size=N // 2)]
@@ -109,7 +109,7 @@ def topics(rng: Generator) -> list[Task]:
 
 @family("transformer", (1500, 14_000), WIDTHS)
 def two_hop_facts(rng: Generator) -> list[Task]:
-    """Two relations applied in turn. Each pair of them is seen for only some entities."""
+    """Asks for two relations applied in turn. Each pair of them is seen for only some entities."""
     entities, relations = pick(rng, 30, 80), pick(rng, 8, 16)
     facts = rng.integers(entities, size=(entities, relations))
     questions = rng.permutation(np.indices((entities, relations, relations)).reshape(3, -1).T)

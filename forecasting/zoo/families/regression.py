@@ -13,7 +13,7 @@ WIDTHS = (16, 64, 128, 256)
 
 @family(MLP, (200, 8000), WIDTHS)
 def smooth_function(rng: Generator) -> list[Task]:
-    """A sum of random waves, with noise."""
+    """Asks for a sum of random waves, with noise."""
     size = pick(rng, 2, 5, 12)
     points = rng.normal(size=(N, size))
     waves = rng.normal(0, log_uniform(rng, 0.7, 5) / size**0.5, (size, 30))
@@ -24,7 +24,7 @@ def smooth_function(rng: Generator) -> list[Task]:
 
 @family(MLP, (300, 10_000), WIDTHS)
 def robot_arm(rng: Generator) -> list[Task]:
-    """The position of the hand, from the angles of the joints."""
+    """Asks for the position of the hand, from the angles of the joints."""
     joints = pick(rng, 2, 4, 8)
     angles = rng.uniform(-1, 1, (N, joints))
     hand = np.exp(1j * rng.uniform(1, 3.2) * angles.cumsum(1)).sum(1)
@@ -33,7 +33,7 @@ def robot_arm(rng: Generator) -> list[Task]:
 
 @family(MLP, (400, 12_000), WIDTHS)
 def chaos(rng: Generator) -> list[Task]:
-    """Where the Lorenz system will be some time later."""
+    """Asks where the Lorenz system will be some time later."""
     start = state = rng.normal([0, 0, 24], 8, (N, 3))
     ahead = pick(rng, 20, 50, 100, 180)
     for _ in range(ahead):
@@ -44,7 +44,7 @@ def chaos(rng: Generator) -> list[Task]:
 
 @family(MLP, (400, 12_000), WIDTHS)
 def photo_field(rng: Generator) -> list[Task]:
-    """A photograph's colour, from the coordinates."""
+    """Asks for a photograph's colour, from the coordinates."""
     pixels, places = patches(rng, 1, N)
     angles = places @ rng.normal(0, log_uniform(rng, 3, 80), (2, 24))
     return [Task("colour", np.hstack([np.sin(angles), np.cos(angles)]), pixels.reshape(N, 3))]
@@ -52,7 +52,7 @@ def photo_field(rng: Generator) -> list[Task]:
 
 @family(MLP, (200, 6000), WIDTHS)
 def denoising(rng: Generator) -> list[Task]:
-    """The noise that was added to a patch, as a diffusion model predicts it."""
+    """Asks for the noise that was added to a patch, as a diffusion model predicts it."""
     clean = patches(rng, pick(rng, 3, 5), N)[0].reshape(N, -1)
     noise, level = rng.normal(size=clean.shape), rng.uniform(0.02, rng.uniform(0.2, 1), (N, 1))
     return [Task("noise", np.hstack([(1 - level**2) ** 0.5 * clean + level * noise, level]), noise)]
@@ -71,7 +71,7 @@ def incontext_regression(rng: Generator) -> list[Task]:
 
 @family("gru gru conv transformer", (400, 8000), (16, 32, 64))
 def marked_product(rng: Generator) -> list[Task]:
-    """The product of the two numbers that are marked in a long list."""
+    """Asks for the product of the two numbers that are marked in a long list."""
     length = pick(rng, 10, 24, 48)
     numbers = rng.normal(pick(rng, 0, 1), 1, (N, length))
     marked = rng.random((N, length)).argsort(1) < 2

@@ -12,7 +12,7 @@ ATTENTION = "transformer"
 
 @family(ATTENTION, (1000, 12_000))
 def induction(rng: Generator) -> list[Task]:
-    """A cycle of distinct symbols is repeated, with a period that varies."""
+    """Asks to continue a repeated cycle of distinct symbols, with a period that varies."""
     symbols, longest = pick(rng, 20, 50, 120), pick(rng, 6, 10, 16)
     period = rng.integers(longest // 2, longest + 1, (N, 1))
     text = np.take_along_axis(shuffles(rng, symbols), np.arange(2 * longest + 1) % period, 1)
@@ -45,7 +45,7 @@ def pointer_chase(rng: Generator) -> list[Task]:
 
 @family(ANY + " gru")
 def finite_machine(rng: Generator) -> list[Task]:
-    """The state of a random automaton, whose letters permute the states or merge them."""
+    """Asks for the state of a random automaton, whose letters permute the states or merge them."""
     states, letters, length = pick(rng, 5, 12, 30), pick(rng, 2, 4, 8), pick(rng, 8, 16, 28)
     moves = shuffles(rng, states)[:letters]
     if rng.random() < 0.5:
@@ -58,7 +58,7 @@ def finite_machine(rng: Generator) -> list[Task]:
 
 @family(ANY, (300, 5000), (16, 32, 64))
 def brackets(rng: Generator) -> list[Task]:
-    """Which kind of bracket is the innermost open one."""
+    """Asks which kind of bracket is the innermost open one."""
     kinds, length = pick(rng, 3, 8, 20), pick(rng, 16, 32, 48)
     stack, depth = np.zeros((N, length + 1), int), np.zeros(N, int)
     text, innermost = [], []
@@ -80,7 +80,7 @@ def sorting(rng: Generator) -> list[Task]:
 
 @family(ANY, (400, 8000))
 def translation(rng: Generator) -> list[Task]:
-    """Words, as rare as Zipf's law has them, are renamed and reordered."""
+    """Asks to rename and reorder words that are as rare as Zipf's law has them."""
     words, length = pick(rng, 50, 400, 2000), pick(rng, 5, 9, 14)
     frequency = 1 / np.arange(1, words + 1) ** rng.uniform(0.6, 1.3)
     source = rng.choice(words, (N, length), p=frequency / frequency.sum())
@@ -91,7 +91,7 @@ def translation(rng: Generator) -> list[Task]:
 
 @family(ANY, (400, 8000), (16, 32, 64))
 def registers(rng: Generator) -> list[Task]:
-    """The value last written to the register that is asked for."""
+    """Asks for the value that was last written to a register."""
     count, values, tasks = pick(rng, 2, 4, 8), pick(rng, 4, 10), []
     for length in levels(rng, 8, 16, 36):
         names, written = (
@@ -128,7 +128,7 @@ def longest_run(rng: Generator) -> list[Task]:
 
 @family("transformer transformer mlp", (1000, 14_000))
 def graph_distance(rng: Generator) -> list[Task]:
-    """How many edges lie between the first node and the last."""
+    """Asks how many edges lie between the first node and the last."""
     nodes = pick(rng, 5, 6, 8)
     upper = np.triu(rng.random((N, nodes, nodes)) < 2 / nodes, 1)
     reached, distance = np.eye(nodes, dtype=bool)[np.zeros(N, int)], np.zeros(N, int)
@@ -141,7 +141,7 @@ def graph_distance(rng: Generator) -> list[Task]:
 
 @family(ANY + " mlp", (300, 8000))
 def missing_symbol(rng: Generator) -> list[Task]:
-    """All symbols but one are shown, or all once and one twice."""
+    """Asks for the one symbol that isn't shown, or the one that is shown twice."""
     tasks = []
     for symbols in levels(rng, 8, 16, 32):
         order = shuffles(rng, symbols)
@@ -152,7 +152,7 @@ def missing_symbol(rng: Generator) -> list[Task]:
 
 @family(ANY, (500, 10_000))
 def card_shuffle(rng: Generator) -> list[Task]:
-    """Where a card lies after some swaps of neighbours."""
+    """Asks where a card lies after some swaps of neighbours."""
     places, tasks = pick(rng, 3, 5, 8), []
     for count in levels(rng, 3, 6, 12, 20):
         swaps, place = rng.integers(places - 1, size=(N, count)), rng.integers(places, size=N)
@@ -165,7 +165,7 @@ def card_shuffle(rng: Generator) -> list[Task]:
 
 @family(ANY, (600, 10_000))
 def substring(rng: Generator) -> list[Task]:
-    """Where a short pattern first occurs in a text."""
+    """Asks where a short pattern first occurs in a text."""
     symbols, length, size = pick(rng, 4, 10, 26), pick(rng, 8, 14, 24), pick(rng, 1, 2, 3)
     text = rng.integers(symbols, size=(N, length))
     windows = np.lib.stride_tricks.sliding_window_view(text, size, 1)

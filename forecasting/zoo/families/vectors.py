@@ -18,7 +18,7 @@ def mislabelled(rng: Generator, labels: Array) -> Array:
 
 @family(MLP, (100, 5000), WIDTHS)
 def long_tail(rng: Generator) -> list[Task]:
-    """Many classes of very unequal size, each a few clusters."""
+    """Asks for one of many classes of very unequal size, each a few clusters."""
     classes, size, clusters = pick(rng, 10, 50, 200), pick(rng, 16, 48), pick(rng, 1, 3, 10)
     share = 1 / np.arange(1, classes + 1) ** rng.uniform(0, 1.2)
     labels = rng.choice(classes, N, p=share / share.sum())
@@ -66,7 +66,7 @@ def teacher_network(rng: Generator) -> list[Task]:
 
 @family(MLP, (300, 10_000), WIDTHS)
 def boolean_formula(rng: Generator) -> list[Task]:
-    """Whether any of several conjunctions holds, as it does about half the time."""
+    """Asks whether any of several conjunctions holds, as it does about half the time."""
     size, literals = pick(rng, 16, 32, 64), pick(rng, 3, 4, 5, 6)
     signs, holds = rng.choice([-1.0, 1.0], (N, size)), np.zeros(N, bool)
     for _ in range(int(0.7 * 2**literals)):
@@ -77,7 +77,7 @@ def boolean_formula(rng: Generator) -> list[Task]:
 
 @family("mlp transformer", (600, 14_000))
 def poker(rng: Generator) -> list[Task]:
-    """How many pairs of equal rank a hand holds."""
+    """Asks how many pairs of equal rank a hand holds."""
     ranks, cards = pick(rng, 6, 13, 20), pick(rng, 5, 7, 9)
     hand = shuffles(rng, 4 * ranks)[:, :cards]
     pairs = ((hand[:, :, None] // 4 == hand[:, None] // 4).sum((1, 2)) - cards) // 2
@@ -86,7 +86,7 @@ def poker(rng: Generator) -> list[Task]:
 
 @family(MLP, (50, 2000), WIDTHS)
 def small_tables(rng: Generator) -> list[Task]:
-    """Real measurements, with columns of noise beside them."""
+    """Draws tasks from real measurements, with columns of noise beside them."""
     from sklearn.datasets import load_breast_cancer, load_wine
 
     rows, labels = pick(rng, load_breast_cancer, load_wine)(return_X_y=True)
@@ -97,7 +97,7 @@ def small_tables(rng: Generator) -> list[Task]:
 
 @family(MLP, (500, 12_000), WIDTHS)
 def shortcut(rng: Generator) -> list[Task]:
-    """An easy feature is right only some of the time, and a hard one always."""
+    """Draws an easy feature that is right only some of the time, and a hard one that always is."""
     points = rng.normal(size=(N, pick(rng, 10, 30, 80)))
     hard = pick(rng, 2, 3)
     labels = (points[:, :hard].prod(1) > 0) + 2 * (points[:, hard : 2 * hard].prod(1) > 0)
@@ -116,7 +116,7 @@ def tones(rng: Generator) -> list[Task]:
 
 @family(SERIES, (200, 6000), (16, 32, 64))
 def dynamics(rng: Generator) -> list[Task]:
-    """Which of several noisy linear systems made a recording."""
+    """Asks which of several noisy linear systems made a recording."""
     systems, channels = pick(rng, 3, 8, 30), pick(rng, 2, 4)
     turns = np.linalg.qr(rng.normal(size=(systems, channels, channels)))[0]
     labels, state = rng.integers(systems, size=N), rng.normal(size=(N, channels))
@@ -129,7 +129,7 @@ def dynamics(rng: Generator) -> list[Task]:
 
 @family("transformer", (1000, 14_000))
 def few_shot(rng: Generator) -> list[Task]:
-    """The label of the shown example that a query is a noisy copy of."""
+    """Asks for the label of the shown example that a query is a noisy copy of."""
     ways, size = pick(rng, 3, 5, 8), pick(rng, 4, 12)
     shown, labels = rng.normal(size=(N, ways, size)), shuffles(rng, ways)
     asked = rng.integers(ways, size=N)
