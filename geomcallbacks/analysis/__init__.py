@@ -1,4 +1,4 @@
-"""The callbacks' measurements, taken on finished models instead of during a fit."""
+"""Takes the callbacks' measurements on finished models instead of during a fit."""
 
 from .running import analyze
 

@@ -1,4 +1,4 @@
-"""Reading Lightning checkpoints without running anything in them."""
+"""Reads Lightning checkpoints without running anything in them."""
 
 import inspect
 import pickle
@@ -18,7 +18,7 @@ Checkpoint = dict[str, Any]
 
 
 def read_checkpoint(path: Path, trust_code: bool) -> Checkpoint:
-    """Its tensors stay on disk until they are used. A bare state dict is a checkpoint too."""
+    """Reads a checkpoint or a bare state dict. Its tensors stay on disk until they are used."""
     if path.is_dir():
         raise SetupError(
             f"{path} is a sharded checkpoint. Make one file of it with "
@@ -57,7 +57,10 @@ def have_same_weights(first: Checkpoint, second: Checkpoint) -> bool:
 
 
 def build_module(make: Callable[..., nn.Module], checkpoint: Checkpoint) -> nn.Module:
-    """A class gets the saved hyperparameters. Unlike in Lightning, they name no code to import."""
+    """Builds the module, and gives a class the saved hyperparameters.
+
+    Unlike in Lightning, they can't name code to import.
+    """
     saved = checkpoint.get("hyper_parameters", {}) if isinstance(make, type) else {}
     accepted = inspect.signature(make).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())

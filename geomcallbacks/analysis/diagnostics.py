@@ -60,7 +60,7 @@ Pairs = Iterator[tuple[str, str]]
 
 
 def _agreement(rng: random.Random) -> Pairs:
-    """A verb follows its subject's number, past a noun of either number."""
+    """Asks for a verb in its subject's number, past a noun of either number."""
 
     def clause(subject: str, other: str, plural: bool, other_plural: bool, place: str) -> str:
         return f"The {subject}{'s' * plural} {place} the {other}{'s' * other_plural}"
@@ -77,7 +77,7 @@ def _agreement(rng: random.Random) -> Pairs:
 
 
 def _word_meaning(rng: random.Random) -> Pairs:
-    """Each word comes once, so that a probe can't pass by remembering it."""
+    """Asks for each word's kind once, so that a probe can't pass by remembering the word."""
     for kind, words in _KINDS.items():
         for word in words.split():
             yield "\n".join([*rng.sample(_SOLVED_KINDS, 3), f"A {word} is a kind of"]), kind
@@ -91,7 +91,7 @@ def _arithmetic(rng: random.Random) -> Pairs:
 
 
 def _deduction(rng: random.Random) -> Pairs:
-    """Made-up kinds, so that only the premises tell the answer."""
+    """Asks for a conclusion about made-up kinds, so that only the premises tell the answer."""
 
     def argument(name: str, kinds: list[str], colours: list[str]) -> tuple[str, str]:
         rules = " ".join(f"Every {k} is {c}." for k, c in zip(kinds, colours, strict=True))

@@ -1,4 +1,4 @@
-"""Reading the user's text and JSON Lines files."""
+"""Reads the user's text and JSON Lines files."""
 
 import json
 import unicodedata
@@ -15,7 +15,7 @@ _FIELDS = ("prompt", "answer", "group")
 
 @dataclass(frozen=True)
 class Problem:
-    """A prompt with its answer. ``where`` names its line in a message."""
+    """Holds a prompt and its answer. ``where`` names its line in a message."""
 
     prompt: str
     answer: str
@@ -28,7 +28,7 @@ def is_json_lines(path: Path) -> bool:
 
 
 def read_passages(path: Path) -> list[str]:
-    """Each line that isn't blank."""
+    """Returns each line that isn't blank."""
     if path.suffix.lower() in (".csv", ".tsv"):
         raise SetupError(f"{path} is a table. Give plain text, or .jsonl with lines like {_SHAPE}.")
     return [line for _, line in _lines(path)]

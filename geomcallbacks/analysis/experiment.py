@@ -62,7 +62,7 @@ def load_experiment(
     return Experiment(
         built.model,
         built.get("data"),
-        _merged(built.callbacks, built.model, steps),
+        _with_module_callbacks(built.callbacks, built.model, steps),
         _PRECISIONS.get(precision, precision),
         steps if steps > 0 else None,
     )
@@ -79,7 +79,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _with_class(name: str, section: Any, given: str | None, path: Path) -> Any:
-    """A LightningCLI that was given its classes in code saves only their arguments."""
+    """Adds the class to a section. A LightningCLI that got it in code saves only the arguments."""
     if isinstance(section, str):
         section = {"class_path": section}
     if section and "class_path" in section:
@@ -115,8 +115,8 @@ def _is_ours(class_path: str) -> bool:
     return isinstance(found, type) and issubclass(found, OwnCallback)
 
 
-def _merged(given: list[OwnCallback], module: Any, steps: int) -> list[OwnCallback]:
-    """As in a fit, the module may add callbacks, and may look at the Trainer's to decide."""
+def _with_module_callbacks(given: list[OwnCallback], module: Any, steps: int) -> list[OwnCallback]:
+    """Adds the module's own callbacks. As in a fit, it may look at the Trainer's to decide."""
     module.trainer = idle_trainer(
         module, accelerator="cpu", devices=1, max_steps=steps, callbacks=list(given)
     )

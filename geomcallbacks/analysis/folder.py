@@ -1,4 +1,4 @@
-"""An analysis's history on disk, and what it says is done already."""
+"""Keeps an analysis's history on disk, and resumes from it."""
 
 import os
 import zlib
@@ -23,7 +23,7 @@ from geomcallbacks.model.bound import BoundModel
 from geomcallbacks.model.data.batches import tensors_in
 
 from .pretrained import Pretrained
-from .series import Snapshot
+from .series import SeriesEntry
 
 _ELSEWHERE = "Choose another folder with --out (in Python, out=...)."
 _NOT_SETTINGS = ("dirpath", "strict", "every", "groups", "data", "handover")
@@ -35,31 +35,33 @@ class AnalysisFolder:
 
     def __init__(self, path: PathLike | None) -> None:
         folder = self.path = None if path is None else os.fspath(path)
-        self.history = History() if folder is None else _finished_part(folder)
+        self.history = History() if folder is None else _finished_history(folder)
         self._journal = None if folder is None else Journal(self.history, folder)
 
-    def pending(self, series: Sequence[Snapshot]) -> list[Snapshot]:
+    def pending(self, series: Sequence[SeriesEntry]) -> list[SeriesEntry]:
         done = {info.step: info.data for info in self.history.info(topics.MODEL)}
-        for snapshot in series:
-            known = done.get(snapshot.step)
-            if known and known["identity"] != _identity(snapshot):
+        for entry in series:
+            known = done.get(entry.step)
+            if known and known["identity"] != _identity(entry):
                 raise SetupError(
-                    f"{self.path} holds step {snapshot.step} from another model than "
-                    f"{snapshot.name} (it was {known['name']}). {_ELSEWHERE}"
+                    f"{self.path} holds step {entry.step} from another model than "
+                    f"{entry.name} (it was {known['name']}). {_ELSEWHERE}"
                 )
-            if not known and snapshot.step < max(done, default=0):
+            if not known and entry.step < max(done, default=0):
                 raise SetupError(
                     f"{self.path} has reached step {max(done)}, and a history can't go back to "
-                    f"step {snapshot.step}. {_ELSEWHERE}"
+                    f"step {entry.step}. {_ELSEWHERE}"
                 )
-        return [snapshot for snapshot in series if snapshot.step not in done]
+        return [entry for entry in series if entry.step not in done]
 
     def open(self, step: int, measures: Sequence[AnyMeasure], precision: str) -> None:
-        """Record the settings of bound measures, or check them against the recorded ones."""
-        digests = {model: _digest(model) for model in {measure.model for measure in measures}}
+        """Records the settings of bound measures, or checks them against the recorded ones."""
+        digests = {
+            model: _data_checksum(model) for model in {measure.model for measure in measures}
+        }
         settings: dict[str, Any] = {"precision": precision}
         for measure in measures:
-            own = _plain(vars(measure.held_out)) | _plain(measure.settings.__getstate__())
+            own = _comparable(vars(measure.held_out)) | _comparable(measure.settings.__getstate__())
             own["data"] = digests[measure.model]
             settings |= {f"{measure.label}'s {name}": value for name, value in own.items()}
         if not self.history.info(topics.ANALYSIS):
@@ -77,7 +79,8 @@ class AnalysisFolder:
                 f"{_ELSEWHERE}"
             )
         plans = [
-            _followed(Plan.from_data(info.data)) for info in self.history.info(topics.DETECTOR)
+            _fixed_settings(Plan.from_data(info.data))
+            for info in self.history.info(topics.DETECTOR)
         ]
         if plans[1:] != plans[:-1]:
             raise SetupError(
@@ -85,10 +88,10 @@ class AnalysisFolder:
                 "or try these settings on its history with replay(history, ...)."
             )
 
-    def close_model(self, snapshot: Snapshot) -> None:
-        data: dict[str, object] = {"name": snapshot.name, "identity": _identity(snapshot)}
-        data["in_training"] = snapshot.in_training
-        self.history.add(Info(snapshot.step, topics.MODEL, data))
+    def mark_done(self, entry: SeriesEntry) -> None:
+        data: dict[str, object] = {"name": entry.name, "identity": _identity(entry)}
+        data["in_training"] = entry.in_training
+        self.history.add(Info(entry.step, topics.MODEL, data))
         if self._journal is not None:
             self._journal.write(final=True)
 
@@ -100,7 +103,7 @@ class AnalysisFolder:
                 reporting.write_report(self.history, f"{self.path}/report.html")
 
 
-def _finished_part(folder: str) -> History:
+def _finished_history(folder: str) -> History:
     fs, inside = filesystem(folder)
     fs.makedirs(inside, exist_ok=True)
     if not is_written(fs, f"{inside}/{FILE_NAME}"):
@@ -114,20 +117,20 @@ def _finished_part(folder: str) -> History:
     return History(found.entries[: max(ends, default=0)], found.run)
 
 
-def _identity(snapshot: Snapshot) -> str:
-    """Of local weights by their content, since files are moved, and overwritten in place."""
-    source = snapshot.source
+def _identity(entry: SeriesEntry) -> str:
+    """Identifies a model. Local weights go by content, since files are moved and overwritten."""
+    source = entry.source
     if isinstance(source, nn.Module):
         return _checksum(_bytes(p.flatten()[:_PIECE_BYTES]) for p in source.parameters())
     if isinstance(source, Path):
-        return _checksum(_pieces(source))
+        return _checksum(_sampled_pieces(source))
     if isinstance(source, Pretrained) and (folder := Path(source.location)).is_dir():
         files = sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")])
-        return _checksum(piece for path in files for piece in _pieces(path))
-    return snapshot.name
+        return _checksum(piece for path in files for piece in _sampled_pieces(path))
+    return entry.name
 
 
-def _pieces(path: Path) -> Iterator[bytes]:
+def _sampled_pieces(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
         for piece in range(_SAMPLED_PIECES):
@@ -135,7 +138,7 @@ def _pieces(path: Path) -> Iterator[bytes]:
             yield file.read(_PIECE_BYTES)
 
 
-def _digest(model: BoundModel) -> str:
+def _data_checksum(model: BoundModel) -> str:
     with model.isolated():
         batches = (batch for group in model.groups for batch in model.micro_batches(group))
         tensors = (t for batch in batches for t in tensors_in([batch.data, batch.targets]))
@@ -151,16 +154,16 @@ def _checksum(pieces: Iterable[bytes]) -> str:
     return f"{reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, 0):08x}"
 
 
-def _followed(plan: Plan) -> object:
-    """What may not change. The horizon may, and between releases what a forecast reads."""
+def _fixed_settings(plan: Plan) -> object:
+    """Returns what a resume may not change. The horizon and the forecast's inputs may."""
     return plan.criterion, {
         group: (wiring.keys.get(SIGNAL), wiring.keys.get(BEHAVIOR), wiring.chance)
         for group, wiring in plan.wirings.items()
     }
 
 
-def _plain(settings: dict[str, Any]) -> dict[str, str]:
-    """Spells out the public ones. Functions and other objects can't be compared between runs."""
+def _comparable(settings: dict[str, Any]) -> dict[str, str]:
+    """Spells out the public settings. Functions and objects can't be compared between runs."""
     return {
         name: repr(value) if _is_plain(value) else "given"
         for name, value in settings.items()

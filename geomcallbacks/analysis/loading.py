@@ -1,4 +1,4 @@
-"""Bringing the models of a series into memory, one at a time."""
+"""Brings the models of a series into memory, one at a time."""
 
 import gc
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from geomcallbacks.model.names import device_of
 
 from .checkpoints import build_module, load_weights, read_checkpoint
 from .pretrained import Pretrained
-from .series import Snapshot, Source
+from .series import SeriesEntry, Source
 
 DTYPES = {
     "32-true": torch.float32,
@@ -31,9 +31,12 @@ DTYPES = {
 }
 
 
-@dataclass(frozen=True)
-class Loading:
-    """How models are brought into memory. See ``analyze``."""
+@dataclass
+class Loader:
+    """Loads checkpoints in turn into one module. Other models are dropped before the next comes.
+
+    The fields are the arguments of ``analyze``.
+    """
 
     module: nn.Module | Callable[..., nn.Module] | None
     datamodule: Any
@@ -43,33 +46,18 @@ class Loading:
 
     def __post_init__(self) -> None:
         require("precision", self.precision, self.precision in DTYPES, f"one of {list(DTYPES)}")
-
-    def find_device(self) -> torch.device:
-        if self.device == "auto":
-            found = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
-            return found or torch.device("cpu")
-        try:
-            return torch.empty(0, device=self.device).device
-        except (RuntimeError, AssertionError) as error:
-            raise SetupError(f"The device {self.device!r} can't be used: {error}") from error
-
-
-class Loader:
-    """Loads checkpoints in turn into one module. Other models are dropped before the next comes."""
-
-    def __init__(self, loading: Loading) -> None:
-        self._loading, self._device, self._undo = loading, loading.find_device(), ExitStack()
+        self._device, self._undo = _find_device(self.device), ExitStack()
         self._current: Host | None = None
         self._takes_checkpoints = self._data_is_set_up = False
 
-    def keeps_module(self, snapshot: Snapshot) -> bool:
-        """Whether this model will be loaded into the module that is there already."""
-        return self._takes_checkpoints and isinstance(snapshot.source, Path)
+    def keeps_module(self, entry: SeriesEntry) -> bool:
+        """Tells whether this model will be loaded into the module that is there already."""
+        return self._takes_checkpoints and isinstance(entry.source, Path)
 
-    def load(self, snapshot: Snapshot) -> Host:
-        if not self.keeps_module(snapshot):
+    def load(self, entry: SeriesEntry) -> Host:
+        if not self.keeps_module(entry):
             self.close()
-        source = snapshot.source
+        source = entry.source
         # Forked but not seeded: a random split must follow from the run's seed, as it did then.
         with torch.random.fork_rng(devices=[]):
             self._restore(source) if isinstance(source, Path) else self._load(source)
@@ -84,9 +72,8 @@ class Loader:
             gc.collect()  # a module with hooks or a Trainer is part of a cycle
 
     def _load(self, source: Source) -> None:
-        loading = self._loading
         if isinstance(source, Pretrained):
-            model = source.load_model(DTYPES[loading.precision], loading.trust_code)
+            model = source.load_model(DTYPES[self.precision], self.trust_code)
             self._current = Host(model.to(self._device))
             return
         assert not isinstance(source, Path)
@@ -94,7 +81,7 @@ class Loader:
         self._host(model, device_of(model), _precision_of(model))
 
     def _restore(self, path: Path) -> None:
-        checkpoint = read_checkpoint(path, self._loading.trust_code)
+        checkpoint = read_checkpoint(path, self.trust_code)
         host = self._current or self._make_module(path, checkpoint)
         load_weights(host.module, checkpoint, path)
         if isinstance(host, TrainerHost) and "fit_loop" in checkpoint.get("loops", ()):
@@ -102,7 +89,7 @@ class Loader:
             host.trainer.fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
 
     def _make_module(self, path: Path, checkpoint: dict[str, Any]) -> Host:
-        given, device, precision = self._loading.module, self._device, self._loading.precision
+        given, device, precision = self.module, self._device, self.precision
         if given is None:
             raise SetupError(
                 f"{path} holds weights but not the model. Pass the run's --config config.yaml (in "
@@ -126,7 +113,7 @@ class Loader:
         return host
 
     def _host(self, module: nn.Module, device: torch.device, precision: str) -> Host:
-        data = self._loading.datamodule
+        data = self.datamodule
         lent = lend_trainer(module, data, device, precision, self._undo)
         if lent and data is not None and not self._data_is_set_up:
             data.prepare_data()
@@ -134,6 +121,16 @@ class Loader:
             self._data_is_set_up = True
         self._current = lent or Host(module)
         return self._current
+
+
+def _find_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        found = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+        return found or torch.device("cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise SetupError(f"The device {device!r} can't be used: {error}") from error
 
 
 def _require_module(found: object) -> nn.Module:

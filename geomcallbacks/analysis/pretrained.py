@@ -21,7 +21,7 @@ def is_model_folder(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class Pretrained:
-    """Where ``from_pretrained`` finds a model."""
+    """Names a model as ``from_pretrained`` takes it, and loads its parts."""
 
     location: str
     revision: str | None = None
@@ -30,11 +30,11 @@ class Pretrained:
         return f"{self.location}@{self.revision}" if self.revision else self.location
 
     def load_config(self, trust_code: bool) -> Any:
-        """``None`` for an adapter, whose config is its base model's."""
+        """Loads the config. It is ``None`` for an adapter, whose config is its base model's."""
         folder = Path(self.location)
         if folder.is_dir() and not (folder / "config.json").exists():
             return None
-        with self._explained("the config"):
+        with self._explaining_errors("the config"):
             return self._load(_transformers().AutoConfig, trust_code)
 
     def load_model(self, dtype: torch.dtype, trust_code: bool) -> nn.Module:
@@ -44,7 +44,7 @@ class Pretrained:
         known = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
         if not known or (trust_code and hasattr(config, "auto_map")):
             kind = transformers.AutoModelForCausalLM
-        with self._explained("the model"):
+        with self._explaining_errors("the model"):
             model, report = self._load(
                 kind, trust_code, dtype=dtype, weights_only=not trust_code, output_loading_info=True
             )
@@ -57,11 +57,11 @@ class Pretrained:
         return model
 
     def load_tokenizer(self, trust_code: bool) -> Any:
-        """``None`` for a folder that was saved without one."""
+        """Loads the tokenizer. It is ``None`` for a folder that was saved without one."""
         folder = Path(self.location)
         if folder.is_dir() and not any([*folder.glob("tokenizer*"), *folder.glob("vocab.*")]):
             return None
-        with self._explained("the tokenizer"):
+        with self._explaining_errors("the tokenizer"):
             return self._load(_transformers().AutoTokenizer, trust_code)
 
     def _load(self, kind: Any, trust_code: bool, **options: Any) -> Any:
@@ -70,7 +70,7 @@ class Pretrained:
         )
 
     @contextmanager
-    def _explained(self, part: str) -> Iterator[None]:
+    def _explaining_errors(self, part: str) -> Iterator[None]:
         logging = _transformers().utils.logging
         had_bars = logging.is_progress_bar_enabled()
         if Path(self.location).is_dir():  # only a download is worth a bar of its own
@@ -91,7 +91,7 @@ class Pretrained:
 
 
 def match_revisions(name: str, patterns: Sequence[str]) -> list[str]:
-    """The revisions that globs such as ``step*000`` stand for. Plain names need no listing."""
+    """Returns the revisions that match globs such as ``step*000``. Plain names need no listing."""
     published: list[str] = []
     found: list[str] = []
     for pattern in patterns:

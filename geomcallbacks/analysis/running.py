@@ -21,8 +21,8 @@ from geomcallbacks.integrations.lightning.loggers import adapt
 from geomcallbacks.model import Host
 
 from .folder import AnalysisFolder
-from .loading import Loader, Loading
-from .series import Models, Snapshot, find_series
+from .loading import Loader
+from .series import Models, SeriesEntry, find_series
 
 
 def analyze(
@@ -58,14 +58,14 @@ def analyze(
         trust_code: Let a checkpoint's pickled objects, and a model's own code, run.
         logger: A Lightning logger that gets the values too.
     """
-    loading = Loading(module, datamodule, device, precision, trust_code)
-    return run_series(find_series(models, revisions, trust_code), callbacks, loading, out, logger)
+    loader = Loader(module, datamodule, device, precision, trust_code)
+    return run_series(find_series(models, revisions, trust_code), callbacks, loader, out, logger)
 
 
 def run_series(
-    series: Sequence[Snapshot],
+    series: Sequence[SeriesEntry],
     callbacks: Any,
-    loading: Loading,
+    loader: Loader,
     out: str | os.PathLike[str] | None,
     logger: Any,
 ) -> History:
@@ -76,7 +76,7 @@ def run_series(
             "analyze takes callbacks that measure, and at most one PhaseDetector, as in "
             "analyze(models, geometry_suite(HeldOut(dataset)))."
         )
-    loader, console = Loader(loading), Console()
+    console = Console()
     folder = AnalysisFolder(out or next((each.dirpath for each in observers if each.dirpath), None))
     pending = folder.pending(series)
     if done := len(series) - len(pending):
@@ -88,8 +88,8 @@ def run_series(
             observer.history, observer.bound = folder.history, None
     loop = ANALYSIS._replace(loggers=lambda: [] if logger is None else [adapt(logger)])
 
-    def at(snapshot: Snapshot) -> StepInfo:
-        return StepInfo(snapshot.step, series[-1].step, has_logged_all=True)
+    def at(entry: SeriesEntry) -> StepInfo:
+        return StepInfo(entry.step, series[-1].step or None, has_logged_all=True)
 
     with ExitStack() as stack:
         stack.callback(loader.close)
@@ -97,19 +97,22 @@ def run_series(
         stack.enter_context(bar)
         # Even with nothing to do: only bound measures can tell if the data is the same.
         engine = Engine(loader.load(first := (pending or series)[0]), copies, loop)
-        stack.callback(_let_go, engine)
-        engine.run.history, engine.on_activity = folder.history, lambda text: _show(bar, text)
+        stack.callback(_release_model, engine)
+        engine.run.history, engine.on_activity = (
+            folder.history,
+            lambda text: _show_activity(bar, text),
+        )
         engine.open(at(first))
         if not engine.measures.active:
             raise SetupError("All the callbacks are idle on this data, for the reasons above.")
-        folder.open(first.step, engine.measures.active, loading.precision)
-        for number, snapshot in enumerate(pending, start=done + 1):
-            step = f"step {snapshot.step}: " if snapshot.in_training else ""
-            console.say(f"[{number}/{len(series)}] {step}{snapshot.name}")
-            if snapshot is not first:
-                _load(snapshot, loader, engine)
-            engine.measure_all(at(snapshot), first=snapshot is series[0])
-            folder.close_model(snapshot)
+        folder.open(first.step, engine.measures.active, loader.precision)
+        for number, entry in enumerate(pending, start=done + 1):
+            step = f"step {entry.step}: " if entry.in_training else ""
+            console.say(f"[{number}/{len(series)}] {step}{entry.name}")
+            if entry is not first:
+                _load(entry, loader, engine)
+            engine.measure_all(at(entry), first=entry is series[0])
+            folder.mark_done(entry)
             if logger is not None:
                 logger.save()
             bar.update()
@@ -117,21 +120,21 @@ def run_series(
     return folder.history
 
 
-def _load(snapshot: Snapshot, loader: Loader, engine: Engine) -> None:
-    if not loader.keeps_module(snapshot):
-        _let_go(engine)
-    engine.host = loader.load(snapshot)
+def _load(entry: SeriesEntry, loader: Loader, engine: Engine) -> None:
+    if not loader.keeps_module(entry):
+        _release_model(engine)
+    engine.host = loader.load(entry)
     if not engine.measures.active:
         engine.measures.bind(engine.host)
 
 
-def _let_go(engine: Engine) -> None:
+def _release_model(engine: Engine) -> None:
     """Drops the engine's hold on its model, so that two are never in memory at once."""
     engine.measures.release()
     engine.host = Host(nn.Identity())
 
 
-def _show(bar: tqdm, activity: str) -> None:
-    """Shows life within one model, which can take minutes."""
+def _show_activity(bar: tqdm, activity: str) -> None:
+    """Shows what is being measured, since one model can take minutes."""
     bar.set_postfix_str(printable(activity), refresh=False)
     bar.update(0)

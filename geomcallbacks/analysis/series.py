@@ -1,4 +1,4 @@
-"""From what the user names to a list of models in step order, none of them loaded."""
+"""Lists the models that the user names in step order, without loading them."""
 
 import itertools
 import json
@@ -30,8 +30,8 @@ _GIVE_STEPS = "Give the steps with --steps (in Python, as a mapping from step to
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """One model of a series. A ``Path`` is a checkpoint file."""
+class SeriesEntry:
+    """Holds one model of a series, and its step. A ``Path`` is a checkpoint file."""
 
     step: int
     source: Source
@@ -47,8 +47,8 @@ class Snapshot:
 
 def find_series(
     models: Models, revisions: Sequence[str] | None = None, trust_code: bool = False
-) -> list[Snapshot]:
-    """Models without steps keep their order, and are numbered from 0."""
+) -> list[SeriesEntry]:
+    """Lists the models in step order. Those without steps keep their order, numbered from 0."""
     if isinstance(models, str | os.PathLike) or callable(models):
         models = [models]
     revisions = [revisions] if isinstance(revisions, str) else revisions
@@ -59,10 +59,10 @@ def find_series(
         return _with_given_steps(models, revisions)
     sources = list(dict.fromkeys(s for model in listed for s in expand(model, revisions)))
     steps = {source: _step_of(source, trust_code) for source in sources}
-    known = [Snapshot(step, source) for source, step in steps.items() if step is not None]
+    known = [SeriesEntry(step, source) for source, step in steps.items() if step is not None]
     if not known:
-        return [Snapshot(place, source, False) for place, source in enumerate(sources)]
-    if unknown := [Snapshot(0, source) for source, step in steps.items() if step is None]:
+        return [SeriesEntry(place, source, False) for place, source in enumerate(sources)]
+    if unknown := [SeriesEntry(0, source) for source, step in steps.items() if step is None]:
         raise SetupError(
             f"{known[0].name} is of step {known[0].step}, but nothing tells the step of "
             f"{unknown[0].name}. {_GIVE_STEPS}"
@@ -73,11 +73,11 @@ def find_series(
     if len(known) == len(listed):
         _warn_of_separate_runs(known)
     by_step = itertools.groupby(sorted(known, key=_step), key=_step)
-    return [_the_one(list(alike), trust_code) for _, alike in by_step]
+    return [_without_copies(list(alike), trust_code) for _, alike in by_step]
 
 
-def _warn_of_separate_runs(listed: list[Snapshot]) -> None:
-    """Each stage of post-training counts its steps from 0, and its folder's name tells none."""
+def _warn_of_separate_runs(listed: list[SeriesEntry]) -> None:
+    """Warns if the folders may be stages of post-training, which each count their steps from 0."""
     is_named = any(_step_in(Path(each.name).name) is not None for each in listed)
     is_folder = all(isinstance(each.source, Pretrained) for each in listed)
     if is_folder and not is_named and listed != (ordered := sorted(listed, key=_step)):
@@ -87,7 +87,7 @@ def _warn_of_separate_runs(listed: list[Snapshot]) -> None:
 
 
 def expand(model: Model, revisions: Sequence[str] | None) -> list[Source]:
-    """Everything that a model, file, folder or hub name stands for."""
+    """Returns all the models that a model, file, folder or hub name stands for."""
     if callable(model):
         found: list[Source] = [model]
     elif not isinstance(model, str | os.PathLike):
@@ -95,7 +95,7 @@ def expand(model: Model, revisions: Sequence[str] | None) -> list[Source]:
             f"A model is a path, a hub name, a module or a function that makes one, not {model!r}."
         )
     elif (path := Path(model).expanduser()).exists():
-        if not (found := list(_under(path))):
+        if not (found := list(_models_under(path))):
             raise SetupError(f"{path} holds no .ckpt file and no folder with a config.json.")
     elif isinstance(model, str) and _is_hub_name(model):
         name, _, own = model.partition("@")
@@ -113,7 +113,7 @@ def _is_hub_name(name: str) -> bool:
     return bool(_HUB_NAME.fullmatch(name)) and not mistyped_path
 
 
-def _under(path: Path) -> Iterator[Source]:
+def _models_under(path: Path) -> Iterator[Source]:
     if path.is_file():
         yield path
     elif is_model_folder(path):
@@ -127,20 +127,20 @@ def _under(path: Path) -> Iterator[Source]:
     else:
         for child in sorted(path.iterdir()):
             if not child.name.startswith(".") and (child.is_dir() or child.suffix == ".ckpt"):
-                yield from _under(child)
+                yield from _models_under(child)
 
 
 def _with_given_steps(
     models: Mapping[int, Model], revisions: Sequence[str] | None
-) -> list[Snapshot]:
-    series: list[Snapshot] = []
+) -> list[SeriesEntry]:
+    series: list[SeriesEntry] = []
     for step, model in models.items():
         if not is_count(step, 0):
             raise SetupError(f"A mapping of models has steps of at least 0 as keys, not {step!r}.")
         source, *others = expand(model, revisions)
         if others:
             raise SetupError(f"{model} stands for {len(others) + 1} models, but has one step.")
-        series.append(Snapshot(int(step), source))
+        series.append(SeriesEntry(int(step), source))
     return sorted(series, key=_step)
 
 
@@ -165,12 +165,12 @@ def _step_in(name: str) -> int | None:
     return int(found[1] or found[3]) * (1000 if found[2] else 1) if found else None
 
 
-def _step(snapshot: Snapshot) -> int:
-    return snapshot.step
+def _step(entry: SeriesEntry) -> int:
+    return entry.step
 
 
-def _the_one(alike: list[Snapshot], trust_code: bool) -> Snapshot:
-    """``last.ckpt`` is often a copy of another checkpoint, and will be overwritten."""
+def _without_copies(alike: list[SeriesEntry], trust_code: bool) -> SeriesEntry:
+    """Returns the one model of a step. ``last.ckpt`` is often a copy, and will be overwritten."""
     first, *others = sorted(alike, key=lambda each: Path(each.name).name.startswith("last"))
     for other in others:
         files = [each.source for each in (first, other) if isinstance(each.source, Path)]

@@ -1,10 +1,13 @@
-"""What ``geomcallbacks analyze`` prints at the end."""
+"""The tables that ``geomcallbacks analyze`` prints at the end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from geomcallbacks.detection import summarize
 from geomcallbacks.history import History
 from geomcallbacks.history.metrics import groups_of
-from geomcallbacks.reporting.terminal import format_table
+from geomcallbacks.reporting.terminal import closing_table, format_table
+
+from .series import SeriesEntry
 
 _BY_GROUP = {
     "heldout_accuracy": "accuracy",
@@ -24,17 +27,30 @@ _BY_LAYER = {
     "pga_top_in_readout": "top in readout",
 }
 _PGA = "pga_layers"
+_MOST_GROUPS_BY_LAYER = 4
 
 
-def describe_step(history: History, step: int, by_layer: bool) -> str:
-    """A table by group, then one by layer for each group, then the notes on their numbers."""
-    cells = _Cells(history, step)
-    tables = [cells.table("group", {f"{metric}/": title for metric, title in _BY_GROUP.items()})]
+def describe_results(history: History, series: Sequence[SeriesEntry]) -> str:
+    """Describes every model, or a training run's last model and its events."""
+    summaries = summarize(history) if series[0].in_training and len(series) > 1 else []
+    groups = groups_of("rankme", history.keys())
+    by_layer = len(groups) <= _MOST_GROUPS_BY_LAYER
+    shown = series[-1:] if series[0].in_training else series
+    parts = [f"\n{each.name}\n\n{_describe_step(history, each.step, by_layer)}" for each in shown]
+    return "\n".join([*parts, f"\n{closing_table(summaries)}"] if summaries else parts)
+
+
+def _describe_step(history: History, step: int, by_layer: bool) -> str:
+    """Returns a table by group, one by layer for each group, and the notes on their numbers."""
+    at_step = _StepTables(history, step)
+    tables = [at_step.table("group", {f"{metric}/": title for metric, title in _BY_GROUP.items()})]
     columns = _BY_LAYER | dict(_pga_columns(history))
     keys = [name for metric in columns for name in groups_of(metric, history.keys())]
     for group in dict.fromkeys(key.rpartition("/")[0] for key in keys) if by_layer else ():
-        tables.append(cells.table(group, {f"{m}/{group}/": title for m, title in columns.items()}))
-    notes = "\n".join(f"[{number}] {note}" for note, number in cells.notes.items())
+        tables.append(
+            at_step.table(group, {f"{m}/{group}/": title for m, title in columns.items()})
+        )
+    notes = "\n".join(f"[{number}] {note}" for note, number in at_step.notes.items())
     return "\n\n".join(filter(None, [*tables, notes]))
 
 
@@ -45,13 +61,13 @@ def _pga_columns(history: History) -> Iterator[tuple[str, str]]:
             yield prefix + _PGA, f"PGA {prefix.rstrip('/')}".strip()
 
 
-class _Cells:
+class _StepTables:
     def __init__(self, history: History, step: int) -> None:
         self._history, self._step = history, step
         self.notes: dict[str, int] = {}
 
     def table(self, corner: str, columns: dict[str, str]) -> str:
-        """``columns`` maps the start of a key to a title. The rest of the key names the row."""
+        """Formats a column for each start of a key in ``columns``, and a row for each rest."""
         found = {
             title: cells for start, title in columns.items() if (cells := dict(self._column(start)))
         }

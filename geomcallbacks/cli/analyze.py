@@ -12,22 +12,18 @@ from lightning.pytorch.loggers import TensorBoardLogger
 import geomcallbacks
 from geomcallbacks.analysis.diagnostics import SETS
 from geomcallbacks.analysis.experiment import Experiment, load_experiment
-from geomcallbacks.analysis.language_data import DataOptions, LanguageData
-from geomcallbacks.analysis.loading import DTYPES, Loading
+from geomcallbacks.analysis.language_data import LanguageData
+from geomcallbacks.analysis.loading import DTYPES, Loader
 from geomcallbacks.analysis.pretrained import Pretrained
 from geomcallbacks.analysis.running import run_series
-from geomcallbacks.analysis.series import Snapshot, expand, find_series
-from geomcallbacks.analysis.tables import describe_step
+from geomcallbacks.analysis.series import SeriesEntry, expand, find_series
+from geomcallbacks.analysis.tables import describe_results
 from geomcallbacks.console import Console
-from geomcallbacks.detection import summarize
 from geomcallbacks.errors import SetupError
-from geomcallbacks.history import History
-from geomcallbacks.history.metrics import groups_of
 from geomcallbacks.measures.base import BaseMeasure
 from geomcallbacks.measures.rankme import RankMe
 from geomcallbacks.model.data.held_out import HeldOut
 from geomcallbacks.phase_detector import PhaseDetector
-from geomcallbacks.reporting.terminal import closing_table
 
 _MEASURES = {
     "rankme": "RankMe",
@@ -41,7 +37,6 @@ _MEASURES = {
     "gradients": "GradientRank",
 }
 _DEFAULT_MEASURES = list(_MEASURES)[:5]
-_MOST_GROUPS_BY_LAYER = 4
 # With about as many columns as rows, a weak penalty overfits, and takes minutes a layer to do so.
 _NEXT_TOKEN_PROBE = {"max_classes": 20, "l2": 100.0}
 
@@ -116,7 +111,7 @@ def run(options: argparse.Namespace) -> None:
     callbacks = _callbacks(options, series, experiment, data)
     if data:
         console.say(data.describe())
-    loading = Loading(
+    loader = Loader(
         (lambda: experiment.module) if experiment else None,
         experiment.datamodule if experiment else None,
         options.device,
@@ -126,24 +121,24 @@ def run(options: argparse.Namespace) -> None:
     out = options.out or _default_folder(options.models[0], options.data or [])
     logger = TensorBoardLogger(out, "", "", default_hp_metric=False)
     try:
-        history = run_series(series, callbacks, loading, out, logger)
+        history = run_series(series, callbacks, loader, out, logger)
     finally:
         logger.finalize("finished")
-    console.say(_results(history, series))
+    console.say(describe_results(history, series))
     console.say(f"\nThe history and report.html are in {out}.")
 
 
-def _series(options: argparse.Namespace) -> list[Snapshot]:
+def _series(options: argparse.Namespace) -> list[SeriesEntry]:
     if options.steps is None:
         return find_series(options.models, options.revisions, options.trust_code)
     sources = [source for model in options.models for source in expand(model, options.revisions)]
     if not len(sources) == len(options.steps) == len(set(options.steps)):
         raise SetupError(f"--steps needs {len(sources)} different numbers, one for each model.")
-    return sorted(map(Snapshot, options.steps, sources), key=lambda snapshot: snapshot.step)
+    return sorted(map(SeriesEntry, options.steps, sources), key=lambda entry: entry.step)
 
 
-def _experiment(options: argparse.Namespace, series: Sequence[Snapshot]) -> Experiment | None:
-    files = [snapshot for snapshot in series if isinstance(snapshot.source, Path)]
+def _experiment(options: argparse.Namespace, series: Sequence[SeriesEntry]) -> Experiment | None:
+    files = [entry for entry in series if isinstance(entry.source, Path)]
     if files and not options.config:
         raise SetupError(
             f"{files[0].name} holds weights but not the model. Add the run's --config config.yaml, "
@@ -161,17 +156,16 @@ def _experiment(options: argparse.Namespace, series: Sequence[Snapshot]) -> Expe
 
 def _language_data(options: argparse.Namespace) -> LanguageData:
     names = ("size", "tokens", "batch_size", "separator", "padding", "seed")
-    sampling = DataOptions(**{name: getattr(options, name) for name in names})
-    return LanguageData(options.data or list(SETS), sampling)
+    return LanguageData(options.data or list(SETS), *(getattr(options, name) for name in names))
 
 
 def _callbacks(
     options: argparse.Namespace,
-    series: Sequence[Snapshot],
+    series: Sequence[SeriesEntry],
     experiment: Experiment | None,
     data: LanguageData | None,
 ) -> list[Any]:
-    """The config's own, unless other data is given, and those that the options ask for."""
+    """Returns the config's callbacks, unless other data is given, and those of the options."""
     callbacks: list[Any] = list(experiment.callbacks) if experiment and not data else []
     own = [each for each in callbacks if isinstance(each, BaseMeasure)]
     if data:
@@ -197,7 +191,7 @@ def _callbacks(
 def _arguments(
     name: str, options: argparse.Namespace, data: LanguageData | None
 ) -> list[dict[str, Any]]:
-    """One mapping for each callback that a measure stands for."""
+    """Returns the arguments of each callback that a name in ``--measures`` stands for."""
     if name == "pga":
         shared = {"layers": options.layers, "k": options.k or "auto"}
         first, *others = dict.fromkeys(options.remove_components)
@@ -214,18 +208,8 @@ def _arguments(
     return [{"layers": options.layers} if name in ("layers", "probe", "attention") else {}]
 
 
-def _results(history: History, series: Sequence[Snapshot]) -> str:
-    """Of every model, or of a training run's last and its events."""
-    summaries = summarize(history) if series[0].in_training and len(series) > 1 else []
-    groups = groups_of("rankme", history.keys())
-    by_layer = len(groups) <= _MOST_GROUPS_BY_LAYER
-    shown = series[-1:] if series[0].in_training else series
-    parts = [f"\n{each.name}\n\n{describe_step(history, each.step, by_layer)}" for each in shown]
-    return "\n".join([*parts, f"\n{closing_table(summaries)}"] if summaries else parts)
-
-
 def _default_folder(model: str, data: Sequence[str]) -> str:
-    """The same for the same command, so that it resumes."""
+    """Names the folder after the command's arguments, so that the same command resumes."""
     parts = [*Path(model).parts[-3:], *(Path(name).stem for name in data)]
     name = re.sub(r"[^\w.=]+", "-", "-".join(parts)).strip("-.")[:100]
     return f"analyses/{name or 'here'}"

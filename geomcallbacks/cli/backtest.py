@@ -13,10 +13,10 @@ from geomcallbacks.detection.forecast.model import Forecaster, as_forecaster
 from geomcallbacks.detection.forecast.verdict import Verdict
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import Measurement
-from geomcallbacks.logs import Reading, find_logs, read_runs
+from geomcallbacks.logs import LoggedRun, find_logs, read_runs
 from geomcallbacks.reporting.terminal import format_table
 
-from .detector_options import add_detector_arguments, choices_in, for_the_detector
+from .detector_options import add_detector_arguments, plan_detection, read_options
 
 _COLUMNS = {
     "Brier score": "brier",
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
     forecaster = as_forecaster(options.forecaster)
     if options.fit:
         _require_writable(options.fit)
-    tasks = [task for reading, plan in _readings(options) for task in _tasks(reading, plan)]
+    tasks = [task for logged, plan in _planned_runs(options) for task in _tasks(logged, plan)]
     decided = [task for task in tasks if task.is_complete or task.acquired is not None]
     if not decided:
         raise SetupError(
@@ -65,25 +65,25 @@ def run(options: argparse.Namespace) -> None:
         _say(f"Adapting didn't clearly help, so {options.fit} holds the forecast unchanged.")
 
 
-def _readings(options: argparse.Namespace) -> Iterator[tuple[Reading, Plan]]:
-    """It says how they were read, and only once what holds for several."""
+def _planned_runs(options: argparse.Namespace) -> Iterator[tuple[LoggedRun, Plan]]:
+    """Yields each run with its plan, and prints how it was read, without repeating a remark."""
     said = set()
     for path in dict.fromkeys(path for given in options.runs for path in find_logs(given)):
         try:
             found = [
-                for_the_detector(each, options) for each in read_runs(path, choices_in(options))
+                plan_detection(each, options) for each in read_runs(path, read_options(options))
             ]
         except SetupError as error:
             raise SetupError(str(error) if path in str(error) else f"{path}: {error}") from error
-        for reading, plan in found:
-            if new := [remark for remark in reading.remarks if remark not in said]:
-                _say(f"{reading.title}: {' '.join(new)}")
+        for logged, plan in found:
+            if new := [remark for remark in logged.remarks if remark not in said]:
+                _say(f"{logged.title}: {' '.join(new)}")
             said.update(new)
-            yield reading, plan
+            yield logged, plan
 
 
-def _tasks(reading: Reading, plan: Plan) -> list[FinishedTask]:
-    path, history, criterion = reading.title, reading.history, plan.criterion
+def _tasks(logged: LoggedRun, plan: Plan) -> list[FinishedTask]:
+    path, history, criterion = logged.title, logged.history, plan.criterion
     last = max((each.step for each in history.entries if isinstance(each, Measurement)), default=0)
     horizon = plan.horizon or last
     if not (tasks := list(tasks_in(path, history, plan.wirings, criterion, horizon))):

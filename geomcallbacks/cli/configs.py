@@ -15,7 +15,7 @@ def bundled_configs() -> dict[str, Path]:
 
 
 def find_config(name: str) -> Path:
-    """A bundled config by its name, or a file of the user's."""
+    """Returns the bundled config of this name, or else the user's file."""
     bundled = bundled_configs()
     if name in bundled:
         return bundled[name]
@@ -28,7 +28,7 @@ def find_config(name: str) -> Path:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """Adds nothing, since the command takes no arguments."""
 
 
 def run(options: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""How to read a log and judge it, as ``replay``, ``report`` and ``backtest`` all take it."""
+"""The options on reading a log and judging it, for ``replay``, ``report`` and ``backtest``."""
 
 import argparse
 from dataclasses import replace
@@ -9,9 +9,9 @@ from geomcallbacks.detection.replaying import plan_of
 from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import topics
-from geomcallbacks.logs import Choices, Reading
-from geomcallbacks.logs.columns import listed
-from geomcallbacks.logs.thinning import thinned_history
+from geomcallbacks.logs import LoggedRun, ReadOptions
+from geomcallbacks.logs.columns import describe_columns
+from geomcallbacks.logs.curves import thinned_history
 
 _CRITERION = ("threshold", "patience", "mode", "target")
 
@@ -38,45 +38,50 @@ def chance(text: str) -> float | str:
     return text if text == "auto" else float(text)
 
 
-def choices_in(options: argparse.Namespace) -> Choices:
+def read_options(options: argparse.Namespace) -> ReadOptions:
     roles = {role: getattr(options, role) for role in (SIGNAL, BEHAVIOR, LOSS)}
-    return Choices(roles, options.step, options.run, options.group_by, options.percent)
+    return ReadOptions(roles, options.step, options.run, options.group_by, options.percent)
 
 
-def is_plain(options: argparse.Namespace) -> bool:
-    """Whether they change none of the detector's settings."""
+def keeps_settings(options: argparse.Namespace) -> bool:
+    """Tells whether the options change none of the detector's settings."""
     names = (SIGNAL, BEHAVIOR, LOSS, *_CRITERION, "horizon", "forecaster")
     return options.chance == "auto" and all(getattr(options, name) is None for name in names)
 
 
-def for_the_detector(reading: Reading, options: argparse.Namespace) -> tuple[Reading, Plan]:
-    """Thinned if it is to be judged anew, and with the target among its remarks."""
-    history, roles, remarks = reading.history, reading.roles, [*reading.remarks]
-    if not reading.has_roles:
+def plan_detection(logged: LoggedRun, options: argparse.Namespace) -> tuple[LoggedRun, Plan]:
+    """Returns the run, with its target among its remarks, and the detector's plan for it.
+
+    A run that is to be judged anew is thinned.
+    """
+    history, roles, remarks = logged.history, logged.roles, [*logged.remarks]
+    if not logged.has_roles:
         raise SetupError(
-            f"No column of {reading.path} looks like RankMe, an accuracy or an LLC. Name one with "
-            f"--signal or --behavior. {listed(history.keys())}"
+            f"No column of {logged.path} looks like RankMe, an accuracy or an LLC. Name one with "
+            f"--signal or --behavior. {describe_columns(history.keys())}"
         )
-    if not (is_plain(options) and history.info(topics.DETECTOR)):
+    if not (keeps_settings(options) and history.info(topics.DETECTOR)):
         history, dense = thinned_history(history)
         remarks += [f"The many values of {dense[0]!r} are thinned."] if dense else []
-    level, changes = levels_in(options, reading)
+    level, changes = chance_and_changes(options, logged)
     plan = plan_of(history, roles[SIGNAL], roles[BEHAVIOR], level, roles[LOSS])
-    horizon = options.horizon or reading.horizon or plan.horizon
+    horizon = options.horizon or logged.horizon or plan.horizon
     plan = replace(plan, criterion=plan.criterion.changed(**changes), horizon=horizon)
     plan = plan.in_shares(history) if options.percent is None else plan
-    reading = replace(reading, history=history, remarks=remarks)
+    logged = replace(logged, history=history, remarks=remarks)
     if not history.info(topics.DETECTOR):
-        _require_shares(reading, plan)
-        remarks += _goal(reading, plan, options)
-    return reading, plan
+        _require_shares(logged, plan)
+        remarks += _describe_goal(logged, plan, options)
+    return logged, plan
 
 
-def levels_in(options: argparse.Namespace, reading: Reading) -> tuple[Any, dict[str, Any]]:
-    """The chance level, and the changes to the criterion. Percentages become shares here too."""
+def chance_and_changes(
+    options: argparse.Namespace, logged: LoggedRun
+) -> tuple[Any, dict[str, Any]]:
+    """Returns the chance level and the changes to the criterion, with percentages as shares."""
 
     def as_share(level: Any) -> Any:
-        is_percent = reading.in_percent and isinstance(level, float) and level > 1
+        is_percent = logged.in_percent and isinstance(level, float) and level > 1
         return level / 100 if is_percent else level
 
     changes = {name: getattr(options, name) for name in _CRITERION}
@@ -86,21 +91,21 @@ def levels_in(options: argparse.Namespace, reading: Reading) -> tuple[Any, dict[
     return as_share(options.chance), changes
 
 
-def _require_shares(reading: Reading, plan: Plan) -> None:
-    """A threshold lies between chance and 1, so any larger value would pass it at once."""
-    for key in plan.beyond_shares(reading.history):
+def _require_shares(logged: LoggedRun, plan: Plan) -> None:
+    """Refuses values above 1, which would pass a threshold between chance and 1 at once."""
+    for key in plan.beyond_shares(logged.history):
         raise SetupError(
-            f"{key!r} in {reading.path} reaches {max(reading.history.series(key)[1]):.4g}, so it "
+            f"{key!r} in {logged.path} reaches {max(logged.history.series(key)[1]):.4g}, so it "
             "is no share. Give the level to reach with --target, add --mode min if it should fall, "
             "or add --percent."
         )
 
 
-def _goal(reading: Reading, plan: Plan, options: argparse.Namespace) -> list[str]:
+def _describe_goal(logged: LoggedRun, plan: Plan, options: argparse.Namespace) -> list[str]:
     tasks = [group for group, wiring in plan.wirings.items() if BEHAVIOR in wiring.keys]
-    levels = {plan.level(group, reading.history) for group in tasks}
+    levels = {plan.level(group, logged.history) for group in tasks}
     side = "at most" if plan.criterion.mode == "min" else "at least"
     said = [f"The target is {side} {levels.pop():.4g}."] if len(levels) == 1 else []
-    if reading.horizon and not options.horizon:
-        said.append(f"The horizon is its max_steps, {reading.horizon}.")
+    if logged.horizon and not options.horizon:
+        said.append(f"The horizon is its max_steps, {logged.horizon}.")
     return said

@@ -12,7 +12,12 @@ from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL
 from geomcallbacks.logs import read_run
 from geomcallbacks.reporting.terminal import format_table
 
-from .detector_options import add_detector_arguments, choices_in, for_the_detector, levels_in
+from .detector_options import (
+    add_detector_arguments,
+    chance_and_changes,
+    plan_detection,
+    read_options,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,17 +29,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    reading, _ = for_the_detector(read_run(options.path, choices_in(options)), options)
-    chosen, (chance, changes) = reading.roles, levels_in(options, reading)
-    if reading.remarks:
-        print(printable("\n".join(reading.remarks)), file=sys.stderr if options.json else None)
+    logged, _ = plan_detection(read_run(options.path, read_options(options)), options)
+    chosen, (chance, changes) = logged.roles, chance_and_changes(options, logged)
+    if logged.remarks:
+        print(printable("\n".join(logged.remarks)), file=sys.stderr if options.json else None)
     found = replay(
-        reading.history,
+        logged.history,
         chosen[SIGNAL],
         chosen[BEHAVIOR],
         loss=chosen[LOSS],
         chance=chance,
-        horizon=options.horizon or reading.horizon,
+        horizon=options.horizon or logged.horizon,
         forecaster=options.forecaster,
         **changes,
     )

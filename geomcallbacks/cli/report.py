@@ -16,7 +16,7 @@ from geomcallbacks.logs import find_logs, is_history, read_runs
 from geomcallbacks.reporting import write_report
 from geomcallbacks.reporting.page import destination, is_report
 
-from .detector_options import add_detector_arguments, choices_in, for_the_detector, is_plain
+from .detector_options import add_detector_arguments, keeps_settings, plan_detection, read_options
 
 _COMPARISON = "comparison.html"
 
@@ -46,9 +46,9 @@ def run(options: argparse.Namespace) -> None:
         warnings.showwarning = lambda message, *_, **__: print(
             printable(str(message)), file=sys.stderr
         )
-        paths = list(dict.fromkeys(path for given in options.runs for path in _logs(given)))
+        paths = list(dict.fromkeys(path for given in options.runs for path in _logs_in(given)))
         histories = [each for path in paths for each in _histories(path, options)]
-        out = options.out or (_beside(paths[0]) if len(histories) == 1 else _COMPARISON)
+        out = options.out or (_report_beside(paths[0]) if len(histories) == 1 else _COMPARISON)
         try:
             _require_replaceable(out)
             written = write_report(histories, out, groups=options.groups)
@@ -58,13 +58,13 @@ def run(options: argparse.Namespace) -> None:
     print(printable(f"Wrote {written}"))
 
 
-def _logs(given: str) -> Iterator[str]:
-    """A folder stands for its own run if it has one, and otherwise for all those under it."""
+def _logs_in(given: str) -> Iterator[str]:
+    """Yields a folder's own run if it has one, and otherwise all those under it."""
     fs, inside = filesystem(given)
     yield from [locate(given)] if fs.isfile(f"{inside}/{FILE_NAME}") else find_logs(given)
 
 
-def _beside(path: str) -> str:
+def _report_beside(path: str) -> str:
     fs, inside = filesystem(path)
     return posixpath.join(path if fs.isdir(inside) else posixpath.dirname(path), "report.html")
 
@@ -76,14 +76,14 @@ def _require_replaceable(out: str) -> None:
 
 
 def _histories(path: str, options: argparse.Namespace) -> Iterator[History]:
-    """One of ours stands as it is, unless the options ask for another judgement."""
-    if is_history(path) and is_plain(options):
+    """Yields a log's histories. Ours keep their events unless the options change a setting."""
+    if is_history(path) and keeps_settings(options):
         yield History.load(path)
         return
-    for found in read_runs(path, choices_in(options)):
-        reading, plan = for_the_detector(found, options)
-        history = judged(reading.history, plan, as_forecaster(options.forecaster))
-        if reading.remarks:
-            print(printable(f"{reading.title}: {' '.join(reading.remarks)}"))
-            history.add(Info(0, topics.READING, {"run": reading.name, "remarks": reading.remarks}))
+    for found in read_runs(path, read_options(options)):
+        logged, plan = plan_detection(found, options)
+        history = judged(logged.history, plan, as_forecaster(options.forecaster))
+        if logged.remarks:
+            print(printable(f"{logged.title}: {' '.join(logged.remarks)}"))
+            history.add(Info(0, topics.READING, {"run": logged.name, "remarks": logged.remarks}))
         yield history

@@ -80,7 +80,7 @@ def _new_folder(config: Path) -> str:
 
 
 class RecipeCLI(LightningCLI):
-    """Logs and checkpoints go straight into ``out``, unless the config says otherwise."""
+    """Puts logs and checkpoints straight into ``out``, unless the config says otherwise."""
 
     def __init__(self, out: str, arguments: list[str]) -> None:
         self._out = out
@@ -97,7 +97,7 @@ class RecipeCLI(LightningCLI):
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to resume from.")
 
     def before_instantiate_classes(self) -> None:
-        """An empty ``trainer:`` in a YAML file wipes out that section's defaults."""
+        """Puts back the Trainer's defaults, which an empty ``trainer:`` section wipes out."""
         given = self.config.get("trainer")
         self.config["trainer"] = self.parser.get_defaults()["trainer"]
         for name, value in vars(given).items() if given else ():

@@ -1,6 +1,6 @@
-"""Training logs of any origin as histories, with a record of how they were read."""
+"""Reads training logs of any origin as histories."""
 
 from .finding import find_logs, is_history
-from .reading import Choices, Reading, read_run, read_runs
+from .reading import LoggedRun, ReadOptions, read_run, read_runs
 
-__all__ = ["Choices", "Reading", "find_logs", "is_history", "read_run", "read_runs"]
+__all__ = ["LoggedRun", "ReadOptions", "find_logs", "is_history", "read_run", "read_runs"]

@@ -1,4 +1,4 @@
-"""Which columns hold the signal, the behaviour and the loss, and in what unit."""
+"""Finds the columns that hold the steps, the signal, the behaviour and the loss."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -8,8 +8,10 @@ from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history.metrics import SCORES, groups_of
 
+from .rows import STEP_NAMES, Log
+
 _OWN = {SIGNAL: ("rankme",), BEHAVIOR: SCORES, LOSS: ("heldout_loss",)}
-_BESIDE_THE_POINT = re.compile(
+_NOT_THE_ACCURACY = re.compile(
     r"\b((top|acc|accuracy|prec) (k|[2-9]|\d\d+)|std|stderr|err|error|chance|best|max|min|probe"
     r"|ridge|knn|grad|gradient|steps|loss)\b"
 )
@@ -19,13 +21,31 @@ _TRAINING = r"\b(train|training)\b"
 _MOST_LISTED = 60
 
 
-def listed(columns: Sequence[str]) -> str:
+def describe_columns(columns: Sequence[str]) -> str:
     more = ", ..." * (len(columns) > _MOST_LISTED)
     return f"The columns: {', '.join(columns[:_MOST_LISTED]) or 'none'}{more}."
 
 
-def guess(role: str, columns: Sequence[str]) -> str | None:
-    """A tie is an error, except between losses, which the detector can do without."""
+def step_column(log: Log, columns: Sequence[str], chosen: str | None) -> str:
+    lowered = {name.lower(): name for name in reversed(columns)}
+    for name in [chosen.lower()] if chosen and log.unit != "event" else STEP_NAMES:
+        if name in lowered:
+            return lowered[name]
+    raise no_step_column(log.path, chosen, list(columns))
+
+
+def no_step_column(path: str, step: str | None, columns: list[str]) -> SetupError:
+    return SetupError(
+        f"{path} has no column {step or 'step'!r}. Name the steps' column with --step. "
+        f"The columns: {', '.join(columns)[:1000]}."
+    )
+
+
+def guess_column(role: str, columns: Sequence[str]) -> str | None:
+    """Returns the column that fits a role best, if there is one.
+
+    A tie is an error, except between losses, which the detector can do without.
+    """
     for own in _OWN[role]:
         if own in columns or groups_of(own, columns):
             return own
@@ -35,7 +55,7 @@ def guess(role: str, columns: Sequence[str]) -> str | None:
     if len(alike) > 1 and role != LOSS:
         raise SetupError(
             f"Several columns could be the {role}: {', '.join(alike)}. Choose one with --{role}. "
-            f"{listed(columns)}"
+            f"{describe_columns(columns)}"
         )
     return alike[0] if len(alike) == 1 else None
 
@@ -46,11 +66,11 @@ def _could_be(role: str, name: str) -> bool:
         return "rankme" in name.lower()
     if role == LOSS:
         return "loss" in words.split() and _preference(name)[0] < len(_SPLITS)
-    return is_accuracy(name) and not _BESIDE_THE_POINT.search(words)
+    return is_accuracy(name) and not _NOT_THE_ACCURACY.search(words)
 
 
 def _preference(name: str) -> tuple[int, bool]:
-    """Lightning logs one metric as both ``_step`` and ``_epoch``."""
+    """Ranks a column by its split, and puts Lightning's ``_epoch`` before its ``_step``."""
     words = words_in(name)
     unmarked = len(_SPLITS) + bool(re.search(_TRAINING, words))
     split = next((n for n, marks in enumerate(_SPLITS) if re.search(marks, words)), unmarked)

@@ -1,4 +1,4 @@
-"""A log as the detector's input: its runs, their columns and units, and what was made of them."""
+"""Reads a log's runs as histories, and notes which columns and units were chosen."""
 
 import math
 import re
@@ -13,13 +13,20 @@ from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History, Measurement, topics
 from geomcallbacks.history.metrics import groups_of
 
-from . import timeline
-from .columns import guess, is_timms, listed
-from .finding import find_logs, is_history, read_log
+from .columns import describe_columns, guess_column, is_timms, step_column
+from .curves import (
+    MOST_POINTS,
+    Curves,
+    StepRow,
+    curves_of,
+    grouping_column,
+    rows_with_steps,
+    split_at_restarts,
+    thinned_steps,
+)
+from .finding import find_logs, is_history
+from .formats import read_log
 from .rows import STEP_NAMES, Log, Row
-from .tables import no_step_column
-from .thinning import MOST_POINTS, thinned_steps
-from .timeline import Curves, Stepped
 
 Roles = dict[str, str | None]
 
@@ -29,8 +36,8 @@ _WANDB_BAND = ("__MIN", "__MAX")
 
 
 @dataclass(frozen=True)
-class Choices:
-    """What the user has said of a log. The rest is worked out."""
+class ReadOptions:
+    """Holds what the user has said of a log. The rest is worked out."""
 
     roles: Mapping[str, str | None] = field(default_factory=dict)
     step: str | None = None
@@ -40,14 +47,15 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One run.
+class LoggedRun:
+    """Holds one run of a log.
 
     Attributes:
         name: Among the runs of its file, if there are several.
         roles: The metric of each. In a history, ``None`` is as it was in the live run.
         in_percent: Whether the behaviour was divided by 100.
         remarks: Sentences on how it was read.
+        restart: The one of them that says where it begins, if it follows another run in its file.
     """
 
     path: str
@@ -57,6 +65,7 @@ class Reading:
     horizon: int | None = None
     in_percent: bool = False
     remarks: Sequence[str] = ()
+    restart: str | None = None
 
     @property
     def title(self) -> str:
@@ -68,41 +77,40 @@ class Reading:
         return bool(self.roles[SIGNAL] or self.roles[BEHAVIOR] or is_followed)
 
 
-def read_run(path: str, choices: Choices) -> Reading:
-    """The one run that a file or folder stands for."""
+def read_run(path: str, options: ReadOptions) -> LoggedRun:
+    """Reads the one run that a file or folder stands for."""
     has_own = is_history(path) or any(Path(path).glob("*tfevents*"))
     if len(paths := [path] if has_own else find_logs(path)) > 1:
         shown = "\n  ".join(paths[:20])
         raise SetupError(f"{path} holds {len(paths)} runs. Choose one:\n  {shown}")
-    first, *others = runs = read_runs(paths[0], choices)
+    first, *others = runs = read_runs(paths[0], options)
     if others:
-        why = " ".join(remark for run in others for remark in run.remarks if "again" in remark)
+        why = " ".join(run.restart for run in others if run.restart)
         names = ", ".join(repr(run.name) for run in runs)
         raise SetupError(f"{path} holds several runs. {why} Choose one with --run: {names}.")
     return first
 
 
-def read_runs(path: str, choices: Choices) -> list[Reading]:
-    """Those of one of ``find_logs``'s paths: a file may hold several."""
+def read_runs(path: str, options: ReadOptions) -> list[LoggedRun]:
+    """Reads the runs at one of ``find_logs``'s paths, since a file may hold several."""
     if is_history(path):
         history = History.load(path)
-        is_planned = bool(history.info(topics.DETECTOR))
-        roles = _roles(choices, () if is_planned else history.keys(), guesses=not is_planned)
-        return [Reading(history.path or path, history, roles)]
-    logs = _wandb_runs(read_log(path, choices.step))
-    if choices.run in logs:
-        logs = {choices.run: logs[choices.run]}
-    found = [each for name, log in logs.items() for each in _attempts(name, log, choices)]
-    if choices.run is None:
+        roles = _choose_roles(options, () if history.info(topics.DETECTOR) else history.keys())
+        return [LoggedRun(history.path or path, history, roles)]
+    logs = _split_wandb_export(read_log(path, options.step))
+    if options.run in logs:
+        logs = {options.run: logs[options.run]}
+    found = [each for name, log in logs.items() for each in _runs_in(name, log, options)]
+    if options.run is None:
         return found
-    if not (chosen := [each for each in found if each.name == choices.run]):
+    if not (chosen := [each for each in found if each.name == options.run]):
         names = ", ".join(repr(each.name) for each in found if each.name) or "it names none"
-        raise SetupError(f"{path} has no run {choices.run!r}. Choose one with --run: {names}.")
+        raise SetupError(f"{path} has no run {options.run!r}. Choose one with --run: {names}.")
     return chosen
 
 
-def _wandb_runs(log: Log) -> dict[str | None, Log]:
-    """An export of a chart names its columns ``<run> - <metric>``, and adds a band to each."""
+def _split_wandb_export(log: Log) -> dict[str | None, Log]:
+    """Returns a log for each run of a W&B chart, whose columns are named ``<run> - <metric>``."""
     columns = [name for name in log.columns() if not name.endswith(_WANDB_BAND)]
     matches = {name: match for name in columns if (match := _WANDB_COLUMN.fullmatch(name))}
     found: dict[str | None, Log] = {}
@@ -118,50 +126,42 @@ def _wandb_runs(log: Log) -> dict[str | None, Log]:
     return found or {None: log}
 
 
-def _roles(choices: Choices, columns: Sequence[str], guesses: bool = True) -> Roles:
-    roles = {r: choices.roles.get(r) or (guess(r, columns) if guesses else None) for r in _ROLES}
-    if not choices.roles.get(LOSS) and roles[BEHAVIOR] in (None, roles[LOSS]):
+def _choose_roles(options: ReadOptions, columns: Sequence[str]) -> Roles:
+    roles = {r: options.roles.get(r) or guess_column(r, columns) for r in _ROLES}
+    if not options.roles.get(LOSS) and roles[BEHAVIOR] in (None, roles[LOSS]):
         roles[LOSS] = None
     return roles
 
 
-def _step_column(log: Log, columns: Sequence[str], chosen: str | None) -> str:
-    lowered = {name.lower(): name for name in reversed(columns)}
-    for name in [chosen.lower()] if chosen and log.unit != "event" else STEP_NAMES:
-        if name in lowered:
-            return lowered[name]
-    raise no_step_column(log.path, chosen, list(columns))
-
-
-def _attempts(run: str | None, log: Log, choices: Choices) -> Iterator[Reading]:
+def _runs_in(title: str | None, log: Log, options: ReadOptions) -> Iterator[LoggedRun]:
     columns = log.columns()
-    step = _step_column(log, columns, choices.step)
+    step = step_column(log, columns, options.step)
     columns.remove(step)
-    if unknown := [name for name in choices.groups if name not in columns]:
-        raise SetupError(f"{log.path} has no column {unknown[0]!r}. {listed(columns)}")
-    roles = _roles(choices, columns)
+    if unknown := [name for name in options.groups if name not in columns]:
+        raise SetupError(f"{log.path} has no column {unknown[0]!r}. {describe_columns(columns)}")
+    roles = _choose_roles(options, columns)
     names = [name for role in (SIGNAL, BEHAVIOR) if (name := roles[role])]
     followed = [c for c in columns if any(c == n or groups_of(n, [c]) for n in names)]
-    rows = timeline.stepped(log, step, followed)
-    grouping = choices.groups or [*filter(None, [timeline.grouping_column(rows, followed)])]
+    rows = rows_with_steps(log, step, followed)
+    grouping = options.groups or [*filter(None, [grouping_column(rows, followed)])]
     if grouping:
-        rows, followed = _grouped(rows, grouping, step, followed)
+        rows, followed = _group_rows(rows, grouping, step, followed)
         log.remarks.append(f"Its rows are grouped by {' and '.join(map(repr, grouping))}.")
-    attempts = list(timeline.attempts(log, rows, followed))
-    for number, (place, own) in enumerate(attempts, 1):
-        name = run if len(attempts) == 1 else f"{run or ''} {number}".strip()
-        part = replace(log, remarks=[*log.remarks])
-        if number > 1:
-            part.remarks.append(f"The steps start again at {log.at(place)}.")
-        curves = timeline.curves_of(part, own, followed)
+    parts = list(split_at_restarts(log, rows, followed))
+    for number, (place, own) in enumerate(parts, 1):
+        name = title if len(parts) == 1 else f"{title or ''} {number}".strip()
+        restart = f"The steps start again at {log.at(place)}." if number > 1 else None
+        part = replace(log, remarks=[*log.remarks, restart] if restart else [*log.remarks])
+        curves = curves_of(part, own, followed)
         curves.pop(step, None)
-        yield _reading(name, part, curves, step, roles, followed, choices)
+        run = _to_run(part, curves, step, roles, followed, options)
+        yield replace(run, name=name, restart=restart)
 
 
-def _grouped(
-    rows: Sequence[Stepped], grouping: Sequence[str], step: str, followed: Collection[str]
-) -> tuple[list[Stepped], list[str]]:
-    """With ``<column>/<group>`` for each column, as in our own keys."""
+def _group_rows(
+    rows: Sequence[StepRow], grouping: Sequence[str], step: str, followed: Collection[str]
+) -> tuple[list[StepRow], list[str]]:
+    """Renames each column to ``<column>/<group>``, and returns the rows and the followed keys."""
     found = []
     keys: dict[str, None] = {}
     for at, (place, cells) in rows:
@@ -169,25 +169,24 @@ def _grouped(
         group = " ".join(f"{x:g}" if isinstance(x, float) else x for x in labels)
         named = {f"{name}/{group}": x for name, x in cells.items() if name not in (step, *grouping)}
         keys |= {f"{name}/{group}": None for name in followed if name in cells}
-        found.append(Stepped(at, Row(place, named | {step: float(at)})))
+        found.append(StepRow(at, Row(place, named | {step: float(at)})))
     return found, list(keys)
 
 
-def _reading(
-    name: str | None,
+def _to_run(
     log: Log,
     curves: Curves,
     step: str,
     roles: Roles,
     followed: Collection[str],
-    choices: Choices,
-) -> Reading:
+    options: ReadOptions,
+) -> LoggedRun:
     behaviors = [key for key in followed if _is_of(roles[BEHAVIOR], key)]
-    in_percent = _to_shares(log, curves, roles[BEHAVIOR], behaviors, choices.percent)
+    in_percent = _to_shares(log, curves, roles[BEHAVIOR], behaviors, options.percent)
     losses = (
         x for key, curve in curves.items() if _is_of(roles[LOSS], key) for x in curve.values()
     )
-    if not choices.roles.get(LOSS) and not any(map(math.isfinite, losses)):
+    if not options.roles.get(LOSS) and not any(map(math.isfinite, losses)):
         roles = roles | {LOSS: None}
     said = [f"the steps from {step!r}"] * (log.unit != "event")
     said += [f"the {role} from {column!r}" for role, column in roles.items() if column]
@@ -198,7 +197,9 @@ def _reading(
     history = _as_history(curves)
     history.path = log.path
     horizon = log.horizon if step.lower() == "step" else None
-    return Reading(log.path, history, roles, name, horizon, in_percent, remarks)
+    return LoggedRun(
+        log.path, history, roles, horizon=horizon, in_percent=in_percent, remarks=remarks
+    )
 
 
 def _is_of(metric: str | None, key: str) -> bool:

@@ -8,7 +8,7 @@ from analysis.tiny_lms import word_tokenizer
 from geomcallbacks import SetupError
 from geomcallbacks.analysis.diagnostics import SETS, diagnostic_problems
 from geomcallbacks.analysis.examples import Problem, read_passages, read_problems
-from geomcallbacks.analysis.tokenizing import Collate, Encoder, TokenizedExample
+from geomcallbacks.analysis.language_data import Collate, Encoder, TokenizedExample
 
 GOOD = '{"prompt": "café a\u2028b", "answer": 1.50, "group": "g", "id": 7}'
 

@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 from reporting import logger_files
 
 from geomcallbacks import HeldOut, History, RankMe, TaskAccuracy, geometry_suite
-from geomcallbacks.logs import Choices, read_run
+from geomcallbacks.logs import ReadOptions, read_run
 
 
 def test_steps_0_and_1_both_survive_and_replay_as_they_were():
@@ -25,7 +25,7 @@ def test_steps_0_and_1_both_survive_and_replay_as_they_were():
     assert [scalar.step for scalar in scalars] == [step - 1 for step in steps]
     [events] = Path(board.log_dir).glob("*tfevents*")
     for path in (events, f"{table.log_dir}/metrics.csv"):
-        found = read_run(str(path), Choices()).history.series("rankme/val")
+        found = read_run(str(path), ReadOptions()).history.series("rankme/val")
         assert found == (steps, pytest.approx(values))
 
 

@@ -13,7 +13,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from geomcallbacks import replay
 from geomcallbacks.cli import main
-from geomcallbacks.logs import Choices, read_run
+from geomcallbacks.logs import ReadOptions, read_run
 
 STEPS = list(range(0, 12_000, 1000))
 RANK = [20, 12, 5, 3, 3, 8, 12, 14, 15, 15, 15, 15]
@@ -110,7 +110,7 @@ def test_a_resume_drops_the_abandoned_timeline_of_every_column(run):
     events, remarks = run(written(first + "4500,,1\n"))
     assert events == []
     assert "goes back from 11000 to 4500 at line 14" in remarks
-    history = read_run(written(first + "4000,0.04,1\n5000,0.05,1\n"), Choices()).history
+    history = read_run(written(first + "4000,0.04,1\n5000,0.05,1\n"), ReadOptions()).history
     assert history.series("val_acc") == (STEPS[:6], [*ACCURACY[:4], 0.04, 0.05])
 
 
@@ -191,7 +191,7 @@ def test_tensorflows_scalars_and_a_resume_in_a_second_file(run):
         # The tenth file of a process, in the same second as its ninth, sorts before it by name.
         [file] = Path("board").glob(f"events.*.{number}")
         file.rename(f"board/events.out.tfevents.1700000000.host.1.{9 + number}")
-    history = read_run("board", Choices()).history
+    history = read_run("board", ReadOptions()).history
     assert history.series("epoch_accuracy") == ([0, 1000], pytest.approx([0.9, 0.1]))
 
 
@@ -232,4 +232,4 @@ def test_a_bug_keeps_its_traceback(monkeypatch):
 def test_a_cut_inside_the_last_cell(cut, steps):
     text = "step,val_acc\n" + "".join(f"{n},{0.1 + 0.0301 * n:.4f}\n" for n in range(9))
     Path("metrics.csv").write_text(text[: len(text) - cut])
-    assert read_run("metrics.csv", Choices()).history.series("val_acc")[0] == list(range(steps))
+    assert read_run("metrics.csv", ReadOptions()).history.series("val_acc")[0] == list(range(steps))
