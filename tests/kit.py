@@ -1,10 +1,6 @@
 """Small models and data for the tests."""
 
-import os
-import socket
-import sys
 from importlib.metadata import version
-from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -111,12 +107,3 @@ def reference_rankme(rows):
 
 def last(history, key):
     return history.series(key)[1][-1]
-
-
-def loopback_environment():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    own = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": loopback}
-    return os.environ | own | {"PYTHONPATH": str(Path(__file__).parent)}

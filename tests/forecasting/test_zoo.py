@@ -1,12 +1,11 @@
 import dataclasses
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from processes import IN_PROCESSES, run_script
 
 from forecasting.corpus import SERIES, read_runs, series_in
 from forecasting.zoo.families.language import TEXT_VARIABLE
@@ -31,6 +30,8 @@ def test_a_family_holds_examples_out_and_every_target_is_a_class_or_real(family,
     assert all(0 < group.held_out < len(group.inputs) for group in plan.groups)
 
 
+@pytest.mark.slow
+@IN_PROCESSES
 def test_a_run_of_the_corpus_follows_from_its_family_and_seed():
     runs = (run for run in read_runs(SERIES / "zoo.jsonl.gz") if "long_tail" in run["run"])
     stored = min(runs, key=lambda run: run["horizon"])
@@ -38,8 +39,7 @@ def test_a_run_of_the_corpus_follows_from_its_family_and_seed():
     options = ["--families", "long_tail", "--seeds", str(seed), str(seed + 1), "--workers", "1"]
     out = Path("runs.jsonl").absolute()
     for _ in range(2):  # the second finds nothing to do
-        command = [sys.executable, "-m", "forecasting.zoo", str(out), text, *options]
-        subprocess.run(command, cwd=ROOT, check=True)
+        run_script("forecasting.zoo", str(out), text, *options)
     [made], [expected] = series_in(json.loads(out.read_text())), series_in(stored)
     assert made.steps == expected.steps
     assert made.columns["loss"] == pytest.approx(expected.columns["loss"], rel=0.05)

@@ -1,20 +1,21 @@
 """Lightning, Fabric, a plain loop and Hugging Face's Trainer, on one model and the same batches."""
 
-import subprocess
-import sys
+import functools
+import shutil
 
 import pytest
 import torch
 from integrations import loops
 from integrations.loops import LOOPS, STEPS, VAL, Net, measures, train
-from kit import loopback_environment, reference_rankme
+from kit import reference_rankme
+from processes import IN_PROCESSES, run_script
 from torch.utils.data import default_collate
 
 from geomcallbacks import History, MeasurementError, geometry_suite
 
 pytestmark = [
     pytest.mark.filterwarnings("error::geomcallbacks.MeasurementWarning"),
-    pytest.mark.xdist_group("every loop"),
+    IN_PROCESSES,
 ]
 each_loop = pytest.mark.parametrize("loop", LOOPS)
 
@@ -45,9 +46,23 @@ def test_the_reference_is_right_and_has_events_and_forecasts(reference):
     assert history.info("detector")[0].data["horizon"] == STEPS
 
 
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """Returns a loop's whole run, and copies its files to the test's folder ``run``."""
+    root = tmp_path_factory.mktemp("unbroken")
+    trained = functools.cache(lambda loop: train(loop, str(root / loop)))
+
+    def copied(loop):
+        run = trained(loop)
+        shutil.copytree(root / loop, "run")
+        return run
+
+    return copied
+
+
 @each_loop
-def test_all_loops_record_the_same_values(loop, reference):
-    found = train(loop, "run")
+def test_all_loops_record_the_same_values(loop, reference, unbroken):
+    found = unbroken(loop)
     assert_same_records(found.entries, reference.entries)
     assert History.load("run").entries == found.entries
     assert History(found.entries).info("detector") == History(reference.entries).info("detector")
@@ -61,8 +76,8 @@ def test_training_is_bit_identical(loop):
 
 @each_loop
 @pytest.mark.parametrize("step", [1, 6, 7])
-def test_a_resume_loses_and_doubles_nothing(loop, step):
-    whole = train(loop, "run")
+def test_a_resume_loses_and_doubles_nothing(loop, step, unbroken):
+    whole = unbroken(loop)
     resumed = train(loop, "run", resume=step)
     # A probe starts from its last weights, which a checkpoint doesn't hold.
     assert_same_records(resumed.entries, whole.entries, tolerance=1e-6)
@@ -100,19 +115,9 @@ def test_a_failed_measurement_is_a_gap_unless_it_is_strict(loop):
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    folder, shared = tmp_path_factory.mktemp("ranks"), loopback_environment()
-    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, loops.__file__], cwd=folder, env=shared | {"RANK": r, "LOCAL_RANK": r}
-        )
-        for r in "01"
-    ]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    folder, sizes = tmp_path_factory.mktemp("ranks"), {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    ranks = [sizes | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    run_script(loops.__name__, folder=folder, environments=ranks)
     return folder
 
 

@@ -3,30 +3,23 @@
 import io
 import math
 import re
-import subprocess
-import sys
 
 import pandas as pd
 import pytest
 import torch
 from integrations.lightning import sharded_models, two_ranks
-from kit import Classifier, fit, loopback_environment
+from kit import Classifier, fit
+from processes import IN_PROCESSES, run_script
 
 from geomcallbacks import History
 
-pytestmark = pytest.mark.xdist_group("two ranks")
+pytestmark = [pytest.mark.slow, IN_PROCESSES]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, shared = tmp_path_factory.mktemp("ranks"), loopback_environment()
-    command = [sys.executable, two_ranks.__file__]
-    ranks = [subprocess.Popen(command, cwd=folder, env=shared | {"LOCAL_RANK": r}) for r in "01"]
-    try:
-        assert [rank.wait(400) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    folder = tmp_path_factory.mktemp("ranks")
+    run_script(two_ranks.__name__, folder=folder, environments=[{"LOCAL_RANK": r} for r in "01"])
     return folder
 
 
@@ -130,11 +123,8 @@ def test_gradients_of_a_model_that_talks_to_other_ranks_are_refused(folder):
 
 
 def test_ddp_spawn_brings_the_history_back():
-    command = [sys.executable, two_ranks.__file__, "spawn"]
-    done = subprocess.run(
-        command, env=loopback_environment(), capture_output=True, text=True, timeout=400
-    )
-    assert done.stdout.splitlines()[-1] == "[0, 2, 4, 6, 8]", done.stderr
+    run_script(two_ranks.__name__, "spawn")
+    assert torch.load("steps.pt") == [0, 2, 4, 6, 8]
 
 
 def test_a_trial_that_the_first_rank_prunes_ends_on_both(folder):

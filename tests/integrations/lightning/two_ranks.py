@@ -152,7 +152,7 @@ def let_old_fsdp_run_on_a_cpu():
 def spawned():
     rank = RankMe(every=2)
     make_trainer([rank], strategy="ddp_spawn", devices=2).fit(Classifier(deep_net), *data())
-    print(rank.history.series("rankme/val")[0])
+    torch.save(rank.history.series("rankme/val")[0], "steps.pt")
 
 
 def launched():
