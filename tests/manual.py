@@ -1,4 +1,4 @@
-"""The manual's pages and their code blocks."""
+"""The manual's pages, their code blocks, and the configs that they may name."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+CONFIGS = {f"{path.parent.name}/{path.stem}" for path in ROOT.glob("configs/*/*.yaml")}
 
 
 def fenced(language, pages=PAGES):

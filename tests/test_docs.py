@@ -12,13 +12,12 @@ import torch
 import transformers
 from integrations import loops
 from kit import Classifier, loaders
-from manual import DOCS, PAGES, ROOT, fenced
+from manual import CONFIGS, DOCS, PAGES, ROOT, fenced
 from nbclient import NotebookClient
 
 import geomcallbacks
 from geomcallbacks import History, MeasurementWarning
 from geomcallbacks.cli import main
-from geomcallbacks.cli.configs import bundled_configs
 from geomcallbacks.engine.adapter import ANALYSIS
 from geomcallbacks.engine.engine import Engine
 from geomcallbacks.measures import SharedPass
@@ -138,7 +137,7 @@ def test_links_and_configs_exist(page):
     text = page.read_text(encoding="utf-8")
     for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
         assert (page.parent / target).exists(), target
-    assert set(re.findall(r"geomcallbacks train (\w+/[\w-]+)\s", text)) <= bundled_configs().keys()
+    assert set(re.findall(r"geomcallbacks train (\w+/[\w-]+)\s", text)) <= CONFIGS
 
 
 def test_the_readme_leads_to_every_page():

@@ -20,7 +20,6 @@ from torch.nn.functional import cross_entropy
 
 import geomcallbacks as g
 from geomcallbacks import interrupts
-from geomcallbacks.engine.engine import STATE_KEY
 
 STEPS, CHECKPOINTS, SIGNALS_A_RUN = 4, 8, 4
 TOKENS = torch.randint(6, (24, 5), generator=torch.Generator().manual_seed(1))
@@ -199,7 +198,7 @@ def test_a_checkpoint_saved_on_a_signal_is_true_and_resumes_exactly(kind, monkey
             expected = truth.by_step[checkpoint["global_step"]]
             found = dict(checkpoint["state_dict"]) | checkpoint["moment"]
             torch.testing.assert_close(found, expected, rtol=0, atol=0)
-            distinct[repr([checkpoint["loops"], checkpoint.get(STATE_KEY)])] = path
+            distinct[repr([checkpoint["loops"], checkpoint.get("geomcallbacks")])] = path
 
     for path in distinct.values():  # equal checkpoints would resume alike
         trainer, [measure], run = train_lm(kind, ckpt_path=path)

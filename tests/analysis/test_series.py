@@ -5,7 +5,9 @@ import json
 import shutil
 import sys
 import weakref
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import lightning.pytorch as L
@@ -24,6 +26,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
+from transformers import AutoConfig
 
 from geomcallbacks import (
     LLC,
@@ -31,6 +34,7 @@ from geomcallbacks import (
     History,
     LayerwiseCollapse,
     LinearProbe,
+    Measure,
     MeasurementWarning,
     PhaseDetector,
     RankMe,
@@ -41,9 +45,6 @@ from geomcallbacks import (
     geometry_suite,
     replay,
 )
-from geomcallbacks.analysis import pretrained
-from geomcallbacks.analysis.series import find_series
-from geomcallbacks.engine.engine import Engine
 
 CHEAP = (RankMe, LayerwiseCollapse, TaskAccuracy, LinearProbe)
 STEPS = [0, 10, 20, 30, 40]
@@ -113,7 +114,8 @@ def lightning_run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def checkpoints(lightning_run):
-    return [snapshot.source for snapshot in find_series(lightning_run[0])]
+    folder = lightning_run[0] / "checkpoints"
+    return [folder / "start.ckpt", *(next(folder.glob(f"*step={n}.ckpt")) for n in STEPS[1:])]
 
 
 def assert_as_live(live, later):
@@ -149,23 +151,27 @@ def test_hugging_face_folders_give_the_live_values(tmp_path):
     assert_as_live(callbacks[0].history, analyze("run", measures(HeldOut(batch))))
 
 
-def test_a_broken_analysis_resumes_to_the_same_history(checkpoints, monkeypatch):
-    whole = analyze(checkpoints, cheap(), module=TinyLM)
-    measure, measured = Engine.measure_all, []
+def test_a_broken_analysis_resumes_to_the_same_history(checkpoints):
+    measured = []
 
-    def until_interrupted(self, now, first):
-        measured.append(now.step)
-        if len(measured) == 4:
+    def until_interrupted(module, batches):
+        measured.append(module.global_step)
+        if measured == [0, 10, 20, 30] and Path("out").exists():
             raise KeyboardInterrupt
-        measure(self, now, first)
+        return {"one": 1}
 
-    monkeypatch.setattr(Engine, "measure_all", until_interrupted)
+    def run(out=None):
+        own = Measure(HeldOut(pairs(8, 1)), function=until_interrupted, metrics="one")
+        return analyze(checkpoints, [*cheap(), own], module=TinyLM, out=out)
+
+    whole = run()
+    measured.clear()
     with pytest.raises(KeyboardInterrupt):
-        analyze(checkpoints, cheap(), module=TinyLM, out="out")
+        run("out")
     with Path("out/geometry.jsonl").open("a") as file:
         file.write('{"type":"measurement","step":30,"values":{"rankme/val":1},"notes":{}}\n')
     for _ in range(2):
-        analyze(checkpoints, cheap(), module=TinyLM, out="out")
+        run("out")
     assert measured == [0, 10, 20, 30, 30, 40]
     assert History.load("out").entries == whole.entries
 
@@ -306,44 +312,51 @@ def test_mistakes_in_the_list_are_named(checkpoints):
         analyze(checkpoints, RankMe(), module=TinyLM)
 
 
+def analyzed(models, **options):
+    """Returns each model's step and name, in the order of their analysis."""
+    history = analyze(models, RankMe(HeldOut(pairs(8, 1))), **options)
+    return [(info.step, info.data["name"]) for info in history.info("model")]
+
+
 def test_folders_are_ordered_by_step_and_not_by_name():
     for name in ("step1000", "step200", "final", "iter_0000030"):
-        Path("run", name).mkdir(parents=True)
-        Path("run", name, "config.json").touch()
+        gpt2().save_pretrained(Path("run", name))
     Path("run/final/trainer_state.json").write_text('{"global_step": 1500}')
-    assert [snapshot.step for snapshot in find_series("run")] == [30, 200, 1000, 1500]
+    assert [step for step, _ in analyzed("run")] == [30, 200, 1000, 1500]
     shutil.copytree("run/step200", "tuned")
     shutil.copytree("run/step200", "base")
-    assert [(s.step, s.name) for s in find_series(["tuned", "base"])] == [(0, "tuned"), (1, "base")]
+    assert analyzed(["tuned", "base"]) == [(0, "tuned"), (1, "base")]
 
 
 def test_a_list_that_may_mean_something_else_gets_a_warning():
     for name, step in {"sft": 500, "dpo": 200, "dpo/checkpoint-100": 100}.items():
-        Path(name).mkdir()
-        Path(name, "config.json").touch()
+        gpt2().save_pretrained(name)
         Path(name, "trainer_state.json").write_text(json.dumps({"global_step": step}))
     with pytest.warns(MeasurementWarning, match=r"dpo is one model.*dpo/checkpoint-\*"):
-        assert [snapshot.step for snapshot in find_series("dpo")] == [200]
+        assert [step for step, _ in analyzed("dpo")] == [200]
     shutil.rmtree("dpo/checkpoint-100")
     with pytest.warns(MeasurementWarning, match="dpo at step 200, sft at step 500.*--steps"):
-        find_series(["sft", "dpo"])
+        analyzed(["sft", "dpo"])
 
 
 def test_hub_revisions_are_matched_ordered_and_requested(monkeypatch):
     published = ["main", "step1000-tokens4B", "step512-tokens2B", "step20000-tokens84B"]
-    monkeypatch.setattr(pretrained, "_published_revisions", lambda _: published)
-    gpt2().save_pretrained("served")
-    load, asked = pretrained.Pretrained._load, []
+    branches = [SimpleNamespace(name=name) for name in published]
+    references = SimpleNamespace(branches=branches, tags=[])
+    monkeypatch.setattr("huggingface_hub.list_repo_refs", {"lab/lm": references}.get)
+    (model := gpt2()).save_pretrained("served")
+    asked = []
 
-    def from_the_folder(self, *arguments, **options):
-        asked.append(str(self))
-        return load(pretrained.Pretrained("served"), *arguments, **options)
+    def from_the_folder(load, name, revision, **options):
+        asked.append(f"{name}@{revision}")
+        return load("served", **options)
 
-    monkeypatch.setattr(pretrained.Pretrained, "_load", from_the_folder)
+    for kind in (AutoConfig, type(model)):
+        monkeypatch.setattr(kind, "from_pretrained", partial(from_the_folder, kind.from_pretrained))
     history = analyze("lab/lm", cheap(), revisions=["step*000-*", "step512-tokens2B"])
     assert history.series("rankme/val")[0] == [512, 1000, 20000]
     assert list(dict.fromkeys(asked)) == [f"lab/lm@{published[n]}" for n in (2, 1, 3)]
     with pytest.raises(SetupError, match="no revision like"):
-        find_series("lab/lm", ["v*"])
+        analyzed("lab/lm", revisions=["v*"])
     with pytest.raises(SetupError, match="counts its steps anew"):
-        find_series("lab/lm", ["stage1-step900", "stage2-step100"])
+        analyzed("lab/lm", revisions=["stage1-step900", "stage2-step100"])

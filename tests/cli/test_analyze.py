@@ -8,13 +8,13 @@ import torch
 import yaml
 from analysis.tiny_lms import Counting, TinyLM, assert_same_values, gpt2, word_tokenizer
 from lightning.pytorch.cli import LightningCLI
+from matplotlib.text import Text
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from geomcallbacks import History
 from geomcallbacks.cli import main
 from geomcallbacks.functional import rankme
-from geomcallbacks.reporting import write_report
-from geomcallbacks.reporting.runs import views_of
+from geomcallbacks.reporting import plot_comparison, write_report
 
 WORDS = list("abcdefghijklmnopq")
 EXACT = ("rankme/", "rankme_layers", "heldout_accuracy", "heldout_loss")
@@ -103,12 +103,18 @@ def test_the_bundled_sets_are_the_default_and_folders_may_share_a_tokenizer(mode
     assert history.info("detector")[0].data["wirings"]["deduction"]["chance"] == 0.5
 
 
+def compared(history):
+    """Returns the runs that a comparison names."""
+    texts = (text.get_text() for text in plot_comparison(history).findobj(Text))
+    return list(dict.fromkeys(text for text in texts if text in ("out", "lm", "tuned", "aligned")))
+
+
 def test_the_latest_call_says_whether_the_models_are_one_run(model):
     gpt2(seed=1).save_pretrained("tuned")
     gpt2(seed=2).save_pretrained("aligned")
     options = "--size 8 --measures rankme"
-    assert len(views_of(analyze(f"lm tuned --steps 0 1 {options}"))) == 1
-    assert list(views_of(analyze(f"lm tuned aligned {options}"))) == ["lm", "tuned", "aligned"]
+    assert compared(analyze(f"lm tuned --steps 0 1 {options}")) == ["out"]
+    assert compared(analyze(f"lm tuned aligned {options}")) == ["lm", "tuned", "aligned"]
 
 
 def test_mistakes_end_with_their_remedy(model, capsys):

@@ -4,11 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from manual import CONFIGS
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from geomcallbacks import History
 from geomcallbacks.cli import main
-from geomcallbacks.cli.configs import bundled_configs
 from geomrecipes.algorithmic import Algorithmic
 from geomrecipes.algorithmic.spelling import END
 from geomrecipes.transformer import Size
@@ -119,7 +119,7 @@ def test_the_small_recipes_train(name, monkeypatch):
 def test_list_and_a_mistyped_name(capsys):
     assert main(["list"]) == 0
     listed = capsys.readouterr().out
-    assert all(re.search(rf"{name} +[A-Z]", listed) for name in bundled_configs())
+    assert set(re.findall(r"(\S+/\S+)  +[A-Z]", listed)) == CONFIGS != set()
     assert main(["train", "algorithmic/quik"]) == 2
     assert "Did you mean algorithmic/quick" in capsys.readouterr().err
 

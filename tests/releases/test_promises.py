@@ -53,7 +53,8 @@ def test_a_history_opens_whole():
     history = History.load("fit")
     assert len(history.entries) == len(Path("fit/geometry.jsonl").read_text().splitlines()) - 1
     assert replay(history).events == history.events != []
-    assert "Can&#39;t draw" not in Path(write_report(history, "fit")).read_text()
+    page = Path(write_report(history, "fit")).read_text("utf-8")
+    assert "<img" in page and "can't be drawn" not in page
 
 
 def test_a_checkpoint_resumes():

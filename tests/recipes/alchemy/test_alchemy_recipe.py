@@ -83,7 +83,8 @@ def test_a_run_that_was_killed_goes_on_from_its_checkpoint():
 def test_the_hop_sweep_reports_censored_runs_and_repeats_none(capsys):
     arguments = ["--out=sweep", "--hops=3", "--seeds=0", *TINY]
     hops.main([*arguments, "--trainer.max_steps=2"])
-    assert ">2" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert ">2" in printed and "seed0" in printed
     table = pd.read_csv("sweep/hops.csv")
     assert len(table) == 6 and table.censored.all()
     assert list(table.accuracy_without_transitions[::3]) == pytest.approx([2 / 3, 1 / 3])
@@ -94,7 +95,7 @@ def test_the_hop_sweep_reports_censored_runs_and_repeats_none(capsys):
         hops.main([*arguments, "--trainer.max_steps=4"])
 
 
-def test_plasticity_branches_leave_the_baseline_only_where_frozen():
+def test_plasticity_branches_leave_the_baseline_only_where_frozen(capsys):
     arguments = ["--out=sweep", "--seeds=0", "--times=2", "--layers=head", *TINY]
     arguments += ["--trainer.max_steps=6"]
     with pytest.raises(SystemExit, match="no delay to measure"):
@@ -120,8 +121,9 @@ def test_plasticity_branches_leave_the_baseline_only_where_frozen():
     [row] = pd.read_csv("sweep/plasticity.csv").itertuples()
     assert (row.layer, row.stage, row.delay, row.censored) == ("head", "B", 2, True)
     assert Path("sweep/plasticity.png").stat().st_size
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="2"):
         plasticity.main([*arguments, "--layers=tail"])
+    assert "tail" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
