@@ -81,6 +81,7 @@ def run_blocks(page, monkeypatch):
                 assert history.path is None or History.load(history.path).entries == history.entries
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=label)
 def test_python_blocks_run(page, monkeypatch):
     run_blocks(page, monkeypatch)
@@ -115,6 +116,7 @@ assert "acquired" in open(report).read()
 """
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_and_shows_what_it_says():
     notebook, cell = nbformat.read(TUTORIAL, 4), nbformat.v4.new_code_cell
     notebook.cells = [cell(TUTORIAL_BEFORE), *notebook.cells, cell(TUTORIAL_AFTER)]

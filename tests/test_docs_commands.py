@@ -18,6 +18,8 @@ from geomcallbacks.cli import main
 from geomcallbacks.detection.adapting import _Fitter
 from geomcallbacks.detection.forecast.model import bundled_forecaster
 
+pytestmark = pytest.mark.slow
+
 
 def unrolled(line):
     if not (loop := re.fullmatch(r"for (\w+) in (.*?); do (.*); done", line)):

@@ -21,6 +21,8 @@ from torch.nn.functional import cross_entropy
 import geomcallbacks as g
 from geomcallbacks import interrupts
 
+pytestmark = pytest.mark.slow
+
 STEPS, CHECKPOINTS, SIGNALS_A_RUN = 4, 8, 4
 TOKENS = torch.randint(6, (24, 5), generator=torch.Generator().manual_seed(1))
 

@@ -4,10 +4,13 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
 from lightning.pytorch import Callback
 from transformers import TrainerCallback
 
 import geomcallbacks
+
+pytestmark = pytest.mark.slow
 
 PACKAGE = Path(geomcallbacks.__file__).parent
 PAGE = Path(__file__).parents[1] / "docs" / "architecture.md"

@@ -21,6 +21,8 @@ import geomcallbacks as g
 from geomcallbacks.cli import main
 from geomcallbacks.engine.handover import Handover
 
+pytestmark = pytest.mark.slow
+
 SECRET = "s3cr3t"
 
 

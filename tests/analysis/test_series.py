@@ -128,6 +128,7 @@ def assert_as_live(live, later):
     assert "acquired" in [event.kind for event in later.events]
 
 
+@pytest.mark.slow
 def test_lightning_checkpoints_give_the_live_values(lightning_run):
     folder, live = lightning_run
     seen = []
@@ -138,6 +139,7 @@ def test_lightning_checkpoints_give_the_live_values(lightning_run):
     assert callbacks[0].history is later
 
 
+@pytest.mark.slow
 def test_hugging_face_folders_give_the_live_values(tmp_path):
     tokens = counting(48, 1)
     batch = {"input_ids": tokens, "labels": tokens}
@@ -151,6 +153,7 @@ def test_hugging_face_folders_give_the_live_values(tmp_path):
     assert_as_live(callbacks[0].history, analyze("run", measures(HeldOut(batch))))
 
 
+@pytest.mark.slow
 def test_a_broken_analysis_resumes_to_the_same_history(checkpoints):
     measured = []
 
@@ -195,6 +198,7 @@ def test_a_series_can_grow_but_nothing_else_may_change(lightning_run, checkpoint
         again(checkpoints, cheap(), out=lightning_run[0])
 
 
+@pytest.mark.slow
 def test_only_one_model_is_in_memory_at_a_time():
     weights = []
 
@@ -318,6 +322,7 @@ def analyzed(models, **options):
     return [(info.step, info.data["name"]) for info in history.info("model")]
 
 
+@pytest.mark.slow
 def test_folders_are_ordered_by_step_and_not_by_name():
     for name in ("step1000", "step200", "final", "iter_0000030"):
         gpt2().save_pretrained(Path("run", name))

@@ -16,6 +16,8 @@ from geomcallbacks.cli import main
 from geomcallbacks.functional import rankme
 from geomcallbacks.reporting import plot_comparison, write_report
 
+pytestmark = pytest.mark.slow
+
 WORDS = list("abcdefghijklmnopq")
 EXACT = ("rankme/", "rankme_layers", "heldout_accuracy", "heldout_loss")
 EVERY_TEN = {

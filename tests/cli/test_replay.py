@@ -24,6 +24,7 @@ def events(capsys, *arguments):
     return [(e["kind"], e["step"]) for e in json.loads(capsys.readouterr().out)["events"]]
 
 
+@pytest.mark.slow
 def test_every_record_of_one_run_tells_the_same_story(capsys):
     suite, loggers = (
         geometry_suite(every=2, dirpath="own"),

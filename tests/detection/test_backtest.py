@@ -129,6 +129,7 @@ def test_it_says_where_the_forecast_can_be_trusted(capsys):
     assert "it clearly beats the baselines" in said and "Don't" not in said
 
 
+@pytest.mark.slow
 def test_fitting_mends_a_forecast_that_cannot_be_trusted(capsys):
     write_runs(deceptive(16))
     said = backtest(capsys, "runs", "--target", "0.8")
@@ -148,6 +149,7 @@ def test_fitting_changes_nothing_without_evidence(capsys):
     assert Forecaster.load("mine.json").identity == bundled_forecaster().identity
 
 
+@pytest.mark.slow
 def test_histories_bring_their_own_target_and_horizon(capsys):
     for name, rate, steps in (("quick", 0.004, 40), ("slow", 1e-5, 40), ("cut", 1e-5, 10)):
         detector = PhaseDetector(target=0.6, horizon=40, dirpath=f"runs/{name}")

@@ -88,6 +88,7 @@ def test_an_embeddings_spread(spread, expected):
     assert kinds(replay(STEPS, [9] * len(STEPS), extra=extra, horizon=4000)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("horizon", [None, 4000, 10**6])
 def test_hard_and_easy_go_by_the_gap_and_not_by_the_horizon_or_the_unit_of_steps(horizon):
     easy = hard_task() | {"behavior": through({0: 0, 700: 0.02, 900: 1})}
@@ -124,6 +125,7 @@ class Struck(Classifier):
             self.net.get_parameter(self.weight).requires_grad_(False).fill_(self.value)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::geomcallbacks.MeasurementWarning")
 @pytest.mark.parametrize(
     ("weight", "value", "symptom"),
@@ -173,6 +175,7 @@ class Siamese(Classifier):
     validation_step = None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repels", [True, False])
 def test_a_projector_outside_forward_is_watched_and_labels_change_nothing(repels):
     found = []

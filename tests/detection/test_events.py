@@ -69,6 +69,7 @@ readings = st.none() | st.floats() | st.floats(0, 30) | st.sampled_from([0.0, 1.
 rows = st.lists(st.tuples(st.integers(0, 40), readings, readings, readings), max_size=30)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(rows, st.integers(0, 30), st.none() | st.integers(1, 1500))
 def test_any_series_is_taken_and_a_cut_changes_nothing_before_it(rows, cut, horizon):

@@ -79,6 +79,7 @@ def levelling_off(at, steps=STEPS):
     return [at * (1 - np.exp(-step / 150)) for step in steps]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(
     st.lists(st.floats(0.05, 0.6), min_size=2, max_size=30),
@@ -173,6 +174,7 @@ def test_signals_that_are_unknown_or_absurd_are_ignored():
     assert replay(**hard_task() | odd, horizon=4000).forecasts == plain
 
 
+@pytest.mark.slow
 def test_logging_every_step_gives_the_same_outlook_as_logging_sparsely():
     dense = replay(range(1001), None, levelling_off(0.8, range(1001)), target=0.9, horizon=4000)
     sparse = last_forecast(levelling_off(0.8)[:21], target=0.9)

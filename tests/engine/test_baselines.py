@@ -27,6 +27,7 @@ def alike():
     return TensorDataset(x[:1] + 0.01 * x, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "announced"),
     [
@@ -76,6 +77,7 @@ def test_layers_that_stay_keep_their_baseline():
     assert history.baseline("top_down/val")[0] == 21
 
 
+@pytest.mark.slow
 def test_what_changes_no_meaning_is_not_announced():
     train(18)
     x, y = blobs(70, 1).tensors
@@ -85,6 +87,7 @@ def test_what_changes_no_meaning_is_not_announced():
     assert (said, history.info("baseline")) == ("", [])
 
 
+@pytest.mark.slow
 def test_changed_groups_are_announced():
     train(18, HeldOut(groups={"a": blobs(70, 1), "b": blobs(70, 2)}))
     history, said = train(24, HeldOut(groups={"a": blobs(70, 1), "c": blobs(70, 3)}))

@@ -8,6 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from geomcallbacks import HeldOut, Monitor, geometry_suite
 
+pytestmark = pytest.mark.slow
+
 aten = torch.ops.aten
 # These read LAPACK's status, to raise an error.
 CHECKED = {aten._linalg_eigh, aten._linalg_svd, aten._linalg_check_errors}

@@ -22,6 +22,8 @@ from geomcallbacks.detection import summarize
 from geomcallbacks.detection.forecast.model import bundled_forecaster
 from geomcallbacks.reporting import write_report
 
+pytestmark = pytest.mark.slow
+
 
 class Reciting(Classifier):
     """Logs each curve's next value."""

@@ -60,6 +60,7 @@ class OwnRows(pl.Callback):
             wandb.log({"mine": trainer.global_step}, step=trainer.global_step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hook", "interval", "every", "log_every"),
     [
@@ -90,6 +91,7 @@ def test_the_users_own_wandb_rows_all_survive_and_so_do_ours(hook, interval, eve
     assert any("geometry/" in key for key in rows[-1])
 
 
+@pytest.mark.slow
 def test_mlflow_keeps_every_group_apart(monkeypatch, recwarn):
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -110,6 +112,7 @@ class Scores(ModelCheckpoint):
         super().__init__("saved", "{step}", monitor="heldout_loss/val", save_top_k=-1, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("when", "options"),
     [

@@ -55,6 +55,7 @@ def test_a_later_measurement_halves_it_and_marks_what_depends_on_it():
     assert monitor.history.baseline("rankme/val")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [g.RankMe, g.HessianSpectrum, g.LLC])
 def test_a_gap_keeps_no_tensor_and_no_smaller_batch(make):
     options = {"chains": 1, "draws": 4} if make is g.LLC else {}

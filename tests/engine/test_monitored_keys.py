@@ -20,6 +20,7 @@ def failing(steps):
     return g.TaskAccuracy(g.HeldOut(forward=forward))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"every_n_train_steps": 6}])
 @pytest.mark.parametrize("stops", [False, True])
 def test_a_failed_measurement_displaces_no_checkpoint(options, stops):
@@ -29,12 +30,14 @@ def test_a_failed_measurement_displaces_no_checkpoint(options, stops):
     assert sorted(torch.load(path)["global_step"] for path in best.best_k_models) == [6, 12, 18]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"divergence_threshold": 5.1}])
 @pytest.mark.parametrize("steps", [[12], range(1, 7)])
 def test_one_failed_measurement_stops_no_run(options, steps):
     assert fit([failing(steps), EarlyStopping(KEY, **options)], max_epochs=4).global_step == 24
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("behavior", ["heldout_accuracy", "val_acc"])
 def test_a_forecast_is_of_the_step_at_which_it_is_read(behavior):
     key, reads = "forecast_final_median/val", {}

@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader, IterableDataset
 import geomcallbacks as g
 from geomcallbacks.integrations.transformers import GeometryCallback
 
+pytestmark = pytest.mark.slow
+
 PACKAGE = str(Path(g.__file__).parent)
 # What undoes a pass can't be expected to survive an error of its own.
 UNDOING = ("isolation", "interrupts", "errors.py", "console.py", "credentials.py")

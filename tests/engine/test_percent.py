@@ -23,6 +23,7 @@ def live(values, name="val_acc", **settings):
     return detector, m
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "share"), [(None, None), (80, 0.8), (0.8, 0.8), (95, 0.95)])
 def test_an_accuracy_in_percent_is_judged_as_its_share(target, share):
     detector, _ = live([100 * value for value in RISING], target=target)

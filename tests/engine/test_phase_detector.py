@@ -18,6 +18,8 @@ from geomcallbacks import (
     replay,
 )
 
+pytestmark = pytest.mark.slow
+
 GROUPS = {"fast": "acc_fast", "<!slow>": "acc_slow"}
 
 

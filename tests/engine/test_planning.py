@@ -49,6 +49,7 @@ def test_a_plan_for_any_horizon_takes_few_operations(horizon, pass_in_steps, mon
     assert next(calls) < 50_000
 
 
+@pytest.mark.slow
 def test_a_real_run_is_planned_and_an_explicit_schedule_is_kept():
     planned, explicit = RankMe(), RankMe(every=LogSpaced(), name="explicit")
     fit([planned, explicit], max_steps=400)

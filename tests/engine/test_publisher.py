@@ -10,6 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from geomcallbacks import MeasurementWarning, RankMe, TaskAccuracy, geometry_suite
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_logger_gets_every_value_whatever_its_interval():
     suite, table, board = geometry_suite(every=3), CSVLogger("csv"), TensorBoardLogger("board")

@@ -6,6 +6,8 @@ from torchmetrics.classification import MulticlassCohenKappa
 
 import geomcallbacks as g
 
+pytestmark = pytest.mark.slow
+
 HELD_OUT = g.HeldOut(groups={"task": blobs(40, 2)})
 
 

@@ -28,6 +28,7 @@ def on_tokens(*others, **options):
     return g.Monitor(language_model(), [*suite, *others])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pool", "key"),
     [("auto", "rankme_covariance"), ("answer", "rankme_covariance"), ("mean", "rankme")],

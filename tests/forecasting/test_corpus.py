@@ -24,6 +24,7 @@ def corpus():
     return load_corpus()
 
 
+@pytest.mark.slow
 def test_the_bundled_forecaster_was_fitted_to_this_corpus_with_these_features(corpus):
     forecaster, fit = bundled_forecaster(), MEASURED["fit"]
     assert corpus_digest() == fit["corpus"] == MEASURED["corpus"]["digest"]

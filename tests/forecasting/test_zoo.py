@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 SELF_CONTAINED = [name for name in FAMILIES if not name.startswith("tuned")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", SELF_CONTAINED)
 def test_a_family_holds_examples_out_and_every_target_is_a_class_or_real(family, monkeypatch):
     monkeypatch.setenv(TEXT_VARIABLE, str(ROOT / "docs/results/benchmarks.md"))

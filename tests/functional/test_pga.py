@@ -56,6 +56,7 @@ def test_both_ways_of_ranking_match_scipy(ranks, decimals):
     assert ranks(torch.from_numpy(values)).tolist() == (rankdata(values) - 1).tolist()
 
 
+@pytest.mark.slow
 def test_an_unrelated_readout_gives_a_standard_normal_score():
     hidden, bases = decaying(40, 32), random_subspaces(32, 8)
     scores = [

@@ -5,6 +5,8 @@ import torch
 
 from geomcallbacks.functional import alpha_req, condition_number, rankme, spectrum
 
+pytestmark = pytest.mark.slow
+
 
 def activations(kind, rows, columns):
     noise, weights = (

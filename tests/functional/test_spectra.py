@@ -31,6 +31,7 @@ def entropy_rank(weights):
     return math.exp(-(shares * np.log(shares)).sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1500, 256), (160, 512), (256, 256)])
 @pytest.mark.parametrize("alpha", [0.5, 1.0, 3.0])
 def test_power_laws(shape, alpha):
@@ -44,6 +45,7 @@ def test_power_laws(shape, alpha):
     assert alpha_req(z) == pytest.approx(alpha, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [300, 2050])
 def test_rank_two_at_width_2048(rows):
     z = planted(rows, 2048, np.ones(2))

@@ -18,6 +18,8 @@ from geomcallbacks import History, MeasurementWarning, PhaseDetector, RankMe, ge
 from geomcallbacks.history import HistoryError
 from geomcallbacks.history.journal import Journal
 
+pytestmark = pytest.mark.slow
+
 VERSION_1 = """\
 {"format":"geomcallbacks-history","version":1,"run":"abc","created":1.0}
 {"type":"info","step":0,"topic":"inferred","data":{"held_out":[]}}

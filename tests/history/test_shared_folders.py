@@ -29,6 +29,7 @@ def assert_stored(made):
     assert g.History.load(made.history.path).entries == made.history.entries
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["run", "memory://branches"])
 def test_resumes_from_one_checkpoint_get_a_file_each_and_can_be_resumed(folder):
     state = run(original := monitor(folder), 4)

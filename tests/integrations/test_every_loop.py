@@ -35,6 +35,7 @@ def reference(tmp_path_factory):
     return train("lightning", str(tmp_path_factory.mktemp("reference")))
 
 
+@pytest.mark.slow
 def test_the_reference_is_right_and_has_events_and_forecasts(reference):
     history, model, batch = History(reference.entries), Net(), default_collate(VAL)
     model.load_state_dict(reference.outcome[0])
@@ -60,6 +61,7 @@ def unbroken(tmp_path_factory):
     return copied
 
 
+@pytest.mark.slow
 @each_loop
 def test_all_loops_record_the_same_values(loop, reference, unbroken):
     found = unbroken(loop)
@@ -68,12 +70,14 @@ def test_all_loops_record_the_same_values(loop, reference, unbroken):
     assert History(found.entries).info("detector") == History(reference.entries).info("detector")
 
 
+@pytest.mark.slow
 @each_loop
 def test_training_is_bit_identical(loop):
     measured, bare = (train(loop, "run", each, dropout=0.3) for each in (None, []))
     torch.testing.assert_close(measured.outcome, bare.outcome, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @each_loop
 @pytest.mark.parametrize("step", [1, 6, 7])
 def test_a_resume_loses_and_doubles_nothing(loop, step, unbroken):
@@ -85,6 +89,7 @@ def test_a_resume_loses_and_doubles_nothing(loop, step, unbroken):
     assert History.load("run").entries == resumed.entries
 
 
+@pytest.mark.slow
 @each_loop
 def test_an_event_stops_the_run_and_a_resume_goes_on(loop, reference):
     [event] = [e for e in History(reference.entries).events if e.kind == "acquired"]
@@ -95,6 +100,7 @@ def test_an_event_stops_the_run_and_a_resume_goes_on(loop, reference):
     assert resumed.steps == STEPS
 
 
+@pytest.mark.slow
 @each_loop
 def test_a_failed_measurement_is_a_gap_unless_it_is_strict(loop):
     def failing(net, batch):
@@ -121,6 +127,7 @@ def two_ranks(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @each_loop
 def test_two_ranks_agree_with_one(loop, reference, two_ranks):
     first, second = (torch.load(two_ranks / f"{loop}-{r}.pt", weights_only=False) for r in "01")

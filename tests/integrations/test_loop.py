@@ -40,6 +40,7 @@ def epoch(model, monitor, backward=torch.Tensor.backward):
         monitor.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [loggers, fabric_loggers])
 def test_loggers_get_the_values_and_the_dashboard(package):
     model, board, table = small_mlp(), package.TensorBoardLogger("tb"), package.CSVLogger("csv")
@@ -68,6 +69,7 @@ def test_the_detector_follows_the_loops_own_metric_and_asks_to_save_and_stop():
     assert any(each.probability is not None for each in detector.forecasts)
 
 
+@pytest.mark.slow
 def test_epochs_are_counted_and_their_absence_is_noticed():
     model = small_mlp()
     with Monitor(model, suite(Epochs(2))) as monitor:
@@ -80,6 +82,7 @@ def test_epochs_are_counted_and_their_absence_is_noticed():
         epoch(model, m)
 
 
+@pytest.mark.slow
 def test_without_a_folder_the_state_holds_the_history(tmp_path):
     model = small_mlp()
     with Monitor(model, suite()) as first:
@@ -131,6 +134,7 @@ def test_mistakes_name_their_remedy(make, message):
         make()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
 def test_fabrics_precision(precision):
     fabric, net = Fabric(accelerator="cpu", precision=precision), Classifier().net
@@ -142,6 +146,7 @@ def test_fabrics_precision(precision):
     assert monitor.history.last("rankme/val") == (6, pytest.approx(expected, tolerance))
 
 
+@pytest.mark.slow
 def test_fabric_saves_and_loads_a_monitor():
     fabric = Fabric(accelerator="cpu")
     model = fabric.setup_module(small_mlp())

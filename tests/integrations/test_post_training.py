@@ -82,6 +82,7 @@ class Fused(transformers.Trainer):
         return cross_entropy(states @ model.lm_head.weight.T, labels[labels >= 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [transformers.Trainer, Fused])
 @pytest.mark.parametrize(
     "collator",
@@ -106,6 +107,7 @@ def test_each_sequence_is_measured_as_if_it_were_alone(kind, collator):
         assert "eval_size/val" in history and not trainer._metrics["eval"]
 
 
+@pytest.mark.slow
 @needs(transformers="5.0")
 def test_a_loss_function_gets_the_count_that_evaluation_gives_it():
     def loss(outputs, labels, num_items_in_batch):
@@ -118,6 +120,7 @@ def test_a_loss_function_gets_the_count_that_evaluation_gives_it():
     )
 
 
+@pytest.mark.slow
 def test_a_loss_of_pairs_is_the_trainers_and_makes_no_accuracy():
     class Pairs(transformers.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):

@@ -76,6 +76,7 @@ def train_bert(measures, lora, **options):
     return trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lora", "options"),
     [(False, {}), (True, {}), (False, {"bf16": True}), (True, {"gradient_checkpointing": True})],
@@ -93,6 +94,7 @@ def test_it_takes_the_eval_data_and_collator_and_changes_nothing(lora, options):
     assert history.series("hessian_top/val")[0] == [0, 4]
 
 
+@pytest.mark.slow
 def test_eval_datasets_are_groups_and_epochs_are_the_trainers():
     measures = [*geometry_suite(every=Epochs()), TrainingAccuracy()]
     groups = {"near": VAL[:40], "far": VAL[40:]}
@@ -127,6 +129,7 @@ def test_our_metric_picks_the_best_model_and_the_last_step_is_not_measured_on_it
     assert trainer.state.best_global_step == steps[losses.index(max(losses))] < STEPS
 
 
+@pytest.mark.slow
 def test_a_forecast_may_pick_the_best_model():
     options = EVALUATING | {"metric_for_best_model": "forecast_probability/val", "save_steps": 2}
     trainer, history = train(geometry_suite(every=[1]), **options)
@@ -134,6 +137,7 @@ def test_a_forecast_may_pick_the_best_model():
     assert steps[:3] == [1, 2, 4] and trainer.state.best_metric == max(odds[1:])
 
 
+@pytest.mark.slow
 def test_tensorboard_and_wandb_get_values_and_figures(tmp_path, monkeypatch):
     import wandb
 
@@ -158,6 +162,7 @@ def test_tensorboard_and_wandb_get_values_and_figures(tmp_path, monkeypatch):
     assert any("geometry/timeline" in row for row in rows)
 
 
+@pytest.mark.slow
 def test_a_loss_of_the_trainers_own_is_the_one_that_is_measured():
     class Doubling(InOrder):
         def compute_loss(self, model, inputs, **_):

@@ -195,6 +195,7 @@ def test_tensorflows_scalars_and_a_resume_in_a_second_file(run):
     assert history.series("epoch_accuracy") == ([0, 1000], pytest.approx([0.9, 0.1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_row_for_every_step_tells_the_story_of_a_sparse_log(seed, run):
     steps, rng = np.arange(50_000), np.random.default_rng(seed)

@@ -69,6 +69,7 @@ class Tiny(nn.Module):
         return self.head(mixed.transpose(1, 2).flatten(2)).softmax(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["softmax", "causal", "boolean", "additive"])
 def test_fused_and_written_out_attention(kind):
     expected = by_loops(Tiny(kind).weights(TOKENS), TOKENS)
@@ -93,6 +94,7 @@ class Encoder(nn.Module):
         return self.encoder(x, src_key_padding_mask=tokens == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_multihead_attention_leaves_padding_out(batch_first):
     net, padded = Encoder(batch_first).eval(), TOKENS.clone()
@@ -124,6 +126,7 @@ def test_the_ranks_shares_add_up_to_the_whole():
     torch.testing.assert_close(merged.state(), whole.state())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "implementation"),
     [("gpt2", "sdpa"), ("gpt2", "eager"), ("llama", "flash_attention_2"), ("gpt_oss", "eager")],
@@ -182,6 +185,7 @@ class DropsLastToken(Encoder):
         return super().forward(tokens[:, :-1])
 
 
+@pytest.mark.slow
 def test_tokens_that_the_model_does_not_see_are_an_error():
     with pytest.raises(SetupError, match="11 positions, but the batch has 12 tokens"):
         measure(DropsLastToken(), TOKENS)

@@ -33,6 +33,7 @@ def dead_share(model, below=0.0):
     return float((model.net[:-1](blobs(70, 1).tensors[0]) <= below).float().mean())
 
 
+@pytest.mark.slow
 def test_it_shows_in_the_dashboard_and_the_report():
     model, logger = Classifier(), TensorBoardLogger("tb")
     measure = DeadUnits(HeldOut(groups={"en/fr": blobs(70, 1)}), every=2, strict=True)

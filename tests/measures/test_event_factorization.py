@@ -156,6 +156,7 @@ def test_events_that_are_not_nested_are_intersected_with_a_note():
     assert "48 more cases" in callback.history.notes("event_exact_joint/val")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "container",
     [
@@ -195,6 +196,7 @@ def test_nan_outputs_leave_a_gap_and_training_goes_on():
     assert callback.history.series("event_four/val")[0] == [0, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chance", [None, {"a": 0.5, "b": 0.5}])
 @pytest.mark.parametrize(
     ("predicate", "message"),

@@ -31,6 +31,7 @@ def test_accuracy_is_within_a_point_of_scikit_learn(rows):
     assert probe_accuracy(*data) == pytest.approx(peer.fit(x, y).score(test_x, test_y), abs=0.003)
 
 
+@pytest.mark.slow
 def test_a_layer_with_three_live_units_is_probed_as_those_three():
     for seed in range(100):
         torch.manual_seed(seed)
@@ -46,6 +47,7 @@ def test_r2_is_that_of_scikit_learns_ridge():
     assert probe_r2(*data) == pytest.approx(peer.score(test_x, test_y), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_probes_fitted_together_score_as_scikit_learn_does_on_each():
     x, y, test_x, test_y = split(load_digits, 600)
     columns = [slice(0, 32), slice(0, 64), slice(32, 64), slice(16, 48)]
@@ -58,6 +60,7 @@ def test_probes_fitted_together_score_as_scikit_learn_does_on_each():
     assert scores == pytest.approx(expected, abs=0.003)
 
 
+@pytest.mark.slow
 def test_by_default_the_layers_and_the_control_come_less_often():
     probe, *_ = suite = geometry_suite()
     fit(suite, max_steps=60)
@@ -68,12 +71,14 @@ def test_by_default_the_layers_and_the_control_come_less_often():
     assert all(found == [0, *headline[7:-1:7], 60] for found in details)
 
 
+@pytest.mark.slow
 def test_a_layer_that_the_detector_follows_is_probed_at_every_point():
     probe, key = LinearProbe(), "probe_layers/val/net.2.input"
     fit([probe, PhaseDetector(signal=key, behavior="probe_accuracy")], max_steps=20)
     assert probe.history.series(key)[0] == probe.history.series("probe_accuracy/val")[0]
 
 
+@pytest.mark.slow
 def test_an_explicit_schedule_holds_for_every_key():
     probe = LinearProbe(every=3)
     fit([probe])

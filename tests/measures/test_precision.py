@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from geomcallbacks import HeldOut, LayerwiseCollapse, LinearProbe, RankMe, TaskAccuracy
 from geomcallbacks.model import task
 
+pytestmark = pytest.mark.slow
+
 WIDTH, ROWS, BATCH = 64, 256, 32
 
 

@@ -21,6 +21,7 @@ def test_log_spaced_steps_become_even():
     assert marks(LogSpaced(per_decade=2, max_gap=100), 399) == [1, 3, 10, 32, 100, 200, 300]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("every", "options", "steps"),
     [

@@ -72,6 +72,7 @@ def test_an_augmentation_that_drops_the_rest_of_the_batch_is_refused():
         fit([g.LiDAR(augment=lambda batch: batch[0] + 1)])
 
 
+@pytest.mark.slow
 def test_the_knn_probe_is_scikit_learns_with_each_example_left_out():
     measure = g.KNNProbe(g.HeldOut(X, labels=lambda x: (x[:, 3] > 0).long()), k=5)
     fit([measure], module := Classifier())

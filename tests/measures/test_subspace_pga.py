@@ -15,6 +15,8 @@ from geomcallbacks.functional.readout import random_subspaces
 from geomcallbacks.measures import RowSample
 from geomcallbacks.model.parallel.ranks import Ranks
 
+pytestmark = pytest.mark.slow
+
 DATA = pairs(40, 1)
 TOKENS = DATA.tensors[0]
 

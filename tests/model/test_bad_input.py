@@ -26,6 +26,7 @@ from geomcallbacks import (
 INPUTS, LABELS = blobs().tensors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "message"),
     [

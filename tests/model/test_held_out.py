@@ -116,6 +116,7 @@ def test_callbacks_share_one_pass_and_one_decomposition_in_any_order(monkeypatch
     assert first.equals(values(-1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pool", "by_hand"),
     [

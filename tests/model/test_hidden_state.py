@@ -191,6 +191,7 @@ WRITES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", WRITES)
 def test_a_tensor_that_is_too_large_to_copy(write, no_room):
     assert_measured_and_unchanged(lambda: Net(torch.zeros(2000), WRITES[write]))

@@ -229,6 +229,7 @@ def test_running_the_users_step_leaves_no_trace(loss, tmp_path, capsys):
     assert len(suite[0].history.series("heldout_loss/val")[0]) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "backward",
     [torch.Tensor.backward, pytest.param(torch.autograd.backward, marks=needs(torch="2.13"))],
@@ -287,6 +288,7 @@ class Headed(Stepping):
         self.head = nn.Linear(3, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("logits_of", "loss", "y"),
     [
@@ -333,6 +335,7 @@ def test_noise_is_not_mistaken_for_data_that_was_made_with_the_same_seed():
     assert "heldout_loss/val" in history and "heldout_r2/val" not in history
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [lambda: torch.randint(96, (16,)), lambda: slice(16)])
 def test_a_step_that_fetches_its_own_data_is_not_followed(rows):
     def own_data(model, *_):

@@ -13,6 +13,8 @@ from geomrecipes.algorithmic import Algorithmic
 from geomrecipes.algorithmic.spelling import END
 from geomrecipes.transformer import Size
 
+pytestmark = pytest.mark.slow
+
 SOLVERS = {
     "COPY": lambda text: text,
     "REV": lambda text: text[::-1],

@@ -1,9 +1,13 @@
 from pathlib import Path
 
+import pytest
+
 from geomcallbacks import Event, History
 from geomcallbacks.cli import main
 from geomcallbacks.history import Measurement
 from geomrecipes.algorithmic.landscape import MEASURES, table_of_turns
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_table_marks_only_clear_turns_before_acquisition():

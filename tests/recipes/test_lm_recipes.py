@@ -19,6 +19,8 @@ from geomrecipes.stages import Chains
 from geomrecipes.three_phases import ThreePhases
 from geomrecipes.transformer import Size
 
+pytestmark = pytest.mark.slow
+
 CHAINS = Chains(16, 8, nbeta=10, localization=100, step_size=1e-4, chains=2, draws=8)
 TINY = Size(layers=1, width=16, heads=2, mlp_ratio=1)
 

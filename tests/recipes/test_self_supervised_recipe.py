@@ -4,6 +4,8 @@ from kit import last
 from geomcallbacks import History
 from geomcallbacks.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("stop_gradient", [True, False])
 def test_simsiam_learns_with_a_stop_gradient_and_degenerates_without(stop_gradient, monkeypatch):

@@ -20,6 +20,7 @@ def recorded(these):
     return {key: history.series(key) for key in history.keys() if "_layers" not in key}  # noqa: SIM118
 
 
+@pytest.mark.slow
 def test_a_pickle_names_nothing_but_public_classes():
     fit(used := callbacks(), max_steps=4)
     text = [x for op, x, _ in pickletools.genops(pickle.dumps(used, 2)) if op.name == "GLOBAL"]

@@ -42,6 +42,7 @@ def test_every_public_name_takes_its_arguments():
         assert list(now[name])[: len(by_place)] == by_place, name
 
 
+@pytest.mark.slow
 def test_a_program_records_what_it_did_then():
     programs.train("again", 4)
     again, then = History.load("again"), History.load("fit")
@@ -49,6 +50,7 @@ def test_a_program_records_what_it_did_then():
     assert_same_values(again, then, until=4)
 
 
+@pytest.mark.slow
 def test_a_history_opens_whole():
     history = History.load("fit")
     assert len(history.entries) == len(Path("fit/geometry.jsonl").read_text().splitlines()) - 1
@@ -57,6 +59,7 @@ def test_a_history_opens_whole():
     assert "<img" in page and "can't be drawn" not in page
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes():
     then = History.load("fit")
     programs.train("resumed", 8, "fit/step4.ckpt")
@@ -66,6 +69,7 @@ def test_a_checkpoint_resumes():
     assert resumed.series("llc/b")[0] == [0, 4, 8]
 
 
+@pytest.mark.slow
 def test_callbacks_that_were_pickled_as_hyperparameters_still_measure():
     model = programs.Configured.load_from_checkpoint("fit/step4.ckpt", weights_only=False)
     model.load_state_dict(programs.Classifier().state_dict())
@@ -74,6 +78,7 @@ def test_callbacks_that_were_pickled_as_hyperparameters_still_measure():
     assert_same_values(History.load("unpickled"), History.load("fit"), until=4)
 
 
+@pytest.mark.slow
 def test_a_recipe_resumes_in_its_folder():
     then = History.load("recipe")
     assert main([*programs.RECIPE, "--trainer.max_steps=8", "--resume"]) == 0
@@ -83,12 +88,14 @@ def test_a_recipe_resumes_in_its_folder():
     assert torch.load("recipe/checkpoints/last.ckpt")["global_step"] == 8
 
 
+@pytest.mark.slow
 @needs(lightning="2.6")  # which wrote the config, with all of its Trainer's arguments
 def test_a_recipes_saved_config_trains_again():
     assert main(["train", "recipe/config.yaml", "--out", "again"]) == 0
     assert_same_values(History.load("again"), History.load("recipe"), until=4)
 
 
+@pytest.mark.slow
 def test_an_analysis_goes_on_in_its_folder():
     then = History.load("analysis")
     history = programs.analyze([0, 10, 20])

@@ -53,6 +53,7 @@ def curves(steps=STEPS, **by_metric):
     return History(Measurement(step, dict(zip(keys, row, strict=True))) for step, *row in rows)
 
 
+@pytest.mark.slow
 def test_a_task_links_to_all_of_its_figures_and_numbers_and_back(show):
     page = show(made_up_run(AWKWARD, rich=False))
     name = AWKWARD[3]
@@ -69,6 +70,7 @@ def test_a_task_links_to_all_of_its_figures_and_numbers_and_back(show):
     assert all(page.evaluate("name => find(name, true, false, true)", each) for each in AWKWARD)
 
 
+@pytest.mark.slow
 def test_it_owns_up_to_a_stall_that_was_wrong(show):
     page = show(stalled(made_up_run(["add", "mul", "sort"], ()), "add", 200))
     expect(page.locator("header")).to_contain_text(
@@ -82,6 +84,7 @@ def test_it_owns_up_to_a_stall_that_was_wrong(show):
     expect(page.locator("#group-1")).to_contain_text("stalled (wrong)")
 
 
+@pytest.mark.slow
 def test_a_live_run_withdraws_a_stall_and_awaits_confirmation(show):
     history = stalled(made_up_run(["add", "mul"], ()), "mul", 200)
     page = show(history)
@@ -94,6 +97,7 @@ def test_a_live_run_withdraws_a_stall_and_awaits_confirmation(show):
     expect(page.locator("#group-2")).to_contain_text("at step 2,200, which awaits confirmation")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("history", "headline"),
     [
@@ -118,6 +122,7 @@ def test_a_comparison_says_who_won_at_equal_length(show):
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_without_labels_is_ranked_and_a_crashed_run_is_not(show):
     runs = {f"lr {n}": curves(rankme=[n + 10] * 11, lidar=[n] * 11) for n in (2, 3, 1)}
     page = show(runs | {"crashed": curves(rankme=[50, 50], lidar=[9, 9])})

@@ -82,6 +82,7 @@ def logged(tmp_path_factory):
     return trainer, callbacks[0].history, folder, state
 
 
+@pytest.mark.slow
 def test_dashboards_leave_training_and_its_random_numbers_alone(logged):
     trainer, _, _, state = logged
     plain = seeded_fit(suite())
@@ -106,6 +107,7 @@ def test_tensorboard_has_scalars_figures_and_text(logged):
     assert all(f"{e.group}: {e.kind} at step {e.step}." in table for e in history.events)
 
 
+@pytest.mark.slow
 def test_the_layout_joins_related_curves_and_keeps_the_users(logged):
     events = tensorboard_events(logged[0].loggers[0])
     layout = last_layout(events)
@@ -188,6 +190,7 @@ def test_without_those_loggers_nothing_is_imported_for_them(tmp_path, monkeypatc
         fit([RankMe(every=4)], logger=TensorBoardLogger(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hours", [0.1, 24])
 def test_figures_take_a_few_percent_of_a_run_and_come_while_it_lasts(hours, tmp_path, monkeypatch):
     """On a clock that only training and drawing move, with 0.1 s for each figure."""
@@ -222,6 +225,7 @@ class Formatting(TQDMProgressBar):
         return {k: f"{round(v, 2):.2f}" for k, v in super().get_metrics(trainer, module).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bar", [TQDMProgressBar, Formatting, RichProgressBar])
 def test_the_progress_bar_shows_the_phase(bar, capsys):
     if bar is RichProgressBar:
@@ -232,6 +236,7 @@ def test_the_progress_bar_shows_the_phase(bar, capsys):
     assert "phase" not in trainer.callback_metrics
 
 
+@pytest.mark.slow
 def test_a_phase_that_the_user_logs_is_left_alone():
     class OwnPhase(Classifier):
         def on_train_batch_start(self, *_):

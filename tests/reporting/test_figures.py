@@ -140,6 +140,7 @@ def test_thinning_keeps_a_spike_and_a_gap():
     assert {0, 31_234, 40_001, 45_000, 49_999} <= set(thin.steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("groups", "layers"), [(1, 2), (100, 80)])
 def test_no_labels_overlap_or_leave_the_figure(groups, layers):
     names = [f"task_{number}" for number in range(groups)]
@@ -190,6 +191,7 @@ def test_the_users_matplotlib_settings_neither_matter_nor_change():
         assert dict.copy(matplotlib.rcParams) == before
 
 
+@pytest.mark.slow
 def test_one_call_gives_every_figure_to_a_notebook(tmp_path):
     history = made_up_run(["<b>"], rich=True)
     history.add(Measurement(2000, {"weight_norm": 3.0, "pass@k/<b>": 0.5}))

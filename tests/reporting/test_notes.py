@@ -48,6 +48,7 @@ def recorded(*notes):
     return History.load("run")
 
 
+@pytest.mark.slow
 def test_a_users_kind_reaches_a_report_in_a_process_without_torch_or_their_code():
     fit([thin_measure()], max_steps=4)
     code = "import sys; sys.modules['torch'] = None; from geomcallbacks import History, reporting; "
@@ -125,6 +126,7 @@ def test_the_detector_skips_a_value_by_its_notes_code_wherever_that_stands(code,
     assert [event.kind for event in replay(history).events] == kinds
 
 
+@pytest.mark.slow
 def test_a_releases_notes_show_as_plain_text():
     history = History.load(Path(__file__).parents[1] / "releases/12e6777/fit")
     rows = note_rows(report(history))

@@ -53,6 +53,7 @@ def report(runs, **options):
     return Page(Path(write_report(runs, "report.html", **options)))
 
 
+@pytest.mark.slow
 def test_it_begins_with_what_happened_and_lists_the_doubts():
     history = made_up_run(layers=())
     for step, fit in ((1500, 0.85), (2000, 0.61)):
@@ -95,6 +96,7 @@ def awkward_report(tmp_path_factory):
     return Path(write_report({"</title><i>": history}, tmp_path_factory.mktemp("awkward")))
 
 
+@pytest.mark.slow
 def test_it_is_self_contained_and_names_stay_text(awkward_report):
     page = Page(awkward_report)
     assert all(link.startswith(("data:", "#")) for link in page.links)
@@ -104,6 +106,7 @@ def test_it_is_self_contained_and_names_stay_text(awkward_report):
     assert not any("<script" in image for image in page.images.values())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH")
 def test_chromium_shows_it_with_no_network(awkward_report, tmp_path):
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
@@ -136,6 +139,7 @@ def test_one_finished_model_gets_its_values_and_layer_profiles():
     assert "collapse" not in page.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values",
     [
@@ -169,6 +173,7 @@ def test_a_figure_that_fails_leaves_its_reason_and_the_rest():
     assert ["val", "3"] in page.rows
 
 
+@pytest.mark.slow
 def test_the_figures_are_bounded_and_the_rest_can_be_chosen(monkeypatch):
     monkeypatch.setattr(group_sections, "_MOST_TIMELINES", 1)
     history = made_up_run(["a", "b", "c"], ())
@@ -179,6 +184,7 @@ def test_the_figures_are_bounded_and_the_rest_can_be_chosen(monkeypatch):
         report(history, groups=["d"])
 
 
+@pytest.mark.slow
 def test_the_command_reads_a_crashed_run_without_torch(tmp_path):
     history = made_up_run(["add"], ())
     history.add(Info(2000, "stopped", {"on": "precursor"}))

@@ -115,6 +115,7 @@ def test_layers_are_names_globs_or_types(layers, expected):
     assert {name for name, steps in model.changed.items() if not steps} == expected
 
 
+@pytest.mark.slow
 def test_a_compiled_layer_keeps_its_name():
     model = make_model()
     model.middle = torch.compile(model.middle, backend="eager")

@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from geomcallbacks import HeldOut, PhaseDetector, TaskAccuracy, replay
 
+pytestmark = pytest.mark.slow
+
 
 def averaging():
     from lightning.pytorch.callbacks import WeightAveraging

@@ -3,11 +3,14 @@
 import os
 from unittest import mock
 
+import pytest
 import torch
 from integrations.lightning.freezing_models import make_batches, make_model, make_trainer
 from lightning.pytorch.strategies import DDPStrategy
 
 from geomcallbacks import EventFactorization, FreezeLayers, HeldOut, PhaseDetector
+
+pytestmark = pytest.mark.slow
 
 EVENTS = {
     "any": lambda output, batch: batch[1] >= 0,

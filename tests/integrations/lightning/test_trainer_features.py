@@ -17,6 +17,8 @@ import geomcallbacks
 from geomcallbacks import BaseMeasure, Budget, History, RankMe, geometry_suite
 from geomrecipes.recall import Recall
 
+pytestmark = pytest.mark.slow
+
 
 def test_validate_measures_once_and_leaves_a_fits_history_alone():
     suite, model, (train, val) = geometry_suite(every=4), Classifier(), loaders()

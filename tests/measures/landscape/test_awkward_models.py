@@ -54,6 +54,7 @@ def eigenvalues_by_differences(net, tokens, labels):
     return torch.linalg.eigvalsh(torch.stack(columns)).flip(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_curvature_and_chains(name):
     torch.manual_seed(0)
@@ -93,6 +94,7 @@ def test_a_models_own_autocast_does_not_freeze_the_sampler():
     assert abs(plain) > 0.5
 
 
+@pytest.mark.slow
 def test_a_masked_mean_over_no_targets_does_not_poison_the_rest():
     net, batch = transformer()
     batch[1][4:6] = -100

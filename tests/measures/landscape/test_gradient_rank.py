@@ -11,6 +11,8 @@ from geomcallbacks.functional.landscape.gradients import (
     gradient_rank,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def entropy_rank(matrix):
     values = torch.linalg.eigvalsh(matrix)

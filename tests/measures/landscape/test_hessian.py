@@ -20,6 +20,8 @@ from torch.utils.checkpoint import checkpoint
 from geomcallbacks import HeldOut, HessianSpectrum, SetupError
 from geomcallbacks.functional.landscape.hessian import hessian_spectrum
 
+pytestmark = pytest.mark.slow
+
 ONLY_TOP = {"smallest": False, "trace_probes": 0, "density_probes": 0}
 
 

@@ -24,6 +24,8 @@ from geomcallbacks import (
     SetupError,
 )
 
+pytestmark = pytest.mark.slow
+
 HEADLINES = ("hessian_top/val", "llc/val", "gradient_rank/val")
 
 

@@ -18,6 +18,8 @@ from geomcallbacks.functional.landscape.chains import (
 from geomcallbacks.functional.landscape.learning_coefficient import llc
 from geomcallbacks.model.derivatives import chain_losses
 
+pytestmark = pytest.mark.slow
+
 # Inputs, hidden units, outputs and true rank; the LLC by Aoyagi and Watanabe (2005).
 REGRESSIONS = {
     (4, 4, 4, 1): 7.0,  # the general case, odd

@@ -13,6 +13,8 @@ from geomrecipes.alchemy import Alchemy, hops, plasticity, stages
 from geomrecipes.alchemy.sweeping import Outcome, Run
 from geomrecipes.transformer import Size
 
+pytestmark = pytest.mark.slow
+
 TINY = ["--model.size.layers=1", "--model.size.width=8", "--model.held_out=8", "--model.every=2"]
 
 
