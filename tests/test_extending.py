@@ -1,4 +1,4 @@
-"""What docs/architecture.md says it takes to add a metric, an event and a training loop."""
+"""What docs/architecture.md says it takes to add a metric, a note, an event and a training loop."""
 
 import shutil
 import subprocess
@@ -13,9 +13,10 @@ from torch.nn.functional import cross_entropy
 import geomcallbacks as g
 from geomcallbacks.engine.adapter import Loop, StepInfo
 from geomcallbacks.engine.engine import Engine
+from geomcallbacks.functional import Estimate, NoteKind
 from geomcallbacks.measures import Metric
 from geomcallbacks.model import Host
-from geomcallbacks.reporting import figures
+from geomcallbacks.reporting import figures, write_report
 
 
 class Errors(g.BaseMeasure):
@@ -36,6 +37,20 @@ def test_a_declared_direction_is_held_against_the_target():
 def test_declarations_reach_the_figures_through_the_file():
     fit([Errors(every=2, dirpath="run")], max_steps=4)
     assert list(figures("run")) == ["metrics/errors"]
+
+
+class Doubtful(g.BaseMeasure):
+    titles = {"guess": "a guess"}  # noqa: RUF012
+    FEW = NoteKind("few_guesses", "only {count} guesses", "Guess more often.")
+
+    def compute(self, shared):
+        yield "guess", Estimate(0.5, self.FEW(count=3 + shared.step))
+
+
+def test_a_declared_note_reaches_the_report_with_its_figures_and_remedy():
+    fit([Doubtful(every=2, dirpath="run")], max_steps=4)
+    page = Path(write_report("run", "report.html")).read_text("utf-8")
+    assert "<td>only 3…7 guesses</td><td>Guess more often.</td>" in page
 
 
 def train(model, after_step):

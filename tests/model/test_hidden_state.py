@@ -380,3 +380,18 @@ def test_what_another_thread_does_during_a_pass_is_kept_and_ours_is_not(holds):
     if holds == "the module":
         assert net.steps == turns and {call.args for call in modes.mock_calls} == {(True, False)}
     assert "__getattribute__" not in vars(nn.Module)
+
+
+def test_a_write_is_retried_although_an_array_that_was_written_earlier_is_freed_meanwhile():
+    earlier, now, written = [np.ones(3)], np.ones(3), tensors._written_arrays
+    written[id(earlier[0])] = earlier[0]
+
+    @tensors.retry_if_read_only
+    def write():
+        if id(now) not in written:
+            earlier.clear()
+            written[id(now)] = now
+            raise ValueError("output array is read-only")
+        return "written"
+
+    assert write() == "written"

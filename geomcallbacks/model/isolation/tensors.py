@@ -125,11 +125,11 @@ def retry_if_read_only(action: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(action)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        known = len(_written_arrays)
+        known = dict(_written_arrays)  # which keeps them, or a new one might take an old id
         try:
             return action(*args, **kwargs)
         except Exception:
-            if len(_written_arrays) <= known:
+            if known.keys() >= set(_written_arrays):
                 raise
         return action(*args, **kwargs)
 
