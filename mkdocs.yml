@@ -37,6 +37,7 @@ nav:
   - index.md
   - tutorial.ipynb
   - How to:
+      - how-to/bad-run.md
       - how-to/self-supervised-collapse.md
       - how-to/reach-a-target.md
       - how-to/fine-tuning.md
@@ -59,6 +60,7 @@ nav:
       - callbacks/index.md
       - callbacks/rank.md
       - callbacks/accuracy.md
+      - callbacks/health.md
       - PhaseDetector and its events: callbacks/phase-detector.md
       - callbacks/landscape.md
       - callbacks/subspace-pga.md

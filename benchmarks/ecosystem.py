@@ -33,6 +33,7 @@ def outcome(make):
     from libraries.kit import hand_rankme, seed, weights_of
 
     from geomcallbacks import MeasurementWarning, geometry_suite
+    from geomcallbacks.detection.detector import EVENT_KINDS
 
     seed()
     (alone := make()).fit([])
@@ -56,7 +57,10 @@ def outcome(make):
         cells.append(shown if agrees else f"**{shown}** for {expected and f'{expected:.4g}'}")
     scores = [name for name in ("accuracy", "r2") if f"heldout_{name}/{group}" in history]
     kinds = [event.kind for event in history.events]
-    alarms = [x for x in kinds if x == "degenerate" or (x == "stalled" and "acquired" in kinds)]
+    problems = [event for event in history.events if EVENT_KINDS[event.kind].is_problem]
+    alarms = [
+        f"{x.kind}: {x.message}" for x in problems if x.kind != "stalled" or "acquired" in kinds
+    ]
     alarms += warned
     events = ", ".join(dict.fromkeys(kinds))
     return [*cells, ", ".join(scores), "yes" if is_same else "**no**", events, "; ".join(alarms)]

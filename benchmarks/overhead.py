@@ -1,14 +1,18 @@
-"""What the suite adds to training: by default, on a step with nothing due, and under Budget."""
+"""What the suite adds to training: by default, by watching, with nothing due, and under Budget."""
 
 import argparse
 import statistics
 import time
+import tracemalloc
 from datetime import timedelta
+from unittest import mock
 
+import torch
 from language_run import LanguageModel, loaders
 from measuring import timed_fit
 
-from geomcallbacks import Budget, geometry_suite
+from geomcallbacks import Budget, Monitor, PhaseDetector, TrainingHealth, geometry_suite
+from geomcallbacks.model.watching.optimizers import OptimizerWatch
 from geomrecipes.algorithmic import Algorithmic
 
 
@@ -25,6 +29,48 @@ def by_default(steps: int) -> None:
     print(
         f"default, {steps} steps: {spent:.1f} s of {total:.1f} s, which adds "
         f"{spent / (total - spent):.1%} to training, for {points} measurements"
+    )
+
+
+def watching(steps: int) -> None:
+    """Times what TrainingHealth adds to an idle detector, with its work in the optimizer's step."""
+    note, within = OptimizerWatch.note, []
+
+    def timed(*arguments: object) -> None:
+        began = time.process_time()
+        note(*arguments)
+        within.append(time.process_time() - began)
+
+    options = {"max_steps": steps, "limit_val_batches": 0}
+    with mock.patch.object(OptimizerWatch, "note", timed):
+        spans, total = timed_fit(LanguageModel(), [TrainingHealth()], *loaders(), **options)
+    idle = [PhaseDetector(signal=None, behavior=None)]
+    without = timed_fit(LanguageModel(), idle, *loaders(), **options)[0]
+    spent = sum(map(sum, spans.values())) + sum(within) - sum(map(sum, without.values()))
+    print(
+        f"watching, {steps} steps: {spent:.2f} s of {total:.1f} s, which adds "
+        f"{spent / (total - spent):.2%}; {1e6 * statistics.median(within):.0f} µs a step for norms"
+    )
+
+
+def watching_memory() -> None:
+    """Counts what NumPy and Python hold at the peak. Of torch's, it keeps only the sample."""
+    blocks = [torch.nn.TransformerEncoderLayer(768, 12, 3072) for _ in range(14)]
+    model = torch.nn.Sequential(*blocks)
+    optimizer, size = torch.optim.SGD(model.parameters()), 0
+    for parameter in model.parameters():
+        parameter.grad, size = torch.ones_like(parameter), size + parameter.nbytes
+    Monitor(torch.nn.Linear(1, 1), [TrainingHealth()]).close()  # so that imports don't count
+    tracemalloc.start()
+    with Monitor(model, [TrainingHealth(every=20)], total_steps=60) as monitor:
+        for _ in range(60):
+            optimizer.step()
+            monitor.step({"loss": 1.0})
+        held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    print(
+        f"watching {size / 4e6:.0f}M weights: holds {held / 1e6:.1f} MB, and {peak / 1e6:.1f} MB "
+        f"at the peak, which is {peak / size:.2%} of them"
     )
 
 
@@ -55,6 +101,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
     for length in options.steps:
         by_default(length)
+    watching(options.steps[0])
+    watching_memory()
     idle_step()
     if options.minutes:
         budget(options.minutes)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from geomcallbacks.detection.detector import Plan
+from geomcallbacks.detection.plan import Plan
 from geomcallbacks.detection.settings import Criterion, wire
 from geomcallbacks.history import Curve, Event, History, Info, Measurement, topics
 from geomcallbacks.history.journal import Journal

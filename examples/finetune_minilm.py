@@ -1,6 +1,6 @@
 """Fine-tune a sentence encoder with Hugging Face's Trainer, with the measures on.
 
-    python examples/finetune_minilm.py [--lora]
+    python examples/finetune_minilm.py [--lora | --layers N]
 
 The task needs no download: to tell which package of Python's standard library a docstring is from.
 """
@@ -47,6 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Fine-tune a sentence encoder as a classifier.")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--lora", action="store_true", help="train an adapter (needs peft)")
+    parser.add_argument("--layers", type=int, help="train only the first N of the encoder's")
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--every", type=int, default=15, help="steps between measurements")
     parser.add_argument("--out", default="runs/minilm")
@@ -61,6 +62,9 @@ def main() -> None:
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
+
+    if options.layers:
+        model.base_model.requires_grad_(False).encoder.layer[: options.layers].requires_grad_(True)
 
     examples = read_examples(tokenizer)
     split = len(examples) * 3 // 4

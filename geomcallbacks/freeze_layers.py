@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .console import Console
-from .detection.detector import EVENT_KINDS, Plan
+from .detection.detector import EVENT_KINDS
+from .detection.plan import Plan
 from .engine.schedules import Epochs
 from .errors import SetupError, near_matches
 from .history import topics

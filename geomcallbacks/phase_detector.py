@@ -1,4 +1,4 @@
-"""Collapse, recovery and acquisition, found live."""
+"""Problems, collapse, recovery and acquisition, found live."""
 
 import math
 import os
@@ -14,8 +14,10 @@ from .console import Console
 from .credentials import MASK, Secret
 from .detection import Forecast, replay
 from .detection.comparison import Roadmap
-from .detection.detector import Plan
+from .detection.detector import EVENT_KINDS
 from .detection.forecast.model import Forecaster, as_forecaster
+from .detection.forecast.outlook import ALARM_KINDS
+from .detection.plan import Plan
 from .detection.recorder import Recorder
 from .detection.settings import BEHAVIOR, SIGNAL, Criterion, Mode, Target, wire
 from .engine.binding import BoundMeasures
@@ -30,6 +32,7 @@ from .history.metrics import METRICS, SCORES, groups_of
 from .integrations.lightning.callback import Callback
 
 _DERIVED = ("criterion", "responses", "_forecaster", "_roadmap")
+_ALERTS = ("precursor", "acquired", *(x.name for x in EVENT_KINDS.values() if x.is_problem))
 _WEBHOOK_VARIABLE = "GEOMCALLBACKS_WEBHOOK"
 
 
@@ -53,7 +56,8 @@ class PhaseDetector(Callback, AnyDetector):
         stop_on: Event kinds on which to save a checkpoint and stop, once ``min_steps`` allows.
         stop_groups: Whose events that takes: ``"all"``, ``"any"``, or all of some named groups.
         checkpoint_on: Event kinds on which to save a checkpoint.
-        alert_on: Event kinds to send to the webhook and, with a W&B logger, as W&B alerts.
+        alert_on: Event kinds to send to the webhook and, with a W&B logger, as W&B alerts. The
+            default is every problem, ``precursor`` and ``acquired``.
         webhook: A URL that takes JSON, such as Slack's.
         on_event: Called with each ``Event``, on the first rank. It may raise ``TrialPruned``.
         dirpath: Where the run's ``geometry.jsonl`` goes, instead of the logger's folder.
@@ -73,7 +77,7 @@ class PhaseDetector(Callback, AnyDetector):
     stop_on: Kinds = None
     stop_groups: str | Sequence[str] = "all"
     checkpoint_on: Kinds = None
-    alert_on: Kinds = ("degenerate", "precursor", "acquired", "stalled")
+    alert_on: Kinds = _ALERTS
     webhook: SecretStr | str | None = None
     on_event: Callable[[Event], Any] | None = None
     dirpath: Secret | str | None = None
@@ -105,7 +109,20 @@ class PhaseDetector(Callback, AnyDetector):
             event_kinds("checkpoint_on", self.checkpoint_on),
             event_kinds("alert_on", self.alert_on),
             self.strict,
+            self._printed(),
         )
+
+    def _printed(self) -> frozenset[str]:
+        """Returns the kinds that need attention, and those that the user has named."""
+        usual, alerts = frozenset(_ALERTS), event_kinds("alert_on", self.alert_on)
+        asked = event_kinds("stop_on", self.stop_on) | event_kinds(
+            "checkpoint_on", self.checkpoint_on
+        )
+        asked |= frozenset() if alerts == usual else alerts
+        has_target = (self.target, self.threshold) != (None, None)
+        if has_target or asked & {"acquired", *ALARM_KINDS}:
+            return asked | usual | set(ALARM_KINDS)
+        return asked | (usual - set(ALARM_KINDS))
 
     @cached_property
     def _forecaster(self) -> Forecaster | None:
@@ -148,14 +165,15 @@ class PhaseDetector(Callback, AnyDetector):
         if behavior == SCORES[0]:
             behavior = self._usual_behavior(measures)
         signal = self._usual_signal(measures, history) if self.signal == "auto" else self.signal
-        if measures.left_out and signal in METRICS and not groups_of(signal, produced):
+        is_optional = measures.left_out or (run.is_watched and self.signal == "auto")
+        if is_optional and signal in METRICS and not groups_of(signal, produced):
             signal = None
         names = [signal, *(behavior.values() if isinstance(behavior, dict) else [behavior])]
         plan = self._plan(produced, signal, behavior, run.now.horizon).in_shares(history)
         if run.loop.is_training:
             for name in names:
                 require_measured(name, produced)
-            for doubt in check_goals(plan, self.responses.stop, history, measures.has_suite):
+            for doubt in check_goals(plan, self.responses.stop, run, measures):
                 console.warn_once(doubt, doubt)
             self._announce_roadmap(plan, console)
         plan = plan.without(measures.unconfirmed())

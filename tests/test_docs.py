@@ -42,6 +42,9 @@ def brief_trainer(**options):
     return pl.Trainer(**quiet | options | {"max_steps": 6})
 
 
+WATCHED = re.compile(r"step_loss|learning_rate|(gradient|update|distance)_layers")
+
+
 def run_blocks(page, monkeypatch):
     """Every engine that a block opens must measure, record and write."""
     monitors, bind = [], Engine.open
@@ -77,7 +80,8 @@ def run_blocks(page, monkeypatch):
             )
             while monitors:
                 history = monitors.pop().history
-                assert any(map(history.last, history.keys())), block
+                measured = [key for key in history.keys() if not WATCHED.match(key)]  # noqa: SIM118
+                assert any(map(history.last, measured)) or "TrainingHealth()" in block, block
                 assert history.path is None or History.load(history.path).entries == history.entries
 
 

@@ -97,6 +97,8 @@ def is_right(output, batch):
 MEASURES = {
     g.RankMe: {},
     g.LayerwiseCollapse: {},
+    g.LayerHealth: {},
+    g.Drift: {},
     g.TaskAccuracy: {},
     g.TrainingAccuracy: {},
     g.LinearProbe: {"layers": "block"},

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import geomcallbacks.reporting as reporting
 from geomcallbacks.console import Console
-from geomcallbacks.detection.detector import Plan
+from geomcallbacks.detection.plan import Plan
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.engine.measure import AnyMeasure
 from geomcallbacks.errors import SetupError
@@ -67,11 +67,14 @@ class AnalysisFolder:
         if not self.history.info(topics.ANALYSIS):
             self.history.add(Info(step, topics.ANALYSIS, settings))
         known = self.history.info(topics.ANALYSIS)[0].data
-        # Every measure has data. Another setting that only one side has is of another release.
+        # Every measure has data. Another setting that only one side has is of another release,
+        # and so is a further measure of the suite.
+        of_the_suite = {f"{measure.label}'s data" for measure in measures if measure.is_default}
         compared = [
             name
             for name in known | settings
-            if name.endswith("'s data") or (name in known and name in settings)
+            if (name in known and name in settings)
+            or (name.endswith("'s data") and name not in of_the_suite)
         ]
         if changed := [name for name in compared if known.get(name) != settings.get(name)]:
             raise SetupError(

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from geomcallbacks.detection import summarize
 from geomcallbacks.history import History
 from geomcallbacks.history.metrics import groups_of
-from geomcallbacks.reporting.terminal import closing_table, format_table
+from geomcallbacks.reporting.terminal import closing_summary, format_table
 
 from .series import SeriesEntry
 
@@ -32,12 +31,12 @@ _MOST_GROUPS_BY_LAYER = 4
 
 def describe_results(history: History, series: Sequence[SeriesEntry]) -> str:
     """Describes every model, or a training run's last model and its events."""
-    summaries = summarize(history) if series[0].in_training and len(series) > 1 else []
+    summary = closing_summary(history) if series[0].in_training and len(series) > 1 else ""
     groups = groups_of("rankme", history.keys())
     by_layer = len(groups) <= _MOST_GROUPS_BY_LAYER
     shown = series[-1:] if series[0].in_training else series
     parts = [f"\n{each.name}\n\n{_describe_step(history, each.step, by_layer)}" for each in shown]
-    return "\n".join([*parts, f"\n{closing_table(summaries)}"] if summaries else parts)
+    return "\n".join([*parts, f"\n{summary}"] if summary else parts)
 
 
 def _describe_step(history: History, step: int, by_layer: bool) -> str:

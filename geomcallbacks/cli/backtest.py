@@ -7,10 +7,10 @@ from pathlib import Path
 
 from geomcallbacks.console import printable
 from geomcallbacks.detection.backtest import replayed
-from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.forecast.finished import FinishedTask, tasks_in
 from geomcallbacks.detection.forecast.model import Forecaster, as_forecaster
 from geomcallbacks.detection.forecast.verdict import Verdict
+from geomcallbacks.detection.plan import Plan
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import Measurement
 from geomcallbacks.logs import LoggedRun, find_logs, read_runs

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
-from geomcallbacks.detection.detector import Plan
+from geomcallbacks.detection.plan import Plan
 from geomcallbacks.detection.replaying import plan_of
 from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL
 from geomcallbacks.errors import SetupError
@@ -55,10 +55,10 @@ def plan_detection(logged: LoggedRun, options: argparse.Namespace) -> tuple[Logg
     A run that is to be judged anew is thinned.
     """
     history, roles, remarks = logged.history, logged.roles, [*logged.remarks]
-    if not logged.has_roles:
+    if not (logged.has_roles or logged.has_losses):
         raise SetupError(
-            f"No column of {logged.path} looks like RankMe, an accuracy or an LLC. Name one with "
-            f"--signal or --behavior. {describe_columns(history.keys())}"
+            f"No column of {logged.path} looks like RankMe, an accuracy, a training loss or an "
+            f"LLC. Name one with --signal or --behavior. {describe_columns(history.keys())}"
         )
     if not (keeps_settings(options) and history.info(topics.DETECTOR)):
         history, dense = thinned_history(history)

@@ -16,6 +16,7 @@ from .trackers.vitals import VitalsTracker
 
 _VERBS = {"collapse": "fell", "relapse": "fell again", "recovery": "rose", "compression": "eased"}
 _FIRST_STEPS, _FIRST_SHARE = 30, 0.05  # of the horizon
+_FIRST_SCORE = 0.25  # of the horizon; a behaviour that hasn't come by then isn't waited for
 _SPLITS = {"", "epoch", "eval", "step", "test", "train", "val", "valid", "validation"}
 _IS_DEAD = "The model no longer tells inputs apart, and is unlikely to again. Stop, and check"
 _CAUSES = {
@@ -69,7 +70,7 @@ class GroupDetector:
         self._vitals = VitalsTracker(self._reads_rank)
         self._progress = ProgressTracker(criterion)
         self._acquisition = AcquisitionTracker(criterion)
-        self._has_behavior = False
+        self._awaits_behavior, self._scored_at = BEHAVIOR in wiring.keys, -1
         self._recorded: dict[int, float] = {}
         self._fell_at = 0
         self._turns: list[Event] = []
@@ -109,7 +110,7 @@ class GroupDetector:
         self, step: int, known: Mapping[str, float], horizon: int | None, forecasts: bool
     ) -> Iterator[Finding]:
         acquisition = self._acquisition
-        self._has_behavior |= BEHAVIOR in known
+        self._scored_at = step if BEHAVIOR in known else self._scored_at
         self._progress.add(step, known, self._chance)
         yield from self._geometry(step, known, horizon)
         if BEHAVIOR in known and acquisition.add(step, known[BEHAVIOR], self._chance):
@@ -125,11 +126,10 @@ class GroupDetector:
         spent = step / horizon if horizon else 0
         has_changed = vitals.add(step, known, self._progress.at_chance, spent)
         if SIGNAL in known:
-            performing = self._acquisition.holds if self._has_behavior else None
-            is_early = step < _FIRST_STEPS and 0 < spent < _FIRST_SHARE
+            performing = self._acquisition.holds if self._scored_at >= 0 else None
             point = Point(step, known[SIGNAL])
             self._recorded[step] = point.value
-            turn = self._dips.add(point, performing, self._why_harmless, is_early)
+            turn = self._dips.add(point, performing, self._why_harmless, self._judged(step, spent))
         # The rank of what is left of a dead layer may rise, and means nothing.
         if turn and (vitals.symptom is None or turn.kind in ("collapse", "relapse")):
             if turn.kind in ("collapse", "relapse"):
@@ -140,6 +140,13 @@ class GroupDetector:
             yield "degenerate", symptom.step, f"{symptom.text}. {_IS_DEAD} {_CAUSES[symptom.kind]}"
         elif has_changed and not (turn and turn.kind == "recovery"):
             yield "recovery", step, "the model tells inputs apart again"
+
+    def _judged(self, step: int, spent: float) -> int:
+        """Returns the step up to which a fall has had its chance to show that it is harmless."""
+        if step < _FIRST_STEPS and 0 < spent < _FIRST_SHARE:
+            return -1
+        is_still_to_come = self._awaits_behavior and 0 < spent < _FIRST_SCORE
+        return self._scored_at if self._scored_at >= 0 or is_still_to_come else step
 
     def _why_harmless(self, peak: Point, now: Point) -> str | None:
         """Says why a fall does no harm, unless an acquisition has ended the collapse by itself."""
@@ -163,9 +170,9 @@ class GroupDetector:
             f"to {self._quote(turn.reached)}"
         )
         if turn.kind == "recovery":
-            return f"{change}. That is a good sign"
+            return change
         if turn.kind == "compression":
-            return f"{change}{f', while {turn.excuse}' if turn.excuse else ''}. No cause for worry"
+            return f"{change}, while {turn.excuse}" if turn.excuse else change
         if symptom := self._vitals.latest:
             return f"{change}, and {symptom.text}. The model may be dying"
         return f"{change}. {self._progress.describe()}"

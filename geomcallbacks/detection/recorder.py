@@ -7,8 +7,10 @@ from geomcallbacks.history import Event, History, Info, Measurement, topics
 from geomcallbacks.history.metrics import is_forecast
 
 from .comparison import Roadmap
-from .detector import Detector, Plan
+from .detector import Detector
 from .forecast import Forecast, Forecaster, forecast_key
+from .logged_losses import with_jumps
+from .plan import Plan
 
 
 class Recorder:
@@ -77,7 +79,7 @@ def judged(history: History, plan: Plan, forecaster: Forecaster) -> History:
     found = History([Info(0, topics.DETECTOR, plan.as_data() | {"names": {}})], history.run)
     found.path = history.path
     recorder = Recorder(found, plan, forecaster, None)
-    for entry in history.entries:
+    for entry in with_jumps(history):
         if isinstance(entry, Measurement):
             entry = replace(
                 entry, values={k: v for k, v in entry.values.items() if not is_forecast(k)}

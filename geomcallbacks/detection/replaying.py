@@ -6,16 +6,20 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from geomcallbacks.errors import SetupError
-from geomcallbacks.history import Entry, History, Info, Measurement, topics
+from geomcallbacks.history import Entry, History, Measurement, topics
 from geomcallbacks.history.metrics import SCORES, STAND_INS, groups_of
 
-from .detector import Detector, Plan
+from .detector import Detector
 from .forecast.model import Forecaster, ForecasterLike, as_forecaster
+from .logged_losses import facts_about, with_facts, with_jumps
+from .plan import Plan
 from .settings import BEHAVIOR, CONTEXT, LOSS, SIGNAL, Criterion, Mode, Target, Wiring, wire
 
 Series = Iterable[float | None]
 
 _DEFAULTS = {SIGNAL: ("rankme",), BEHAVIOR: SCORES}
+_OF_TRAINING = ("train_loss", "learning_rate")
+_EVIDENCE = (topics.BASELINE, topics.WEIGHTS, topics.JUMP, topics.STILL, topics.LOSSES)
 _MOST_LISTED = 100
 
 
@@ -48,6 +52,7 @@ def replay(
         behavior: The accuracy, loss or other metric that is to reach the target.
         loss: The held-out loss at each step.
         extra: Further series, by the name of their metric, such as ``"probe_accuracy"``.
+            ``"train_loss"`` shows spikes and overfitting, and ``"learning_rate"`` their cause.
             Those that neither events nor the forecaster depend on are ignored.
         target, threshold, chance, patience, mode, forecaster: As in ``PhaseDetector``.
         horizon: The last step of training. Without one, the forecast abstains.
@@ -71,17 +76,22 @@ def replay(
         if as_it_ran and horizon is None:
             return _run(plan, model, steps.entries)
         plan = plan if horizon is None else dataclasses.replace(plan, horizon=last)
-        return _run(plan, model, filter(_is_evidence, steps.entries))
+        return _run(plan, model, filter(_is_evidence, with_jumps(steps)))
     if isinstance(signal, str) or isinstance(behavior, str | Mapping) or isinstance(loss, str):
         raise TypeError("Names of metrics need a History. With steps, pass the values themselves.")
     roles = {STAND_INS.get(name, name): values for name, values in (extra or {}).items()}
-    read = {role: values for role, values in roles.items() if role in (*model.sources, *CONTEXT)}
+    read = {k: x for k, x in roles.items() if k in (*model.sources, *CONTEXT, *_OF_TRAINING)}
     series = {**read, SIGNAL: signal, BEHAVIOR: behavior, LOSS: loss}
     columns = {role: list(values) for role, values in series.items() if values is not None}
     level = chance.get(group, 0.0) if isinstance(chance, Mapping) else chance
     wiring = Wiring({role: role for role in columns}, 0.0 if level == "auto" else float(level))
     plan = Plan({group: wiring}, Criterion().changed(*settings), last)
-    return _run(plan, model, _rows(list(steps), columns))
+    rows = list(_rows(list(steps), columns))
+    curves = {
+        name: {row.step: x for row in rows if (x := row.values.get(name)) is not None}
+        for name in _OF_TRAINING
+    }
+    return _run(plan, model, with_facts(rows, facts_about(curves)))
 
 
 def plan_of(
@@ -114,8 +124,7 @@ def plan_of(
 
 
 def _is_evidence(entry: Entry) -> bool:
-    is_baseline = isinstance(entry, Info) and entry.topic == topics.BASELINE
-    return is_baseline or isinstance(entry, Measurement)
+    return isinstance(entry, Measurement) or getattr(entry, "topic", None) in _EVIDENCE
 
 
 def _run(plan: Plan, forecaster: Forecaster, entries: Iterable[Any]) -> Detector:

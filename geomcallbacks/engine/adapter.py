@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import NamedTuple, SupportsInt
+
+from torch import Tensor
 
 from geomcallbacks.reporting.dashboards.board import Logger
 
@@ -35,7 +38,7 @@ ANALYSIS = Loop(is_training=False, has_own_work=False)
 
 @dataclass
 class StepInfo:
-    """Says where training stands. It must be the same on every rank, except for ``metrics``.
+    """Says where training stands. It must be the same on every rank, except for the numbers.
 
     Attributes:
         horizon: The step at which training will end, if that is known.
@@ -43,6 +46,7 @@ class StepInfo:
             axis has no place for step 0.
         finished_epochs: How many are over, if one has just ended.
         is_last: Whether the weights won't be trained further.
+        loss: That of the batch just trained on. Those of one step's batches add up.
         metrics: The user's own numbers that are new, and are to be recorded.
         metric_names: All that the user has logged so far.
         has_logged_all: Whether it is late enough to warn of a metric that hasn't come.
@@ -56,6 +60,7 @@ class StepInfo:
     logger_step: SupportsInt | None = None
     finished_epochs: int | None = None
     is_last: bool = False
+    loss: Tensor | float | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     metric_names: Collection[str] = ()
     has_logged_all: bool = False
@@ -79,3 +84,10 @@ class Actions:
     phase: str | None = None
     save: list[str] = field(default_factory=list)
     stop: bool = False
+
+
+def as_loss(given: object) -> Tensor | float | None:
+    """Returns what a step gave if that is one number, without waiting for its device."""
+    if isinstance(given, Tensor):
+        return given.detach() if given.numel() == 1 else None
+    return float(given) if isinstance(given, Real) else None

@@ -12,9 +12,11 @@ from .binding import BoundMeasures
 from .budget import Spending
 from .planning import plan_defaults
 from .run import Run
-from .schedules import Tick
+from .schedules import Interval, Look, Schedule, Tick
 
 _PATIENCE = 3  # interruptions in a row, after which only a signal that ends the run is given way to
+_LOOKS = Interval(20)
+_FORWARD_GAP, _FORWARD_SHARE = 50, 0.05  # steps, and of those so far, between two measurements
 
 
 class Agenda:
@@ -32,6 +34,7 @@ class Agenda:
         self._owed: set[int] = set()
         self._owed_on_resume: Collection[str] = ()
         self._interruptions, self._was_told_to_end = 0, False
+        self._tick, self._rows, self._forward_from = Tick(0, 0), Schedule(), 0.0
 
     def state(self) -> dict[str, Any]:
         owed = {self._measures.active[index].label for index in self._owed}
@@ -41,12 +44,15 @@ class Agenda:
         self._step, self._owed_on_resume = state.get("step"), state.get("owed", ())
         self._due, self._owed = set(), set()
 
-    def open(self, host: Host, changed: Collection[str], needed: Collection[str]) -> None:
+    def open(
+        self, host: Host, changed: Collection[str], needed: Collection[str], rows: Schedule | None
+    ) -> None:
         """Plans the run, once the measures are bound.
 
         Args:
             changed: The labels of the measures whose meaning a resume has changed.
             needed: The keys that the detector needs at every point.
+            rows: When the watcher's values are recorded, unless that is as planned.
         """
         run, active, owners = self._run, self._measures.active, self._measures.owners
         for key in owners.keys() & needed:
@@ -55,17 +61,36 @@ class Agenda:
         self._owed = {index for index, measure in enumerate(active) if measure.label in labels}
         self._owed_on_resume = ()
         if run.loop.is_training:
-            plan_defaults(active, run, host.batch_size())
+            planned = plan_defaults(active, run, host.batch_size())
+            self._rows = rows or planned
         self.spending.open(active)
 
     def advance(self, now: StepInfo) -> None:
         """Adds what falls due with a batch or an epoch, what is owed, and what has no value yet."""
         # A checkpoint may have been saved between a step and its measurement.
         tick = Tick(now.step if self._step is None else self._step, now.step, now.finished_epochs)
-        active, self._was_told_to_end = self._measures.active, False
+        active, self._tick, self._was_told_to_end = self._measures.active, tick, False
         self._request(index for index, each in enumerate(active) if each.schedule.is_due(tick))
         self._request([*self.spending.affordable(now), *self._owed])
         self._step = now.step  # only now, since a handler may save a checkpoint at any line
+
+    def looks(self) -> tuple[Look, Look]:
+        """Returns what the watcher is to do now, and what it will after the next step."""
+        now, tick = self._run.now, self._tick
+        coming = Tick(now.step, now.step + max(1, tick.step - tick.previous))
+        return self._look(tick, now.is_last), self._look(coming, coming.step == now.horizon)
+
+    def _look(self, tick: Tick, is_last: bool) -> Look:
+        if is_last or self._rows.is_due(tick):
+            return Look.RECORD
+        return Look.JUDGE if _LOOKS.is_due(tick) else Look.NONE
+
+    def bring_forward(self) -> None:
+        """Asks for the cheap measures because something has happened, at a bounded rate."""
+        step, active = self._run.now.step, self._measures.active
+        if step >= self._forward_from:
+            self._forward_from = step + max(_FORWARD_GAP, _FORWARD_SHARE * step)
+            self._request(n for n, x in enumerate(active) if not (x.is_detail or x.works_alone))
 
     def request_all(self) -> None:
         self._request(range(len(self._measures.active)))

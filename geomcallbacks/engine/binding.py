@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from torch import nn
+
 from geomcallbacks.errors import (
     NotApplicableError,
     SetupError,
@@ -94,6 +96,11 @@ class BoundMeasures:
         self.left_out.clear()
         for measure, _ in self._measures:
             measure.bound = None
+
+    def feeds_output(self, module: nn.Module | None) -> bool | None:
+        """Returns whether a layer has a part in the output. ``None`` if the model wasn't run."""
+        models = {measure.model for measure in self.active}
+        return any(model.layers.feeds_output(module) for model in models) if models else None
 
     def unconfirmed(self) -> dict[str, str]:
         """Returns what nothing has confirmed about each key."""

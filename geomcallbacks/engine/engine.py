@@ -28,6 +28,8 @@ from .measuring import Measurer
 from .observer import Observer
 from .publisher import Publisher
 from .run import Run
+from .schedules import Look
+from .watching.watcher import AnyWatcher, Watcher, chosen_watcher
 
 STATE_KEY = "geomcallbacks"
 """The key under which an adapter keeps ``state_dict()`` in its checkpoints."""
@@ -53,6 +55,7 @@ class Engine:
         self.measures = BoundMeasures(measures, self.run)
         self.agenda = Agenda(self.run, self.measures)
         self.detector: LiveDetector | None = None
+        self.watcher: Watcher | None = None
         self.is_running = self.is_waiting = False
         self.on_activity: Callable[[str], Any] = lambda _: None
         self._metrics: dict[str, float] = {}
@@ -93,6 +96,8 @@ class Engine:
             if self.is_running:
                 self.run.now = now
                 self.agenda.advance(now)
+                if self.watcher and self.watcher.add(now):
+                    self._watch(self.watcher)
         return self.update(now)
 
     def update(self, now: StepInfo) -> Actions:
@@ -120,6 +125,8 @@ class Engine:
     def close(self) -> None:
         """Writes and sends what is pending. It waits for no rank, so it can follow an error."""
         was_running, self.is_running, self.is_waiting = self.is_running, False, False
+        if self.watcher:
+            self.watcher.close()
         self.run.write(final=True)
         if was_running:
             self._publisher.close()
@@ -158,17 +165,22 @@ class Engine:
     def record_metrics(self, now: StepInfo) -> None:
         """Adds the user's own metrics to the history. Those that are followed are rank 0's."""
         found, self._metrics = self._metrics | dict(now.metrics), {}
-        found = self.run.ranks.from_first(found) if self.followed else found
+        self.add_metrics(now.step, self.run.ranks.from_first(found) if self.followed else found)
+
+    def add_metrics(self, step: int, found: Mapping[str, float]) -> None:
+        """Adds this rank's numbers of any step to the history, without waiting for the others."""
         if found := {key: found[key] for key in found if key not in self.measures.owners}:
             notes: dict[str, str] = {k: _NOT_FINITE() for k in found if not math.isfinite(found[k])}
             values = {key: None if key in notes else value for key, value in found.items()}
-            self.history.add(Measurement(now.step, values, notes))
+            self.history.add(Measurement(step, values, notes))
             self._publisher.foreign.update(values)
 
     def open(self, now: StepInfo) -> None:
         """Finds the history and binds the measures. Whatever is wrong with the setup raises."""
         run, measures = self.run, self.measures
-        run.now, settings = now, chosen_detector(self.observers)
+        watching = chosen_watcher(self.observers) if run.loop.is_training else None
+        settings = chosen_detector([*self.observers, *([watching.detector()] if watching else [])])
+        run.now, run.is_watched = now, bool(watching)
         with self.agenda.spending.timed():
             run.open(self._chosen_folder())
             with signals_deferred():  # or a handler's error would pass for that of a trial
@@ -183,7 +195,10 @@ class Engine:
                 with run.console.guarded("PhaseDetector", strict=not measures.left_out):
                     self.detector = settings.bound = settings.bind(measures, run)
             self._publisher.foreign.update(self.followed)
-            self.agenda.open(self.host, changed, self.detector.main_keys if self.detector else ())
+            needed = self.detector.main_keys if self.detector else ()
+            self.agenda.open(self.host, changed, needed, watching.schedule if watching else None)
+            if watching:
+                self._begin_watching(watching)
         self.is_running = True
 
     def measure_all(self, now: StepInfo, first: bool) -> Actions:
@@ -202,6 +217,14 @@ class Engine:
 
     # One step.
 
+    def _watch(self, watcher: Watcher) -> None:
+        look, coming = self.agenda.looks()
+        if look:
+            with self.agenda.spending.timed():
+                if watcher.look(look is Look.RECORD):
+                    self.agenda.bring_forward()
+        watcher.expect(coming)
+
     def _update(self, now: StepInfo, insist: bool = False) -> Actions:
         run, agenda, detector, actions = self.run, self.agenda, self.detector, Actions()
         run.now = now
@@ -213,6 +236,8 @@ class Engine:
             if now.is_last:
                 agenda.request_all()
             self._measure(insist=insist)
+            if self.watcher:
+                self.watcher.record()
             with run.console.guarded("PhaseDetector", bool(detector and detector.strict)):
                 self.record_metrics(StepInfo(now.step))
                 if detector:
@@ -254,9 +279,17 @@ class Engine:
             self.agenda.advance(now)
             self._measure(first=True)
 
+    def _begin_watching(self, settings: AnyWatcher) -> None:
+        if self.watcher:
+            self.watcher.close()
+        self.watcher = Watcher(settings, self.host.module, self.run, self.measures.feeds_output)
+        self.watcher.expect(self.agenda.looks()[1])
+
     def _end(self, now: StepInfo) -> Actions:
         self.run.now = now
         self.agenda.request_all()
+        if self.watcher and now.may_measure:
+            self.watcher.finish()
         actions, spending = self._update(now, insist=True), self.agenda.spending
         if now.may_measure:
             spending.finish()

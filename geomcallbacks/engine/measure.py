@@ -21,7 +21,7 @@ from .schedules import Every, Planned, Schedule, as_schedule
 from .shared_pass import SharedPass
 
 Readings = Iterator[tuple[str, Any]]
-"""Metric names, each with a number, an ``Estimate``, or a curve: a mapping of columns."""
+"""Metric names, each with a number, an ``Estimate``, a curve's columns, or an ``Info`` to store."""
 
 _DEFINING = ("model", "forward", "loss", "targets", "labels", "training", "shift")  # of a HeldOut
 _CHOSEN = (*_DEFINING, "data", "groups", "collate_fn", "pool")

@@ -16,7 +16,8 @@ from geomcallbacks.errors import (
     is_out_of_memory,
     without_locals,
 )
-from geomcallbacks.history import Curve, Measurement
+from geomcallbacks.functional.tensors import NOT_FINITE
+from geomcallbacks.history import Curve, Info, Measurement, topics
 from geomcallbacks.interrupts import GaveWay, give_way
 from geomcallbacks.model import BoundModel
 from geomcallbacks.notes import UNCONFIRMED, Note, NoteKind, reason_in
@@ -54,7 +55,7 @@ class Outcome:
     """Holds what the first rank sends to the others. It knows a measure by its index."""
 
     measurement: Measurement
-    curves: list[Curve] = field(default_factory=list)
+    others: list[Curve | Info] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     seconds: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     """A shared pass is split evenly among the measures that used it."""
@@ -92,8 +93,8 @@ class Measurer:
             announce_halving(model, self._measures, run)
         announce_new_doubts(self._bound, outcome.measurement, run)
         explain_first_values(outcome.measurement, run.history)
-        for curve in outcome.curves:
-            run.history.add(curve)
+        for entry in outcome.others:
+            run.history.add(entry)
         run.history.add(outcome.measurement)
         return outcome
 
@@ -106,6 +107,8 @@ class Measurer:
                 raise SetupError(text)
             if measure.strict:
                 raise MeasurementError(text) from self._errors.get((index, group))
+            if reason_in(reason, NOT_FINITE) and self._run.history.info(topics.JUMP):
+                continue  # the event says more
             self._run.console.warn_once(
                 (measure.label, kind),
                 f"{text}\nSuch failures leave gaps, with their reasons in "
@@ -200,10 +203,13 @@ class Measurer:
 
     def _record(self, key: str, value: Any, doubt: str | None) -> None:
         self._on_activity(key)
+        if isinstance(value, Info):
+            self._outcome.others.append(value)
+            return
         try:
             if isinstance(value, Mapping):
                 columns = {str(name): [*map(_rounded, column)] for name, column in value.items()}
-                self._outcome.curves.append(Curve(self._step, key, columns))
+                self._outcome.others.append(Curve(self._step, key, columns))
                 return
             number = as_number(value)
         except (TypeError, ValueError, RuntimeError) as error:

@@ -15,15 +15,16 @@ _FORWARDS_IN_A_STEP = 3  # a backward pass costs two
 _POINTS_TO_A_DETAIL = 7
 _DECADES = 2  # at least; a dip within the first 1% of a run says nothing of the task
 _LOG_SPACED = 0.7  # of the points, where there are plenty; the others shorten the late gaps
-_FEWEST_STRETCHES = 4
+_FEWEST_STRETCHES = 10
 
 
 def plan(horizon: int, pass_in_steps: float) -> LogSpaced:
     """Returns as many points as the share pays for: enough, but no more than ``LogSpaced()``.
 
     Examples:
-        >>> list(plan(1500, 512 / 96).marks(1500))
-        [15, 19, 25, 32, 42, 54, 70, 90, 116, 150, 194, 250, 323, 417, 539, 696, 899, 1161]
+        >>> marks = list(plan(1500, 512 / 96).marks(1500))
+        >>> marks[:6], marks[-8:]
+        ([15, 19, 25, 32, 42, 54], [417, 539, 600, 750, 900, 1050, 1200, 1350])
     """
     wanted = max(ENOUGH_POINTS, _SHARE * horizon / pass_in_steps)
     if _points(densest := LogSpaced(), horizon) <= wanted:
@@ -42,11 +43,12 @@ def plan(horizon: int, pass_in_steps: float) -> LogSpaced:
         stretches = -(-horizon // (gap - 1))  # the fewest that are shorter
 
 
-def plan_defaults(measures: Sequence[AnyMeasure], run: Run, batch_size: int | None) -> None:
-    """Gives the planned schedule to the measures that have none of the user's, and prints it."""
+def plan_defaults(measures: Sequence[AnyMeasure], run: Run, batch_size: int | None) -> LogSpaced:
+    """Plans a schedule, gives it to the measures that have none of the user's, and prints it."""
+    horizon = run.now.horizon
     if not (planned := [each for each in measures if isinstance(each.schedule, Planned)]):
-        return
-    horizon, batch_size = run.now.horizon, run.ranks.from_first(batch_size)
+        return plan(horizon, 1) if horizon else LogSpaced()
+    batch_size = run.ranks.from_first(batch_size)
     cost = _pass_in_steps(planned, batch_size) / run.ranks.size  # they share a pass as a batch
     schedule = plan(horizon, cost) if horizon else LogSpaced()
     for measure in planned:
@@ -61,6 +63,7 @@ def plan_defaults(measures: Sequence[AnyMeasure], run: Run, batch_size: int | No
     else:
         text = f"the last step is unknown, so ten a decade, and at least every {schedule.max_gap}"
     run.console.say(f"Schedule: {text}.", once=True)
+    return schedule
 
 
 def _pass_in_steps(measures: Sequence[AnyMeasure], batch_size: int | None) -> float:

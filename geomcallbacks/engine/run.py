@@ -25,12 +25,14 @@ class Run:
     Attributes:
         now: What the adapter said last.
         folder: Where the history is written, if anywhere.
+        is_watched: Whether it has a ``TrainingHealth``.
     """
 
     def __init__(self, loop: Loop, ranks: Ranks) -> None:
         self.loop, self.ranks, self.console = loop, ranks, Console(ranks.is_first)
         self.now, self.history = StepInfo(0), History()
         self.folder: str | None = None
+        self.is_watched = False
         self._journal: Journal | None = None
         self._bookmark: Bookmark | None = None
         self._checkpoint: str | None = None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from enum import IntEnum
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -16,6 +17,12 @@ class Tick(NamedTuple):
     step: int
     finished_epochs: int | None = None
     """Set if the batch was the last of its epoch."""
+
+
+class Look(IntEnum):
+    """Says what the watcher does after a step: nothing, judge the latest steps, or record too."""
+
+    NONE, JUDGE, RECORD = range(3)
 
 
 class Schedule:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -40,6 +40,10 @@ class Collector:
     def can_merge(self) -> bool:
         """Whether the ranks' ``state`` is enough, without another pass on the first."""
         return True
+
+    def watching(self, batch: MicroBatch) -> AbstractContextManager[None]:
+        """Returns a context that is open while the model runs on a micro-batch."""
+        return nullcontext()
 
     def read(self, activation: Activation) -> None:
         """Takes in a layer's output, as one of ``sites`` runs."""
@@ -196,7 +200,10 @@ class SharedPass:
             for batch in self.model.micro_batches(self.group.name, ranks.rank, ranks.size):
                 self._on_activity(f"pass {batch.index + 1} of {self.group.name}")
                 with watch.autocast() if watch else nullcontext():
-                    output = self.model.run(batch, readers, read)
+                    with ExitStack() as stack:
+                        for collector in collectors:
+                            stack.enter_context(collector.watching(batch))
+                        output = self.model.run(batch, readers, read)
                     for collector in collectors:
                         self._attempt(collector, collector.score, batch, output)
                     if watch:

@@ -5,6 +5,7 @@ from geomcallbacks.notes import NoteKind
 from .accuracy import accuracy, chance_level
 from .anisotropy import condition_number, isotropy, top_direction_share
 from .attention import prefix_matching, previous_token, repeated_tokens
+from .cka import cka
 from .estimate import Estimate
 from .landscape.gradients import gradient_covariance_rank, gradient_rank
 from .landscape.hessian import Eigenspectrum, hessian_spectrum
@@ -31,6 +32,7 @@ __all__ = [
     "accuracy",
     "alpha_req",
     "chance_level",
+    "cka",
     "condition_number",
     "fit_power_law",
     "gradient_covariance_rank",

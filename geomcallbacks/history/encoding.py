@@ -1,5 +1,6 @@
 """The format of ``geometry.jsonl``: a header, then one entry a line."""
 
+import base64
 import json
 import time
 import warnings
@@ -7,6 +8,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from geomcallbacks.credentials import redacted
 from geomcallbacks.notes import PLAIN, Note, NoteKind, Reason
@@ -81,7 +85,17 @@ def encode_header(run: str) -> str:
 
 
 def encode(entry: Entry) -> str:
-    return _line({"type": type(entry).__name__.lower(), **vars(entry)})
+    fields = {name: value for name, value in vars(entry).items() if value is not None}
+    return _line({"type": type(entry).__name__.lower(), **fields})
+
+
+def packed(values: ArrayLike, dtype: str) -> str:
+    """Returns numbers as base64, for an entry that has too many to spell out."""
+    return base64.b64encode(np.asarray(values, dtype).tobytes()).decode()
+
+
+def unpacked(text: str, dtype: str) -> NDArray[np.float64]:
+    return np.frombuffer(base64.b64decode(text), dtype).astype(np.float64)
 
 
 def _line(fields: dict[str, Any]) -> str:

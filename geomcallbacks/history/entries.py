@@ -24,13 +24,19 @@ class Curve:
 
 @dataclass(frozen=True)
 class Event:
-    """Holds what happened to a group at ``step``, and could be known at ``detected_at``."""
+    """Holds what happened to a group at ``step``, and could be known at ``detected_at``.
+
+    Attributes:
+        group: ``"train"`` for a problem of the training as a whole.
+        layer: The path of the module or parameter at fault, if the event has one.
+    """
 
     kind: str
     group: str
     step: int
     detected_at: int
     message: str
+    layer: str | None = None
 
 
 @dataclass(frozen=True)

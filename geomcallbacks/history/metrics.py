@@ -11,6 +11,10 @@ from functools import lru_cache, partial
 from typing import Literal
 
 DEFAULT_GROUP, GROUP_PLACEHOLDER, FORECAST_PREFIX = "val", "{group}", "forecast_"
+TRAINING_GROUP = "train"
+HEALTH = "health"
+"""The panel of the metrics by layer that matter only once something is wrong."""
+STEP_LOSS = f"step_loss/{TRAINING_GROUP}"
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ _loss = partial(Metric, higher_is_better=False)
 _rank = partial(Metric, higher_is_better=True, lowest=0)
 _detail = partial(Metric, role="detail")
 _fraction = partial(_detail, lowest=0, highest=1)
+_health = partial(_detail, panel=HEALTH)
 _supporting = partial(Metric, role="supporting")
 
 METRICS = {
@@ -52,6 +57,8 @@ METRICS = {
     "heldout_average_precision": _share("held-out average precision", measure="TaskAccuracy"),
     "heldout_loss": _loss("held-out loss", measure="TaskAccuracy"),
     "forecast_probability": _share("forecast probability"),
+    "step_loss": _loss("step's loss", measure="TrainingHealth"),
+    "learning_rate": _detail("learning rate", lowest=0),
     "train_accuracy": _share("training accuracy", role="detail"),
     "train_r2": _r2("training R²", role="detail"),
     "train_loss": _loss("training loss", role="detail"),
@@ -84,6 +91,14 @@ METRICS = {
     "rankme_layers": _rank("RankMe", role="detail", measure="LayerwiseCollapse"),
     "probe_layers": _r2("probe score", role="detail"),
     "pga_layers": _detail("PGA z-score", measure="SubspacePGA"),
+    "cka_layers": _detail("CKA with the start", highest=1, measure="Drift"),
+    "update_layers": _health("relative update", lowest=0),
+    "distance_layers": _health("distance moved", lowest=0),
+    "gradient_layers": _health("gradient norm", lowest=0),
+    "dead_layers": _health("share of dead units", lowest=0, highest=1, higher_is_better=False),
+    "scale_layers": _health("scale of the activations", lowest=0, measure="LayerHealth"),
+    "attention_logit_layers": _health("largest attention logit"),
+    "attention_entropy_layers": _health("attention entropy", lowest=0),
     "previous_token_heads": _fraction("previous-token attention"),
     "prefix_matching_heads": _fraction("prefix matching"),
 }

@@ -1,20 +1,24 @@
 """The adapter for a training loop that is written by hand, with or without Fabric."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import Self
 
 from geomcallbacks.checks import require, require_count
 from geomcallbacks.console import Console
-from geomcallbacks.engine.adapter import Actions, Loop, StepInfo
+from geomcallbacks.detection.logged_losses import training_loss_among
+from geomcallbacks.engine.adapter import Actions, Loop, StepInfo, as_loss
 from geomcallbacks.engine.engine import Engine
 from geomcallbacks.engine.measuring import as_number
 from geomcallbacks.engine.observer import as_observers
 from geomcallbacks.engine.schedules import Epochs
+from geomcallbacks.functional.tensors import on_cpu
 from geomcallbacks.history import History
 from geomcallbacks.model import Host, Ranks
 from geomcallbacks.model.host import no_data, unwrapped
@@ -76,6 +80,7 @@ class Monitor:
         host = FabricHost(model, ranks) if is_fabrics else Host(unwrapped(model), ranks)
         self._engine = Engine(host, observers, loop)
         self._console, self._names = self._engine.run.console, dict[str, None]()
+        self._on_device: list[tuple[int, str, Tensor]] = []
         self._step = self._epochs = 0
         self.should_stop = self.should_save = self._has_begun = False
         if self._engine.measures.examples_wanted():
@@ -85,6 +90,7 @@ class Monitor:
     @property
     def history(self) -> History:
         """The records of the whole run, those before a resume included."""
+        self._fetch_metrics()
         return self._engine.history
 
     def step(self, metrics: Mapping[str, Any] | None = None) -> None:
@@ -92,12 +98,19 @@ class Monitor:
 
         Args:
             metrics: Your own numbers of this step, for the history and for ``PhaseDetector``.
+                ``TrainingHealth`` follows the one that is called ``"loss"``, or much like it.
         """
         self.should_save = False
         if self._is_open():
             self._apply(self._engine.before_step(self._now(may_measure=False)))
             self._step += 1
-            self._apply(self._engine.on_step(self._now(metrics, is_last=self._step == self._last)))
+            now = self._now(metrics, is_last=self._step == self._last)
+            name = _loss_among(tuple(self._names))
+            if name and isinstance(metrics, Mapping) and name in metrics:
+                now.loss = now.metrics.get(name, as_loss(metrics[name]))
+            self._apply(self._engine.on_step(now))
+            if self._on_device and self._engine.agenda.looks()[0]:
+                self._fetch_metrics()
 
     def end_epoch(self, metrics: Mapping[str, Any] | None = None) -> None:
         """Counts an epoch, for ``every=Epochs(n)``. ``metrics`` belong to the latest step."""
@@ -107,6 +120,7 @@ class Monitor:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns builtins to keep in a checkpoint. Take them after ``step``, on the first rank."""
+        self._fetch_metrics()
         return self._engine.state_dict() | {"step": self._step, "epochs": self._epochs}
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
@@ -114,6 +128,7 @@ class Monitor:
         is_ours = isinstance(state, Mapping) and {"version", "history", "step"} <= state.keys()
         require("The state", type(state), is_ours, "what monitor.state_dict() returned")
         assert state is not None
+        self._on_device.clear()
         self._engine.load_state_dict(state)
         self._step, self._epochs = state["step"] or 0, state.get("epochs", 0)
         self.should_stop = self.should_save = False
@@ -125,6 +140,7 @@ class Monitor:
         active = self._engine.measures.active
         by_epoch = [each.label for each in active if isinstance(each.schedule, Epochs)]
         try:
+            self._fetch_metrics()
             self._apply(self._engine.finish(self._now()))
         finally:
             self._save_loggers()
@@ -139,6 +155,7 @@ class Monitor:
         if kind is None:
             self.close()
         elif self._engine.is_running:
+            self._fetch_metrics()
             self._engine.close()
             self._save_loggers()
 
@@ -156,11 +173,24 @@ class Monitor:
         with guarded("Reading the metrics", advice="Pass {name: number}."):
             for name, value in () if metrics is None else metrics.items():
                 with guarded(f"Reading the metric {name!r}", advice="Pass a number."):
-                    numbers[str(name)] = as_number(value)
-        self._names |= dict.fromkeys(numbers)
+                    if _would_wait(value) and name not in self._engine.followed:
+                        self._on_device.append((self._step, str(name), value.detach().clone()))
+                    else:
+                        numbers[str(name)] = as_number(value)
+                    self._names[str(name)] = None
         now = StepInfo(self._step, self._last, metrics=numbers, metric_names=self._names, **facts)
         now.has_logged_all = self._last is not None and 2 * self._step > self._last
         return now
+
+    def _fetch_metrics(self) -> None:
+        """Records the numbers that were left on their device, so that no step waits for them."""
+        waiting, self._on_device = self._on_device, []
+        by_step: defaultdict[int, dict[str, float]] = defaultdict(dict)
+        with self._console.guarded("Reading the metrics"):
+            for (step, name, _), x in zip(waiting, on_cpu([x for *_, x in waiting]), strict=True):
+                by_step[step][name] = as_number(x)
+        for step, numbers in by_step.items():
+            self._engine.add_metrics(step, numbers)
 
     def _apply(self, actions: Actions) -> None:
         self.should_save |= bool(actions.save)
@@ -170,6 +200,15 @@ class Monitor:
         for logger in self._loggers if self._engine.run.ranks.is_first else ():
             with self._console.guarded(f"Saving {type(logger).__name__}"):
                 logger.save()
+
+
+def _would_wait(value: Any) -> bool:
+    return type(value) is Tensor and not value.is_cpu and value.numel() == 1
+
+
+@lru_cache(maxsize=64)
+def _loss_among(names: tuple[str, ...]) -> str | None:
+    return training_loss_among(names)
 
 
 def _all_ranks() -> Ranks:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from geomcallbacks.detection.logged_losses import facts_about, with_facts
 from geomcallbacks.detection.percent import is_accuracy, is_in_percent, remark_on
 from geomcallbacks.detection.settings import BEHAVIOR, LLC, LOSS, SIGNAL
 from geomcallbacks.errors import SetupError
@@ -75,6 +76,10 @@ class LoggedRun:
     def has_roles(self) -> bool:
         is_followed = self.history.info(topics.DETECTOR) or groups_of(LLC, self.history.keys())
         return bool(self.roles[SIGNAL] or self.roles[BEHAVIOR] or is_followed)
+
+    @property
+    def has_losses(self) -> bool:
+        return bool(self.history.info(topics.LOSSES))
 
 
 def read_run(path: str, options: ReadOptions) -> LoggedRun:
@@ -234,4 +239,7 @@ def _as_history(curves: Curves) -> History:
         for step in thinned_steps(list(curve)):
             rows[step][key] = curve[step] if math.isfinite(curve[step]) else None
     shift = 1 if -1 in rows else 0  # our step 0, on an axis of Lightning's that has step 1 at 0
-    return History(Measurement(step + shift, rows[step]) for step in sorted(rows))
+    entries = (Measurement(step + shift, rows[step]) for step in sorted(rows))
+    if shift:
+        curves = {k: {step + 1: x for step, x in curve.items()} for k, curve in curves.items()}
+    return History(with_facts(entries, facts_about(curves)))

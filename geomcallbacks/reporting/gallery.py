@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from geomcallbacks.history.metrics import bare, sibling
+from geomcallbacks.history.metrics import HEALTH, bare, sibling
 
 from .plots.layers import plot_layers
 from .plots.llc import plot_llc
@@ -28,6 +28,10 @@ _GUIDES = {
     "probe_layers": "How well a linear map reads the answer from each layer. Bright means well.",
     "pga_layers": "Whether a layer's geometry lies in the subspace that the output head reads: "
     "blue is more than by chance, red is less.",
+    "cka_layers": "How alike each layer's features are to its own at the start. 1 is unchanged.",
+    "update_layers": "The norm of one step's change, over that of the weights.",
+    "distance_layers": "How far the weights have moved, relative to their norm at the start.",
+    "dead_layers": "The share of units that respond to none of the examples.",
     "eigenspectrum": "Later steps are darker. The dashed line is the power law fitted to the last: "
     "the larger its α, the fewer directions hold the variance.",
     "hessian_density": "Later steps are darker. Bumps far to the right are sharp directions of the "
@@ -69,9 +73,10 @@ def sections(view: RunView) -> list[Section]:
 def _details(view: RunView, in_full: bool) -> Iterator[Section]:
     catalog = view.catalog
     by_layer = [metric for metric in catalog.layers if not catalog.is_supporting(metric)]
-    yield from (_layers(view, metric, in_full) for metric in by_layer if catalog.is_titled(metric))
+    first = [m for m in by_layer if catalog.is_titled(m) and catalog.about(m).panel != HEALTH]
+    yield from (_layers(view, metric, in_full) for metric in first)
     yield from (*_curves(view), *_llc(view, in_full), *_families(view))
-    yield from (_layers(view, m, in_full) for m in by_layer if not catalog.is_titled(m))
+    yield from (_layers(view, metric, in_full) for metric in by_layer if metric not in first)
 
 
 def dashboard_sections(view: RunView) -> list[Section]:

@@ -5,13 +5,25 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from geomcallbacks.detection import GroupSummary
+from geomcallbacks.detection.problems import past_problems
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history import topics
 
 from .alarms import alarms, track_record
+from .layer_story import drift, moved_weights
 from .notes import Concern, record_count
 from .view import RunView
-from .wording import count, expected_step, listing, number, percent, span, step
+from .wording import (
+    capital,
+    count,
+    describe_problems,
+    expected_step,
+    listing,
+    number,
+    percent,
+    span,
+    step,
+)
 
 _HEALTH = {
     "collapsed": "has collapsed",
@@ -24,6 +36,8 @@ def headline(view: RunView) -> str:
     if not view.steps:
         return "Nothing has been measured yet"
     last, summaries = step(view.steps[-1]), list(view.summaries.values())
+    if view.problems and view.problems[0].kind != "degenerate":
+        return f"At step {last}: {listing(describe_problems(view.problems), 2)}"
     if summaries and all(each.phase == "degenerate" for each in summaries):
         return f"The model has been degenerate since step {step(max(map(died_at, summaries)))}"
     if len(tasks := [each for each in summaries if view.key(each.group, BEHAVIOR)]) > 1:
@@ -75,12 +89,15 @@ def died_at(summary: GroupSummary) -> int:
 def sentences(view: RunView, concerns: Sequence[Concern]) -> list[tuple[str, str]]:
     """Topics, each with what there is to say about it."""
     said = {
+        "Problems": _problems(view),
         "Degenerate": _degenerate(view),
         "Acquired": _acquired(view),
         "Not acquired": _pending(view),
         "Forecast": _forecasts(view),
         "Alarms": _alarms(view),
         "Geometry": _geometry(view),
+        "Weights": moved_weights(view),
+        "Drift": drift(view),
         "Progress": _progress(view),
         "Trust": _trust(view, concerns),
     }
@@ -97,6 +114,24 @@ def _progress(view: RunView) -> Iterator[str]:
             f"The records end at step {step(view.steps[-1])} of {step(view.horizon)}: "
             "the run is still going, or it ended early."
         )
+
+
+def _problems(view: RunView) -> Iterator[str]:
+    standing = [each for each in view.problems if each.kind != "degenerate"]
+    for kind in dict.fromkeys(each.kind for each in standing):
+        first, *others = (each for each in standing if each.kind == kind)
+        where = (
+            f" in {first.group}"
+            if len(view.summaries) > 1 and first.group in view.summaries
+            else ""
+        )
+        name = capital(kind.replace("_", " "))
+        yield f"{name}{where} at step {step(first.step)}: {first.message}."
+        if others:
+            yield f"Likewise in {listing(each.layer or each.group for each in others)}."
+    if past := past_problems(view.events, view.problems):
+        said = (f"{each.kind.replace('_', ' ')} at step {step(each.step)}" for each in past)
+        yield f"Over by now: {listing(said)}."
 
 
 def _degenerate(view: RunView) -> Iterator[str]:
@@ -133,7 +168,7 @@ def _without_collapse(signal: str, summaries: Sequence[GroupSummary]) -> Iterato
     elif "degenerate" in kinds:
         yield f"{signal} didn't fall before the model degenerated."
     elif "compression" in kinds:
-        yield f"{signal} fell, but this is compression and no collapse: no cause for worry."
+        yield f"{signal} fell, but this is compression and no collapse."
     else:
         yield f"{signal} showed no collapse."
 

@@ -89,8 +89,9 @@ def events_table(
     def kind(event: Event) -> str:
         return f"{event.kind} ({outcomes[event]})" if outcomes and event in outcomes else event.kind
 
-    rows = [(e.step, e.group, kind(e), e.detected_at, e.message) for e in events]
-    table = Table(["step", "group", "kind", "detected at", "message"], rows)
+    rows = [(e.step, e.group, kind(e), e.layer, e.detected_at, e.message) for e in events]
+    table = Table(["step", "group", "kind", "layer", "detected at", "message"], rows)
+    table = table if any(row[3] for row in rows) else table.without("layer")
     return table if by_group else table.without("group")
 
 

@@ -8,9 +8,10 @@ from itertools import takewhile
 from typing import TypeVar
 
 from geomcallbacks.detection import Forecast, GroupSummary, summarize
-from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.forecast import forecast_key
 from geomcallbacks.detection.forecast.outlook import TURNED
+from geomcallbacks.detection.plan import Plan
+from geomcallbacks.detection.problems import standing_problems
 from geomcallbacks.detection.replaying import plan_of
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.errors import SetupError
@@ -45,6 +46,11 @@ class RunView:
     def events(self) -> list[Event]:
         replayed = (event for each in self.summaries.values() for event in each.events)
         return sorted(self.history.events or replayed, key=lambda event: event.step)
+
+    @cached_property
+    def problems(self) -> list[Event]:
+        """Those that still stand."""
+        return standing_problems(self.history) if self.has_course else []
 
     @property
     def horizon(self) -> int | None:

@@ -1,9 +1,11 @@
 """Numbers, names and lists as people read them."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
-from geomcallbacks.detection import Forecast
+from geomcallbacks.detection import Event, Forecast
+from geomcallbacks.detection.layer_names import listing as listing
 
 NOTHING = "–"
 
@@ -43,17 +45,15 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
-def listing(names: Iterable[str], most: int = 6) -> str:
-    """Joins names, and counts those that are left out.
-
-    Examples:
-        >>> listing("ab"), listing("abcde", most=2)
-        ('a and b', 'a, b and 3 more')
-    """
-    shown = list(names)
-    if len(shown) > most + 1:
-        shown = [*shown[:most], f"{len(shown) - most} more"]
-    return " and ".join([", ".join(shown[:-1]), shown[-1]] if len(shown) > 1 else shown)
+def describe_problems(problems: Iterable[Event]) -> Iterator[str]:
+    """Yields a few words for each kind, such as ``dead_units in fc1 since step 40``."""
+    by_kind = defaultdict(list)
+    for event in problems:
+        by_kind[event.kind].append(event)
+    for kind, events in by_kind.items():
+        places = [each.layer or each.group for each in events]
+        where = "" if places in (["train"], ["val"]) else f" in {listing(places, 3)}"
+        yield f"{kind}{where} since step {min(each.step for each in events)}"
 
 
 def capital(text: str) -> str:

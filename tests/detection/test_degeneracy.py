@@ -37,9 +37,9 @@ HELD_OUT = g.HeldOut(blobs(70, 1))
 )
 def test_a_fall_in_rank_is_compression_only_while_something_improves(behavior, options, expected):
     events = replay(STEPS, FALLING, behavior, chance=0.1, **options).events
-    [event] = [event for event in events if event.kind != "acquired"]
+    [event] = [event for event in events if event.kind not in ("acquired", "not_learning")]
     assert event.kind == expected
-    assert ("No cause for worry" in event.message) == (expected == "compression")
+    assert (", while the" in event.message) == (expected == "compression")
 
 
 def test_a_collapse_is_over_when_the_task_improves_although_the_rank_stays_low():
@@ -54,7 +54,8 @@ def test_a_plateau_just_above_chance_does_not_excuse_a_fall():
 
 def test_compression_becomes_a_collapse_when_the_task_is_lost():
     behavior = through({0: 0.1, 400: 0.4, 2000: 0.4, 2200: 0.1})
-    assert kinds(replay(STEPS, FALLING, behavior, chance=0.1)) == ["compression", "collapse"]
+    found = kinds(replay(STEPS, FALLING, behavior, chance=0.1))
+    assert found == ["compression", "collapse", "regressed"]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,9 @@ def test_the_three_phases_and_their_summary():
 )
 def test_acquisition(values, options, expected):
     events = replay(range(8), None, values, **options).events
-    assert [(event.step, event.detected_at) for event in events] == expected
+    assert [
+        (event.step, event.detected_at) for event in events if event.kind != "regressed"
+    ] == expected
 
 
 readings = st.none() | st.floats() | st.floats(0, 30) | st.sampled_from([0.0, 1.0])

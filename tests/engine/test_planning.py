@@ -54,7 +54,7 @@ def test_a_real_run_is_planned_and_an_explicit_schedule_is_kept():
     planned, explicit = RankMe(), RankMe(every=LogSpaced(), name="explicit")
     fit([planned, explicit], max_steps=400)
     assert planned.history.series("explicit/rankme/val")[0] == [0, *LogSpaced().marks(400), 400]
-    assert 20 <= len(planned.history.series("rankme/val")[0]) <= 22
+    assert 20 <= len(planned.history.series("rankme/val")[0]) <= 23
 
 
 def test_a_budget_too_small_for_the_detector_says_so():

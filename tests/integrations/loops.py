@@ -102,8 +102,9 @@ def lightning_loop(model, callbacks, folder, resume=None, ranks=1):
 def _by_hand(model, optimizer, backward, callbacks, folder, resume):
     def learn(batch):
         optimizer.zero_grad()
-        backward(model(**batch)["loss"])
+        backward(loss := model(**batch)["loss"])
         optimizer.step()
+        return loss
 
     if not callbacks:
         return len([learn(batch) for batch in batches()])
@@ -114,8 +115,7 @@ def _by_hand(model, optimizer, backward, callbacks, folder, resume):
             monitor.load_state_dict(saved["monitor"])
             model.load_state_dict(saved["model"])
         for step, batch in enumerate(batches(resume or 0), start=(resume or 0) + 1):
-            learn(batch)
-            monitor.step()
+            monitor.step({"loss": learn(batch)})
             if not dist.is_initialized() or dist.get_rank() == 0:
                 state = {"monitor": monitor.state_dict(), "model": model.state_dict()}
                 torch.save(state, f"{folder}/{step}.pt")

@@ -74,7 +74,7 @@ def test_the_papers_sizes(size, count):
 def test_train_leaves_its_files_and_resumes_exactly(capsys):
     command = ["train", "algorithmic/quick", *TINY, "--model.optimization.decay=none"]
     assert main([*command, "--out", "whole", "--trainer.max_steps=6"]) == 0
-    assert re.search(r"group +phase +floor.*\nREV2 .*\nADD1 ", capsys.readouterr().out)
+    assert re.search(r"group +now +score +floor.*\nREV2 .*\nADD1 ", capsys.readouterr().out)
     assert Path("whole/report.html").exists() and Path("whole/checkpoints/last.ckpt").exists()
     steps, ranks = History.load("whole").series("rankme/ADD1")
     board = EventAccumulator("whole").Reload()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from geomcallbacks.history import Event
 
-from ..kinds import EventKind, Readings, Rule
+from ..kinds import EventKind, Readings, Rule, Situation
 from ..settings import LLC
 from ..stages import Stage, stages
 
@@ -18,7 +18,8 @@ class StageBoundaries(Rule):
 
     kinds = (EventKind("stage_boundary", LLC),)
 
-    def __init__(self) -> None:
+    def __init__(self, run: Situation) -> None:
+        super().__init__(run)
         self._curves: defaultdict[str, _Curve] = defaultdict(_Curve)
 
     def add(self, now: Readings) -> Iterator[Event]:

@@ -85,13 +85,13 @@ class DipTracker:
         self._is_pardoned = False
 
     def add(
-        self, point: Point, performing: bool | None, why_harmless: Excuse, is_early: bool
+        self, point: Point, performing: bool | None, why_harmless: Excuse, judged: int
     ) -> Turn | None:
         """Returns the turn that this point confirms.
 
         Args:
             performing: Whether the task is acquired and still held, or ``None`` if unknown.
-            is_early: Whether training has had no time to show that a fall is harmless.
+            judged: A fall after this step waits, since the task may yet show it to be harmless.
         """
         smoothed = self._smoothed.add(point)
         if smoothed is None:
@@ -107,7 +107,8 @@ class DipTracker:
         self._streak.append(turn)
         is_pardon = self.shape == "collapsed" and turn.kind == "compression"
         waits = len(self._streak) < (_PARDONED if is_pardon else _SUSTAINED[turn.kind])
-        return None if waits or (is_early and turn.kind == "collapse") else self._confirm(smoothed)
+        waits |= turn.kind == "collapse" and self._streak[0].reached.step > judged
+        return None if waits else self._confirm(smoothed)
 
     def _rise(self, point: Point) -> Turn | None:
         assert self.peak and self.floor

@@ -79,12 +79,9 @@ class ProgressTracker:
         return "the examples stay apart" if is_shallow else None
 
     def describe(self) -> str:
-        """Says whether to worry about a collapse."""
+        """Says how the task is doing during a collapse."""
         if self.at_chance:
-            return (
-                "The task is near chance. That is usual before a hard one is learnt: "
-                "worry only if no recovery follows"
-            )
+            return "The task is near chance"
         if self._scores:
             scorer = "task" if BEHAVIOR in self._scores else "probe"
             return f"The {scorer} hasn't clearly improved meanwhile, so this may be harmful"

@@ -38,7 +38,13 @@ def describe_event(event: Event) -> str:
 
 
 def summarize_events(events: Sequence[Event]) -> Iterator[str]:
-    """Yields a line for each event, but one for a turn that many groups take together."""
+    """Yields a message for each event, but one for a jump with its effects, or many groups."""
+    if causes := [event for event in events if event.kind in ("diverged", "spike")]:
+        effects = [e for e in events if EVENT_KINDS[e.kind].is_problem and e not in causes]
+        by_kind = {event.kind: event.message.partition(". ")[0] for event in reversed(effects)}
+        lines = (f"  With it, {kind}: {evidence}." for kind, evidence in by_kind.items())
+        yield "\n".join([*map(describe_event, causes), *lines])
+        events = [event for event in events if event not in (*causes, *effects)]
     for kind in dict.fromkeys(event.kind for event in events):
         alike = [event for event in events if event.kind == kind]
         if len(alike) > _MOST_LINES and kind not in ALARM_KINDS:

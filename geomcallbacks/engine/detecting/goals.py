@@ -2,14 +2,18 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from geomcallbacks.detection.detector import EVENT_KINDS, Plan
+from geomcallbacks.detection.detector import EVENT_KINDS
 from geomcallbacks.detection.forecast.outlook import ALARM_KINDS
-from geomcallbacks.detection.settings import BEHAVIOR, LLC, SIGNAL, Criterion
+from geomcallbacks.detection.kinds import LAYERS, WATCHING
+from geomcallbacks.detection.plan import Plan
+from geomcallbacks.detection.settings import BEHAVIOR, LLC, LOSS, SIGNAL, Criterion
 from geomcallbacks.errors import SetupError, near_matches
-from geomcallbacks.history import History, topics
+from geomcallbacks.history import topics
 from geomcallbacks.history.catalog import stored_declarations
 from geomcallbacks.history.metrics import METRICS, Metric, declaration, groups_of
 
+from ..binding import BoundMeasures
+from ..run import Run
 from .responses import StopRule
 
 _ADD_BEHAVIOR = (
@@ -19,6 +23,9 @@ _NAME_BEHAVIOR = "Name a metric that you log with PhaseDetector(behavior=...)."
 _REMEDIES = {
     BEHAVIOR: f"nothing measures a behaviour. {_ADD_BEHAVIOR}",
     SIGNAL: "there is no signal. Add RankMe(), and leave PhaseDetector's signal as it is.",
+    LOSS: "nothing measures a held-out loss. Add TaskAccuracy().",
+    WATCHING: "nothing watches the training. Add TrainingHealth().",
+    LAYERS: "nothing reads the layers' units. Add LayerHealth().",
     LLC: "nothing measures the LLC. Add LLC().",
 }
 
@@ -52,13 +59,13 @@ def metric_names(keys: Collection[str]) -> str:
     return ", ".join(dict.fromkeys(names)) or "nothing"
 
 
-def check_goals(plan: Plan, stop: StopRule, history: History, is_suite: bool) -> Iterator[str]:
+def check_goals(plan: Plan, stop: StopRule, run: Run, measures: BoundMeasures) -> Iterator[str]:
     """Raises for what makes no sense, and yields what may not be what the user means."""
     tasks = [group for group, wiring in plan.wirings.items() if BEHAVIOR in wiring.keys]
-    target = plan.criterion.target
+    target, history = plan.criterion.target, run.history
     if not tasks and (target is not None or "acquired" in stop.kinds):
         asked = "stop_on='acquired'" if target is None else "A target"
-        if not is_suite:
+        if not measures.has_suite:
             raise SetupError(f"{asked} needs a behaviour. {_ADD_BEHAVIOR}")
         yield f"{asked} needs a behaviour, and no accuracy was found. {_NAME_BEHAVIOR}"
         return
@@ -69,7 +76,11 @@ def check_goals(plan: Plan, stop: StopRule, history: History, is_suite: bool) ->
         name = plan.wirings[group].keys[BEHAVIOR].removesuffix(f"/{group}")
         metric = stored_declarations(history).get(name) or declaration(name)
         yield from _doubts_about_target(name, metric, plan.criterion.for_group(group))
-    yield from _events_that_cannot_come(plan, stop)
+    roles = [WATCHING] * run.is_watched + [LAYERS] * bool(
+        groups_of("scale_layers", measures.owners)
+    )
+    roles += [LOSS] * bool(groups_of("heldout_loss", measures.owners))
+    yield from _events_that_cannot_come(plan, stop, roles)
     earlier = history.info(topics.DETECTOR)
     if earlier and Plan.from_data(earlier[-1].data).criterion != plan.criterion:
         yield (
@@ -93,9 +104,14 @@ def _doubts_about_target(name: str, metric: Metric, criterion: Criterion) -> Ite
         yield f"{name} has to fall to the target of {target:g}. Name a loss with behavior=."
 
 
-def _events_that_cannot_come(plan: Plan, stop: StopRule) -> Iterator[str]:
+def _events_that_cannot_come(plan: Plan, stop: StopRule, roles: Collection[str]) -> Iterator[str]:
+    """Yields warnings. Every group has these ``roles``, besides its own."""
     awaited = stop.awaited(plan.wirings)
-    reasons = {(kind, g): _why_not(kind, g, plan) for kind in sorted(stop.kinds) for g in awaited}
+    reasons = {
+        (kind, group): _why_not(kind, [*roles, *plan.wirings[group].keys], plan)
+        for kind in sorted(stop.kinds)
+        for group in awaited
+    }
     never = [kind for kind in sorted(stop.kinds) if all(reasons[kind, g] for g in awaited)]
     for kind in never if awaited else ():
         yield f"stop_on={kind!r} can't come, since {reasons[kind, awaited[0]]}"
@@ -107,8 +123,8 @@ def _events_that_cannot_come(plan: Plan, stop: StopRule) -> Iterator[str]:
         )
 
 
-def _why_not(kind: str, group: str, plan: Plan) -> str | None:
-    if (role := EVENT_KINDS[kind].role) not in plan.wirings[group].keys:
+def _why_not(kind: str, roles: Collection[str], plan: Plan) -> str | None:
+    if (role := EVENT_KINDS[kind].role) not in roles:
         return _REMEDIES.get(role, f"nothing records its {role}.")
     if kind in ALARM_KINDS and plan.horizon is None:
         return "the run has no known last step. Give PhaseDetector(horizon=...)."

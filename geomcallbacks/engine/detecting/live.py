@@ -3,17 +3,16 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from geomcallbacks.detection import summarize
-from geomcallbacks.detection.detector import Plan
 from geomcallbacks.detection.forecast.prediction import FIELDS, forecast_key
 from geomcallbacks.detection.percent import LARGEST_SHARE, remark_on
 from geomcallbacks.detection.phases import describe_phases, events_by_group
+from geomcallbacks.detection.plan import Plan
 from geomcallbacks.detection.recorder import Recorder
 from geomcallbacks.detection.settings import BEHAVIOR, CHANCE, SIGNAL
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import topics
 from geomcallbacks.history.metrics import METRICS
-from geomcallbacks.reporting.terminal import closing_table
+from geomcallbacks.reporting.terminal import closing_summary
 
 from ..adapter import Actions
 from ..agenda import Agenda
@@ -95,7 +94,7 @@ class LiveDetector:
                 self._follow_units(last[0])
         events = self.recorder.catch_up()
         actions = self.responder.respond(events, agenda)
-        if events or is_first:
+        if self.plan.wirings and (events or is_first):
             by_group = events_by_group(self.plan.wirings, self._history.events)
             actions.phase = describe_phases(by_group)
         if self.run.now.has_logged_all:
@@ -104,8 +103,8 @@ class LiveDetector:
 
     def finish(self) -> None:
         self._warn_of_missing()
-        if summaries := summarize(self._history):
-            self._console.say(closing_table(summaries))
+        if text := closing_summary(self._history, self.responder.prints("stalled")):
+            self._console.say(text)
 
     def close(self) -> None:
         self.responder.close()

@@ -1,13 +1,14 @@
 """What is done about events: calling back, alerting, saving a checkpoint and stopping."""
 
 import posixpath
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from geomcallbacks.credentials import redacted
 from geomcallbacks.detection.detector import EVENT_KINDS
 from geomcallbacks.detection.phases import is_stalled
+from geomcallbacks.detection.settings import BEHAVIOR, Wiring
 from geomcallbacks.errors import SetupError, is_meant_to_end_the_run, near_matches
 from geomcallbacks.history import Event, Info, topics
 
@@ -29,8 +30,9 @@ def event_kinds(argument: str, given: Kinds) -> frozenset[str]:
 
 
 def _with_the_deepest(kinds: frozenset[str]) -> frozenset[str]:
-    """Adds to a collapse the kind that the signal doesn't show, such as NaN."""
-    return kinds | {"degenerate"} if "collapse" in kinds else kinds
+    """Adds the worse kinds that may come in their place, such as NaN for a collapse."""
+    kinds |= {"degenerate"} if "collapse" in kinds else set()
+    return kinds | {"diverged"} if kinds & {"degenerate", "spike"} else kinds
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,17 @@ class StopRule:
                 raise SetupError(f"stop_groups has no group {name!r}. {near_matches(name, groups)}")
         return named
 
+    def reason(self, events: Sequence[Event]) -> str:
+        """Names those of its kinds that have come."""
+        come = {event.kind for event in events}
+        return " and ".join(sorted(come & self.kinds or come & _with_the_deepest(self.kinds)))
+
     def is_met(self, events: Sequence[Event], groups: Collection[str]) -> bool:
         kinds = _with_the_deepest(self.kinds) - {"stalled"}
-        reached = {event.group for event in events if event.kind in kinds}
+        met = [event for event in events if event.kind in kinds]
+        if any(EVENT_KINDS[event.kind].is_of_the_run for event in met):
+            return True
+        reached = {event.group for event in met}
         if "stalled" in self.kinds:
             reached |= {g for g in groups if is_stalled(e for e in events if e.group == g)}
         awaited = self.awaited(groups)
@@ -70,6 +80,7 @@ class Responses:
     checkpoint_on: frozenset[str]
     alert_on: frozenset[str]
     strict: bool
+    printed: frozenset[str]
 
     def alerts(self, kind: str) -> bool:
         """Whether to send an event. Whoever is told of a stall is told when it is withdrawn."""
@@ -82,7 +93,7 @@ class Responder:
     """Carries out the responses in one run. Every rank makes the same calls."""
 
     def __init__(
-        self, responses: Responses, webhook: str | None, groups: Collection[str], run: Run
+        self, responses: Responses, webhook: str | None, groups: Mapping[str, Wiring], run: Run
     ) -> None:
         self._responses, self._url, self._groups = responses, webhook, groups
         self._run, self._history, self._console = run, run.history, run.console
@@ -92,7 +103,7 @@ class Responder:
     def respond(self, events: Sequence[Event], agenda: Agenda) -> Actions:
         """Responds to events that were just recorded. Before a stop it asks for every measure."""
         responses, run, actions = self._responses, self._run, Actions()
-        for line in summarize_events(events):
+        for line in summarize_events([*filter(self._is_printed, events)]):
             self._console.say(line)
         if events and responses.on_event:
             actions.stop = self._call(responses.on_event, events)
@@ -102,7 +113,7 @@ class Responder:
             if kinds := sorted({event.kind for event in events} & responses.checkpoint_on):
                 actions.save.append("-".join(kinds))
         if self._stop_is_due and run.now.may_stop:
-            self._stop_is_due, reason = False, " or ".join(sorted(responses.stop.kinds))
+            self._stop_is_due, reason = False, responses.stop.reason(self._history.events)
             run.record_facts(topics.STOPPED, {"on": reason})
             self._console.say(f"Stopping at step {run.now.step} on {reason}.")
             agenda.request_all()
@@ -111,10 +122,20 @@ class Responder:
         self._warn_of_webhook()
         return actions
 
+    def prints(self, kind: str) -> bool:
+        return kind in self._responses.printed
+
     def close(self) -> None:
         if self._webhook:
             self._webhook.close()
             self._warn_of_webhook()
+
+    def _is_printed(self, event: Event) -> bool:
+        """Without a task to go by, a collapse is all that shows harm, so it is printed too."""
+        if self.prints(event.kind):
+            return True
+        is_turn = event.kind in ("collapse", "relapse", "recovery")
+        return is_turn and BEHAVIOR not in self._groups[event.group].keys
 
     def _call(self, on_event: Callable[[Event], Any], events: Sequence[Event]) -> bool:
         """Calls it on the first rank, and returns whether that rank is to stop. It may prune."""

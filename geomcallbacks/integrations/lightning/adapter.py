@@ -3,7 +3,7 @@
 import copy
 import os
 import posixpath
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 
 from geomcallbacks.checks import is_a
 from geomcallbacks.detection.forecast.prediction import is_forecast_key
-from geomcallbacks.engine.adapter import Actions, Loop
+from geomcallbacks.engine.adapter import Actions, Loop, as_loss
 from geomcallbacks.engine.engine import STATE_KEY, Engine
 from geomcallbacks.engine.measure import AnyMeasure
 from geomcallbacks.engine.observer import Observer
@@ -62,6 +62,9 @@ class FitAdapter(_Inserted):
     def on_train_batch_end(self, trainer: Any, module: Any, out: Any, batch: Any, i: int) -> None:
         with self.engine.shielded():
             now = self.progress.end_batch(i, self.engine.followed)
+            # Only Lightning's own accumulation is known to divide the losses, so that they add up.
+            if module.automatic_optimization or now.step > self.engine.run.now.step:
+                now.loss = as_loss(out.get("loss") if isinstance(out, Mapping) else out)
             now.reads = monitored.read_after_batch(trainer, i, now.finished_epochs is not None)
             self._apply(self.engine.on_step(now))
             # Last, since measuring takes time.

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
-from geomcallbacks.engine.adapter import Actions, Loop, StepInfo
+from geomcallbacks.engine.adapter import Actions, Loop, StepInfo, as_loss
 from geomcallbacks.engine.engine import STATE_KEY, Engine
 from geomcallbacks.engine.observer import as_observers
 from geomcallbacks.errors import SetupError
@@ -35,6 +35,7 @@ class GeometryCallback(TrainerCallback):
     """
 
     _engine: Engine | None = None
+    _watching: ExitStack
 
     def __init__(self, measures: Any) -> None:
         self.measures = as_observers(measures)
@@ -46,7 +47,9 @@ class GeometryCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, checkpoint = _calling_trainer()
-        self._trainer, self._watching = trainer, ExitStack()
+        if self._engine:  # an error may have ended the last run in the midst of a step
+            self._watching.close()
+        self._trainer, self._watching, self._losses = trainer, ExitStack(), list[Any]()
         self._logged, self._evaluated_at = dict[str, None](), set[int]()
         self._should_stop = self._should_save = self._has_ended = False
         self._stored: object = None
@@ -65,13 +68,15 @@ class GeometryCallback(TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._engine:
             self._remember(self._engine.before_step(self._now()))
-            if self._engine.is_waiting:
+            if self._engine.is_waiting or self._engine.watcher:
                 self._watch_batches(self._engine)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._engine:
             self._watching.close()
-            self._apply(self._engine.on_step(self._now(control)), control)
+            now, losses, self._losses = self._now(control), self._losses, []
+            now.loss = sum(losses[1:], losses[0]) if losses else None
+            self._apply(self._engine.on_step(now), control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._engine:
@@ -144,14 +149,17 @@ class GeometryCallback(TrainerCallback):
                 self._trainer.state.stateful_callbacks[STATE_KEY] = self._engine.state_dict()
 
     def _watch_batches(self, engine: Engine) -> None:
-        """Shows the engine the batches of this step, which no callback is given."""
+        """Shows the engine the batches and losses of this step, which no callback is given."""
+        self._watching.close()
         step = self._trainer.training_step
 
         @wraps(step)
         def watched(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             with suppress(Exception):  # then there is no data, which is reported
                 engine.measures.examples.keep(inputs)
-            return step(model, inputs, *args, **kwargs)
+            result = step(model, inputs, *args, **kwargs)
+            self._losses += [loss for loss in [as_loss(result)] if loss is not None]
+            return result
 
         self._watching.enter_context(attributes_set(self._trainer, training_step=watched))
 

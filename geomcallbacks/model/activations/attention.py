@@ -58,10 +58,10 @@ class AttentionWatch(TorchFunctionMode):
         result = func(*args, **kwargs)
         if self.open and not self._crossing:
             if func is scaled_dot_product_attention:
-                self._keep(_fused_weights(*args, **kwargs))
+                self._keep(fused_logits(*args, **kwargs).softmax(-1))
             elif func is multi_head_attention_forward:
                 self._keep(_multi_head_weights(*args, **kwargs))
-            elif func in _SOFTMAXES and _is_over_last_axis(result, args, kwargs):
+            elif func in _SOFTMAXES and is_over_last_axis(result, args, kwargs):
                 # A sink is one more key, at the end. The copy is safe from in-place operations.
                 self._keep((result[..., :-1] if self._has_sinks else result).clone())
         return result
@@ -88,31 +88,40 @@ def plain_attention(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _is_over_last_axis(result: Tensor, args: Any, kwargs: Any) -> bool:
-    return (args[1] if len(args) > 1 else kwargs.get("dim")) in (-1, result.ndim - 1)
+def is_over_last_axis(tensor: Tensor, args: Any, kwargs: Any) -> bool:
+    """Returns whether a softmax with these arguments goes over the tensor's last axis."""
+    return (args[1] if len(args) > 1 else kwargs.get("dim")) in (-1, tensor.ndim - 1)
 
 
-def _fused_weights(
+def fused_logits(
     query: Tensor,
     key: Tensor,
-    value: Tensor,
+    value: Tensor | None = None,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    some: Callable[[Tensor], Tensor] = lambda rows: rows,
 ) -> Tensor:
+    """Returns the logits of ``scaled_dot_product_attention``, for ``some`` examples and queries."""
+    if is_causal:
+        places = torch.arange(max(query.shape[-2], key.shape[-2]), device=query.device)
+        attn_mask = some(places[: query.shape[-2], None]) >= places[: key.shape[-2]]
+    elif attn_mask is not None:
+        attn_mask = some(attn_mask)
+    query = some(query)
+    key = key[: len(query)] if key.ndim > 2 else key
     if enable_gqa:
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = (scale * query.float()) @ key.float().mT
-    if is_causal:
-        attn_mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
     if attn_mask is None:
-        return scores.softmax(-1)
+        return scores
     if attn_mask.dtype == torch.bool:
-        return scores.masked_fill_(~attn_mask, -math.inf).softmax(-1)
-    return scores.add_(attn_mask).softmax(-1)
+        return scores.masked_fill_(~attn_mask, -math.inf)
+    return scores.add_(attn_mask)
 
 
 def _multi_head_weights(*args: Any, **kwargs: Any) -> Tensor | None:

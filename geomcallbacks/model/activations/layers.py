@@ -70,6 +70,13 @@ class LayerIndex:
             site if site and site.layout.order is not RowOrder.UNKNOWN and site.width > 1 else None
         )
 
+    def feeds_output(self, module: nn.Module | None) -> bool:
+        """Returns whether a layer with weights is known to have a part in the output."""
+        if module is None or not (is_weighted(module) or isinstance(module, nn.Embedding)):
+            return False
+        sites = (x for x in self._sites.values() if x.module is module and not x.is_input)
+        return any(map(self._is_on_path, sites))
+
     def _matches(self, layer: Layer) -> list[str]:
         sites, label = self._sites, label_of(layer)
         found = self._named(layer) or self._named(relative(layer, self._path) or OUTPUT)

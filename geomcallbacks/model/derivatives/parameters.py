@@ -86,10 +86,15 @@ def _matches(model: nn.Module, pattern: Layer, path: str | None) -> list[nn.Para
     )
 
 
+def is_flattened(parameter: nn.Parameter) -> bool:
+    """Returns whether FSDP1 or DeepSpeed keeps its values or gradients in buffers of its own."""
+    is_marked = any(hasattr(parameter, mark) for mark in _SHARDED_MARKS)
+    return is_marked or type(parameter).__name__ in _SHARDED_CLASSES
+
+
 def _refuse_sharded(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        marked = any(hasattr(parameter, mark) for mark in _SHARDED_MARKS)
-        if marked or type(parameter).__name__ in _SHARDED_CLASSES:
+        if is_flattened(parameter):
             raise SetupError(
                 f"Parameter {name!r} is sharded by FSDP1 or DeepSpeed. Its "
                 "gradients go through the strategy's own buffers, so taking them would disturb "

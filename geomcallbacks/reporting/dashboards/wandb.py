@@ -10,6 +10,7 @@ import wandb
 from PIL import Image
 
 from geomcallbacks.console import spelled_out
+from geomcallbacks.detection.detector import EVENT_KINDS
 from geomcallbacks.detection.phases import events_by_group, phase_changes
 from geomcallbacks.history import History
 from geomcallbacks.history.metrics import FORECAST_PREFIX
@@ -41,8 +42,10 @@ class WeightsAndBiases:
             self._run.define_metric(f"{self.logger.prefix}{start}*", step_metric=axis)
 
     def show_events(self, history: History, step: int) -> None:
-        changed = dict.fromkeys(event.group for event in history.events[self._events_shown :])
-        self._events_shown = len(history.events)
+        new, self._events_shown = history.events[self._events_shown :], len(history.events)
+        changed = dict.fromkeys(e.group for e in new if not EVENT_KINDS[e.kind].is_of_the_run)
+        problems = (event for event in new if EVENT_KINDS[event.kind].is_problem)
+        self._summarize({f"problem/{event.kind}": event.message for event in problems})
         by_group = events_by_group(changed, history.events)
         self._summarize({f"phase/{g}": phase_changes(e)[-1][1] for g, e in by_group.items()})
 

@@ -1,8 +1,14 @@
 """One metric in every layer."""
 
-from geomcallbacks.errors import SetupError
-from geomcallbacks.history.metrics import bare
+import re
+from dataclasses import replace
 
+import numpy as np
+
+from geomcallbacks.errors import SetupError
+from geomcallbacks.history.metrics import HEALTH, bare
+
+from ..series import Series
 from ..tables import DOUBT
 from ..view import Run, choose, view_of
 from .grids import heatmap, profile
@@ -35,9 +41,29 @@ def plot_layers(
         is_signed = bare(metric) == "pga_layers"
         is_negative = any((series.values < 0).any() for series in rows.values())
         limits = (0.0, 1.0) if view.catalog.about(metric).highest == 1 and not is_negative else None
+        if view.catalog.about(metric).panel == HEALTH:
+            rows = _from_their_numbers(rows)
+            rows, title = (rows, title) if limits else _in_decades(rows, title)
         sheet = heatmap(rows, title, limits=limits, signed=is_signed, grows=grows)
     else:
         sheet = profile(rows, title, joined=True)
     doubt = f" {DOUBT}" if any(series.doubted.any() for series in rows.values()) else ""
     sheet.entitle(group + doubt, view.catalog.rows_of(metric))
     return sheet
+
+
+def _in_decades(rows: dict[str, Series], title: str) -> tuple[dict[str, Series], str]:
+    """Takes logarithms of norms that span decades. Zero is drawn a decade below the rest."""
+    values = np.concatenate([series.values for series in rows.values()])
+    positive = values[values > 0]
+    if not positive.size or positive.max() < 100 * positive.min():
+        return rows, title
+    least = positive.min() / 10
+    logs = {k: replace(x, values=np.log10(np.maximum(x.values, least))) for k, x in rows.items()}
+    return logs, f"log10 {title}"
+
+
+def _from_their_numbers(rows: dict[str, Series]) -> dict[str, Series]:
+    """Begins long names at their block's number, which a cut in the middle would hide."""
+    short = {re.sub(r"^\D{12,}\.(?=\d+\.)", "", name): series for name, series in rows.items()}
+    return short if len(short) == len(rows) else rows

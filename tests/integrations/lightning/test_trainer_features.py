@@ -111,6 +111,8 @@ def test_every_callback_from_yaml(monkeypatch):
         "HessianSpectrum": {"k": 1, "parameters": "head"},
         "LLC": {"chains": 2, "draws": 20, "step_size": 1e-5, "parameters": "norm"},
         "GradientRank": {},
+        "LayerHealth": {},
+        "Drift": {"layers": "blocks.*"},
         "SubspacePGA": {},
         "AttentionPatterns": {},
         "EventFactorization": {"events": {"right": "integrations.lightning.named.is_right"}},
@@ -125,6 +127,7 @@ def test_every_callback_from_yaml(monkeypatch):
             "webhook": "http://127.0.0.1:9/secret",
             "alert_on": [],
         },
+        "TrainingHealth": {"every": 2},
         "FreezeLayers": {"layers": "net.norm"},
     }
     exported = (getattr(geomcallbacks, name) for name in geomcallbacks.__all__)

@@ -1,0 +1,1 @@
+"""Watching every step of training: the loss, the gradients and the weights."""

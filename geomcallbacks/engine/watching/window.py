@@ -1,0 +1,71 @@
+"""What the steps since the last look showed, on one rank and on all."""
+
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from geomcallbacks.model.watching.movement import Movement
+from geomcallbacks.model.watching.optimizers import Stretch
+from geomcallbacks.model.watching.weights import Floats, Weights
+
+_SAME = 1e-5  # of a sample's norm; replicas are equal to the last bit
+
+
+class Window(NamedTuple):
+    """Holds some steps, each with its loss if the loop gave one.
+
+    Attributes:
+        layout: Is the same on ranks that list the same parameters.
+        differing: The parameters that should be equal on all ranks, and aren't.
+    """
+
+    steps: list[int]
+    losses: list[float | None]
+    stretch: Stretch
+    movement: Movement
+    layout: int
+    differing: Sequence[str] = ()
+
+    def to_send(self, weights: Weights) -> "Window":
+        """Drops what is the same on every rank, which is most of it."""
+        if weights.is_sharded.any():
+            return self
+        none = np.zeros(0)
+        return self._replace(
+            stretch=self.stretch._replace(gradients=none, weights=none, rates=none)
+        )
+
+
+def layout_of(weights: Weights) -> int:
+    return zlib.crc32(repr(weights.names).encode())
+
+
+def of_all_ranks(windows: Sequence[Window], weights: Weights) -> Window:
+    """Averages the losses, and adds up the shards of each parameter."""
+    first = windows[0]
+    if len(windows) == 1:
+        return first
+    by_step = zip(*(each.losses for each in windows), strict=True)
+    known = ([loss for loss in losses if loss is not None] for losses in by_step)
+    first = first._replace(losses=[sum(x) / len(x) if x else None for x in known])
+    if any(each.layout != first.layout for each in windows):  # as in a pipeline
+        return first
+    gaps = np.ptp([each.movement.checksum for each in windows], axis=0) > _SAME
+    listed = zip(weights.names, weights.parameters, gaps & ~weights.is_sharded, strict=True)
+    first = first._replace(differing=[n for n, p, differs in listed if differs and p.requires_grad])
+    if not weights.is_sharded.any():
+        return first
+
+    def added(parts: Sequence[NamedTuple], *names: str) -> dict[str, Floats]:
+        present = (name for name in names if getattr(parts[0], name) is not None)
+        return {n: sum(getattr(part, n) for part in parts) * weights.shares for n in present}
+
+    squares = ("size", "size_at_start", "since_start", "since_last", "update")
+    stretch = added([each.stretch for each in windows], "gradients", "weights")
+    movement = added([each.movement for each in windows], *squares)
+    return first._replace(
+        stretch=first.stretch._replace(**stretch),  # type: ignore[arg-type]
+        movement=first.movement._replace(**movement),
+    )

@@ -1,0 +1,1 @@
+"""Reading the weights and gradients of training itself. Nothing here runs the user's code."""
