@@ -1,0 +1,1 @@
+"""Training runs with known faults, and healthy ones, to score diagnoses on."""
