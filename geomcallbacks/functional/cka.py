@@ -25,6 +25,7 @@ def cka(a: Tensor, b: Tensor) -> Estimate:
     HSIC is the unbiased one of Song et al. (2012), so the value holds for few rows too.
 
     Examples:
+        >>> import torch
         >>> rows = torch.randn(50, 6, generator=torch.Generator().manual_seed(0))
         >>> round(cka(rows, 3 * rows.flip(1) + 1), 6)
         1.0
