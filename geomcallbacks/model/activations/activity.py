@@ -111,7 +111,8 @@ class ActivityWatch(TorchFunctionMode):
         if inputs.shape[axis] == width and inputs.numel():
             others = [each for each in range(inputs.ndim) if each != axis % inputs.ndim]
             least, most = inputs.amin(others), inputs.amax(others)
-            is_constant = most - least < _CONSTANT * (most - least).float().quantile(0.9)
+            wide = (most - least).sort().values[int(0.9 * (width - 1))]  # quantile() may wait
+            is_constant = most - least < _CONSTANT * wide
             silent = (most <= low) | (least >= high) | is_constant
             before, rows = self.silent.get(name, (silent, 0))
             self.silent[name] = silent & before, rows + inputs.numel() // width
