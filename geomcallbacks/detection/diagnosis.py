@@ -56,7 +56,7 @@ class Diagnosis:
             for group, roles in (by_group := self._router.readings(keys)).items():
                 self.situation.scores[group].forget(roles)
             for rule in self._rules:
-                rule.forget(keys, by_group)
+                rule.forget(by_group)
 
     def _read_losses(self, training: str, held_out: str | None) -> None:
         """Wires the losses too that come with no behaviour, and that the plan therefore lacks."""

@@ -25,7 +25,7 @@ class EventKind:
         meaning: A sentence for the report's key, unless it begins a phase, which has one there.
         marker: Its shape and colour in figures, as Matplotlib names them. ``None`` isn't drawn.
         glyph: Its sign on the overview's bars, if it belongs there.
-        is_problem: Whether it needs attention. It is then always printed, and alerts by default.
+        is_problem: Whether it needs attention. It then alerts by default, as a warning.
     """
 
     name: str
@@ -112,5 +112,5 @@ class Rule:
         """Returns the events that these facts make known."""
         return ()
 
-    def forget(self, keys: Collection[str], roles: Mapping[str, Collection[str]]) -> None:
-        """Drops the past of these keys, and each group's roles, which are now on a new scale."""
+    def forget(self, roles: Mapping[str, Collection[str]]) -> None:
+        """Drops the past of each group's roles, which are now on a new scale."""

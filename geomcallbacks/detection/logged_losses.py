@@ -15,7 +15,7 @@ from .percent import words_in
 
 Curve = Mapping[int, float]
 
-_HELD_OUT = re.compile(r"\b(val|valid|validation|eval|evaluation|dev|heldout|test)\b")
+HELD_OUT_SPLITS = (r"\b(val|valid|validation|eval|evaluation|dev|heldout)\b", r"\btest\b")
 _PLAIN_LOSS = re.compile(r"((train|training|total|batch|running) )*loss( (train|step|epoch))*")
 _RATE = re.compile(r"(\w+ )?(lr|learning rate)( \w+)*")
 
@@ -69,7 +69,7 @@ def with_facts(entries: Iterable[Entry], facts: Iterable[Info]) -> Iterator[Entr
 
 
 def _is_held_out(name: str) -> bool:
-    return bool(_HELD_OUT.search(words_in(name)))
+    return any(re.search(split, words_in(name)) for split in HELD_OUT_SPLITS)
 
 
 def _without_gaps(curve: Curve, broken: Collection[int]) -> list[tuple[int, float]]:

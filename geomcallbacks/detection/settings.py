@@ -96,6 +96,11 @@ class Criterion:
             return self.target
         return self.threshold if self.mode == "min" else chance + self.threshold * (1 - chance)
 
+    @property
+    def is_share(self) -> bool:
+        """Whether the behaviour is a score that rises to at most 1, such as an accuracy."""
+        return self.mode == "max" and self.level(0) <= 1
+
     def is_met(self, behavior: float, chance: float) -> bool:
         level = self.level(chance)
         slack = 1e-7 * abs(level)  # a float32 value that equals the level may be a rounding off it

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
+from geomcallbacks.detection.logged_losses import HELD_OUT_SPLITS
 from geomcallbacks.detection.percent import is_accuracy, words_in
 from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL
 from geomcallbacks.errors import SetupError
@@ -15,8 +16,7 @@ _NOT_THE_ACCURACY = re.compile(
     r"\b((top|acc|accuracy|prec) (k|[2-9]|\d\d+)|std|stderr|err|error|chance|best|max|min|probe"
     r"|ridge|knn|grad|gradient|steps|loss)\b"
 )
-# The first kind that a log has is taken. A name with none of these words comes before training's.
-_SPLITS = (r"\b(val|valid|validation|eval|evaluation|dev|heldout)\b", r"\btest\b")
+# The first held-out split that a log has is taken. A name that has none comes before training's.
 _TRAINING = r"\b(train|training)\b"
 _MOST_LISTED = 60
 
@@ -65,15 +65,17 @@ def _could_be(role: str, name: str) -> bool:
     if role == SIGNAL:
         return "rankme" in name.lower()
     if role == LOSS:
-        return "loss" in words.split() and _preference(name)[0] < len(_SPLITS)
+        return "loss" in words.split() and _preference(name)[0] < len(HELD_OUT_SPLITS)
     return is_accuracy(name) and not _NOT_THE_ACCURACY.search(words)
 
 
 def _preference(name: str) -> tuple[int, bool]:
     """Ranks a column by its split, and puts Lightning's ``_epoch`` before its ``_step``."""
     words = words_in(name)
-    unmarked = len(_SPLITS) + bool(re.search(_TRAINING, words))
-    split = next((n for n, marks in enumerate(_SPLITS) if re.search(marks, words)), unmarked)
+    unmarked = len(HELD_OUT_SPLITS) + bool(re.search(_TRAINING, words))
+    split = next(
+        (n for n, marks in enumerate(HELD_OUT_SPLITS) if re.search(marks, words)), unmarked
+    )
     return split, name.endswith("_step")
 
 

@@ -56,6 +56,7 @@ class Drift(BaseMeasure):
     def compute(self, shared: SharedPass) -> Readings:
         history, group = self.history, shared.group
         starts = {info.data["key"]: info for info in history.info(topics.FEATURES)}
+        began = history.entries[0].step if history.info(topics.ANALYSIS) else 0
         samples = on_cpu([shared.result(RowSample, x, self._rows).rows() for x in self._sites])
         for name, rows in zip(self.metric_names(group), samples, strict=True):
             key = self.key(name, group.name)
@@ -65,8 +66,5 @@ class Drift(BaseMeasure):
                 yield name, (start := Info(shared.step, topics.FEATURES, stored))
             then = unpacked(start.data["similarities"], "<f2")
             value = alignment(then, unpacked(now, "<f2"), len(rows))
-            is_late = start.step > (history.entries[0].step if history.info(topics.ANALYSIS) else 0)
-            yield (
-                name,
-                Estimate(value, value.note, _LATE_START(step=start.step) if is_late else None),
-            )
+            late = _LATE_START(step=start.step) if start.step > began else None
+            yield name, Estimate(value, value.note, late)

@@ -19,11 +19,11 @@ def moved_weights(view: RunView) -> Iterator[str]:
     distances = {layer: row.values[keys[layer]] for layer, row in latest.items()}
     if not distances or None in distances.values():
         return
-    still = [layer for layer in keys if not distances[layer] and not _is_doubted(view, keys[layer])]
-    if not (moved := [layer for layer in keys if layer not in still]):
+    moved = [x for x in keys if distances[x] or _is_doubted(latest[x].notes.get(keys[x]))]
+    if not moved:
         yield "None has moved."
         return
-    if still:
+    if len(moved) < len(keys):
         yield f"Only those of {listing(merged(moved, keys), _MOST_LAYERS)} moved."
     else:
         yield f"Those of all {count(len(keys), 'layer')} moved."
@@ -47,7 +47,6 @@ def drift(view: RunView) -> Iterator[str]:
             yield f"The CKA with the start{where} is {listing(listed, _MOST_LAYERS)}{rest}."
 
 
-def _is_doubted(view: RunView, key: str) -> bool:
+def _is_doubted(note: str | None) -> bool:
     """Whether a distance of zero may only mean that the sample missed what moved."""
-    note = view.history.measurements(key)[-1].notes.get(key)
     return any(kind.code == "few_moved" for kind, _ in Note(note).reasons)

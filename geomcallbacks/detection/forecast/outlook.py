@@ -14,7 +14,7 @@ ALARM_KINDS = ("precursor", "stalled", "stall_withdrawn")
 TURNED = 0.25
 """The probability at which a stall is withdrawn."""
 # Larger models grok far later than the corpus's small ones, so the probability is too low for them.
-_WAIT_FOR_GROKKING = 0.75  # of the horizon
+WAIT_FOR_GROKKING = 0.75  # of the horizon
 _MEMORIZED, _NEAR_CHANCE = 0.95, 0.25
 
 
@@ -48,7 +48,7 @@ class Alarms:
         # forecasts, and lower ones early on, when a late jump looks like no jump.
         level = self._levels.stalled * spent
         hopeless = previous is not None and max(previous, probability) <= level
-        waits = is_met or (may_grok and spent < _WAIT_FOR_GROKKING)
+        waits = is_met or (may_grok and spent < WAIT_FOR_GROKKING)
         if hopeless and not waits and not self.is_stalled:
             kinds.append("stalled")
         for kind in kinds:

@@ -28,7 +28,7 @@ class StageBoundaries(Rule):
                 text = f"the smoothed LLC changed by {stage.change:+.3g} from step {stage.start} on"
                 yield Event("stage_boundary", group, stage.end, now.step, text)
 
-    def forget(self, keys: Collection[str], roles: Mapping[str, Collection[str]]) -> None:
+    def forget(self, roles: Mapping[str, Collection[str]]) -> None:
         self._curves.update({group: _Curve() for group in roles if LLC in roles[group]})
 
 

@@ -63,7 +63,7 @@ class ProgressTracker:
         latest = self._scores[BEHAVIOR][-1].value
         if self._criterion.is_met(latest, self._chance):
             return False
-        return not _gained(self._chance, latest, 1) >= _CLEAR if self._is_bounded else None
+        return not _gained(self._chance, latest, 1) >= _CLEAR if self._criterion.is_share else None
 
     def why_harmless(
         self, peak: Point, now: Point, narrowing: float | None, is_collapsed: bool
@@ -87,14 +87,10 @@ class ProgressTracker:
             return f"The {scorer} hasn't clearly improved meanwhile, so this may be harmful"
         return "This may be harmful. With HeldOut(labels=...), a probe would tell"
 
-    @property
-    def _is_bounded(self) -> bool:
-        return self._criterion.mode == "max" and self._criterion.level(self._chance) <= 1
-
     def _of_task(self, since: int, is_collapsed: bool) -> str | None:
         before, latest = self._around(BEHAVIOR, since)
         level = self._criterion.level(self._chance)
-        if self._is_bounded:
+        if self._criterion.is_share:
             # A small gain that has stopped is a shortcut, such as a hard task waits on.
             halfway = self._around(BEHAVIOR, self._scores[BEHAVIOR][-1].step // 2)[0]
             needed = _CLEAR if _gained(halfway, latest, 1) >= _STILL_RISING else 2 * _CLEAR

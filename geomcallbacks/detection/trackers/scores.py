@@ -62,7 +62,7 @@ class Scores:
     """
 
     def __init__(self, criterion: Criterion, chance: float) -> None:
-        self.is_share = criterion.mode == "max" and criterion.level(0) <= 1
+        self.is_share = criterion.is_share
         self.behavior, self.loss = Curve(1 if criterion.mode == "max" else -1), Curve(-1)
         self._latest = {CHANCE: chance}
 

@@ -46,7 +46,8 @@ def layer_row(window: Window, weights: Weights, began: int) -> Measurement:
     size, start = (total(np.where(is_mask, 0, x)) for x in (movement.size, movement.size_at_start))
 
     def norms(metric: str, squares: Floats, of: Any, where: Any = True) -> dict[str, float]:
-        values = np.sqrt(np.where(total(squares) == 0, 0, total(squares) / of))
+        sums = total(squares)
+        values = np.sqrt(np.where(sums == 0, 0, sums / of))
         listed = np.broadcast(np.array(weights.layers), values, where)
         return {f"{metric}/{layer}": value for layer, value, is_known in listed if is_known}
 

@@ -1,6 +1,5 @@
 """Which units respond in a forward pass, and how sharp its attention is."""
 
-import inspect
 import math
 import weakref
 from collections import deque
@@ -16,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..isolation.contexts import without_autocast
 from ..names import device_of, named_modules
-from .attention import fused_logits, is_over_last_axis
+from .attention import MULTI_HEAD, fused_logits, is_over_last_axis
 from .tracing import is_weighted
 
 # For each activation, the inputs below and above which it hardly changes.
@@ -34,7 +33,6 @@ _FLAT = {
 _CONSTANT = 1e-3  # of the widest units' range, as where weight decay has emptied one
 _FEWEST_UNITS = 8
 _EXAMPLES, _QUERIES = 4, 32
-_MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 
 
 class _Layer(NamedTuple):
@@ -144,7 +142,7 @@ def _of_fused(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _of_multi_head(*args: Any, **kwargs: Any) -> Tensor:
-    given = _MULTI_HEAD.bind(*args, **kwargs).arguments
+    given = MULTI_HEAD.bind(*args, **kwargs).arguments
     heads, packed, bias = given["num_heads"], given["in_proj_weight"], given["in_proj_bias"]
     weights = (
         [given["q_proj_weight"], given["k_proj_weight"]] if packed is None else packed.chunk(3)

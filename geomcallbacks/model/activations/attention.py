@@ -17,7 +17,7 @@ from ..huggingface import pretrained_models
 
 _SOFTMAXES = (softmax, torch.softmax, Tensor.softmax)
 _CROSS = re.compile(r"(cross|encoder|enc_?dec|src)_?att", re.IGNORECASE)
-_MULTI_HEAD = inspect.signature(multi_head_attention_forward)
+MULTI_HEAD = inspect.signature(multi_head_attention_forward)
 
 
 class AttentionWatch(TorchFunctionMode):
@@ -125,7 +125,7 @@ def fused_logits(
 
 
 def _multi_head_weights(*args: Any, **kwargs: Any) -> Tensor | None:
-    given = _MULTI_HEAD.bind(*args, **kwargs).arguments
+    given = MULTI_HEAD.bind(*args, **kwargs).arguments
     query, key = given["query"], given["key"]
     if query.shape != key.shape or not (query is key or torch.equal(query, key)):
         return None  # cross-attention
