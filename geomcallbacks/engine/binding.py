@@ -19,7 +19,7 @@ from geomcallbacks.errors import (
 from geomcallbacks.history.metrics import DEFAULT_GROUP
 from geomcallbacks.model import BoundModel, HeldOut, Host
 from geomcallbacks.model.data.drawn import common_examples, halved
-from geomcallbacks.model.host import Examples
+from geomcallbacks.model.rehearsal import rehearsed
 
 from .adapter import Loop
 from .examples import ExampleSource
@@ -112,7 +112,7 @@ class BoundMeasures:
         if (found := self._if_memory_allows(partial(self.examples.draw, spec, host))) is None:
             raise UnmeasurableError("Its examples don't fit in memory. Lower HeldOut(size=...).")
         examples = whole = common_examples(found, spec.size, host.ranks)
-        while not (model := self._if_memory_allows(partial(_rehearsed, host, spec, examples))):
+        while not (model := self._if_memory_allows(partial(rehearsed, host, spec, examples))):
             if (smaller := halved(examples)) is examples:
                 raise UnmeasurableError(
                     "It runs out of memory even on one held-out example. Leave some memory free, "
@@ -182,16 +182,6 @@ class BoundMeasures:
         del result
         gc.collect()
         return None
-
-
-def _rehearsed(host: Host, spec: HeldOut, examples: Examples) -> BoundModel:
-    """Binds the model in float32, unless it runs only under autocast."""
-    try:
-        return BoundModel(host, spec, examples, needs_autocast=False)
-    except SetupError as error:
-        if error.__cause__ is None or host.half_precision() is None:
-            raise
-    return BoundModel(host, spec, examples, needs_autocast=True)
 
 
 def _standing(measures: Sequence[AnyMeasure]) -> list[tuple[AnyMeasure, AnyMeasure]]:

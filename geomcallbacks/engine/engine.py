@@ -288,7 +288,8 @@ class Engine:
             self.watcher.close()
         deadline = self.detector.deadline if self.detector else lambda: None
         module, feeds_output = self.host.module, self.measures.feeds_output
-        self.watcher = Watcher(settings, module, self.run, feeds_output, deadline)
+        talks = any(measure.model.talks for measure in self.measures.active)
+        self.watcher = Watcher(settings, module, self.run, feeds_output, deadline, talks)
         self.watcher.expect(self.agenda.looks()[1])
 
     def _end(self, now: StepInfo) -> Actions:

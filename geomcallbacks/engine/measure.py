@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 from typing_extensions import Self
 
 from geomcallbacks.credentials import Secret
-from geomcallbacks.errors import NotApplicableError, SetupError
+from geomcallbacks.errors import NotApplicableError, SetupError, UnmeasurableError
 from geomcallbacks.history import History
 from geomcallbacks.history.metrics import Metric, key_of, titled
 from geomcallbacks.model import BoundModel, Group, HeldOut, Site
-from geomcallbacks.model.parallel.fsdp import WAY_OUT
+from geomcallbacks.model.parallel.engines import WAY_OUT
 
 from .observer import Observer
 from .schedules import Every, Planned, Schedule, as_schedule
@@ -129,7 +129,7 @@ class AnyMeasure(Observer):
     def bind(self, model: BoundModel, history: History, memory: dict[str, Any]) -> Self:
         """Returns a copy that measures ``model``. ``memory`` outlasts that, but not a resume."""
         if model.lockstep and self.works_alone and not self.runs_on_all_ranks:
-            raise SetupError(
+            raise UnmeasurableError(
                 f"{self.label} runs the model in one process, but this one is sharded or talks to "
                 f"other processes as it runs. {WAY_OUT}"
             )

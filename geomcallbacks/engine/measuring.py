@@ -20,6 +20,7 @@ from geomcallbacks.functional.tensors import NOT_FINITE
 from geomcallbacks.history import Curve, Info, Measurement, topics
 from geomcallbacks.interrupts import GaveWay, give_way
 from geomcallbacks.model import BoundModel
+from geomcallbacks.model.rehearsal import compare_with_engine
 from geomcallbacks.notes import UNCONFIRMED, Note, NoteKind, reason_in
 
 from .announcing import announce_new_doubts
@@ -121,6 +122,7 @@ class Measurer:
         for index, name in tasks:
             passes[self._measures[index].model, cohorts[index]].append((index, name))
         for (model, _), cohort in passes.items():
+            compare_with_engine(model)
             # BatchNorm's statistics differ by rank, and the first rank's are those that get saved.
             buffers = ranks.from_first(model.buffers()) if ranks.size > 1 else {}
             with model.using_buffers(buffers), model.outside_training():

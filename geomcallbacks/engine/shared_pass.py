@@ -196,7 +196,7 @@ class SharedPass:
             for collector in readers[activation.site]:
                 self._attempt(collector, collector.read, activation)
 
-        with self.model.on_own_examples(ranks, keeps_tf32=bool(watch)):
+        with self.model.isolated(keeps_tf32=bool(watch)):
             for batch in self.model.micro_batches(self.group.name, ranks.rank, ranks.size):
                 self._on_activity(f"pass {batch.index + 1} of {self.group.name}")
                 with watch.autocast() if watch else nullcontext():

@@ -22,6 +22,7 @@ from geomcallbacks.functional.tensors import on_cpu
 from geomcallbacks.history import History
 from geomcallbacks.model import Host, Ranks
 from geomcallbacks.model.host import no_data, unwrapped
+from geomcallbacks.model.names import device_of
 from geomcallbacks.model.parallel.ranks import wait_for_all
 
 from .lightning.host import FabricHost, is_set_up_by_fabric
@@ -36,7 +37,7 @@ class Monitor:
     It measures step 0 as it is made. Leaving its ``with`` block, or ``close``, measures the last.
 
     Args:
-        model: It may be wrapped by DDP, ``torch.compile`` or ``fabric.setup``.
+        model: It may be wrapped by DDP, FSDP, DeepSpeed, ``torch.compile`` or ``fabric.setup``.
         measures: Such as ``geometry_suite(HeldOut(dataset))``, with at most one ``PhaseDetector``.
         total_steps: The run's length, which a forecast needs.
         dirpath: Where ``geometry.jsonl`` goes. Defaults to the loggers' folder; without any,
@@ -68,7 +69,7 @@ class Monitor:
         for logger in self._loggers:
             expected = "one of Lightning's, such as TensorBoardLogger('runs')"
             require("Each logger", logger, hasattr(logger, "log_metrics"), expected)
-        observers, ranks = as_observers(measures), _all_ranks() if distributed else Ranks()
+        observers, ranks = as_observers(measures), _all_ranks(model) if distributed else Ranks()
         if dirpath is None and self._loggers and ranks.is_first:
             dirpath = log_folder(self._loggers, ".")
         loop = Loop(
@@ -211,11 +212,12 @@ def _loss_among(names: tuple[str, ...]) -> str | None:
     return training_loss_among(names)
 
 
-def _all_ranks() -> Ranks:
+def _all_ranks(model: nn.Module) -> Ranks:
     """Returns those of the default process group, once each of them has come here."""
     if not (dist.is_available() and dist.is_initialized()):
         return Ranks()
-    ranks, console = Ranks(dist.get_rank(), dist.get_world_size()), Console()
+    ranks = Ranks(dist.get_rank(), dist.get_world_size(), device=device_of(model))
+    console = Console()
     # Through the store, since a collective could be mistaken for one of another rank's training.
     for waited in wait_for_all("monitors", ranks.size):
         if waited > _SECONDS_BEFORE_HINT:

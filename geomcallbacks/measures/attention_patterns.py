@@ -13,7 +13,7 @@ from torch import Tensor
 from geomcallbacks.checks import require
 from geomcallbacks.engine.measure import Readings
 from geomcallbacks.engine.shared_pass import Collector, SharedPass
-from geomcallbacks.errors import NotApplicableError, SetupError
+from geomcallbacks.errors import NotApplicableError, SetupError, UnmeasurableError
 from geomcallbacks.functional import Estimate, NoteKind, prefix_matching, previous_token
 from geomcallbacks.functional.attention import Attended, even_attention
 from geomcallbacks.functional.estimate import MORE_EXAMPLES
@@ -23,6 +23,7 @@ from geomcallbacks.model.activations.attention import AttentionWatch
 from geomcallbacks.model.activations.tracing import OUTPUT, hooked
 from geomcallbacks.model.data.batches import fields_of, first_tensor
 from geomcallbacks.model.huggingface import plain_attention, pretrained_models
+from geomcallbacks.model.parallel.engines import WAY_OUT
 
 from .base import BaseMeasure
 
@@ -76,6 +77,8 @@ class AttentionPatterns(BaseMeasure):
                 "An encoder and a decoder see different tokens. Name the self-attention of one "
                 "with AttentionPatterns(layers=...), and for the decoder give tokens=... too."
             )
+        if self.model.layers.split:
+            raise UnmeasurableError(f"Each rank has only some of the heads. {WAY_OUT}")
         group = next(iter(self.groups.values()))
         for sites in self._candidates():
             if heads := HeadScores(self.model, group, sites, self.tokens).count_heads():

@@ -51,12 +51,13 @@ class LayerHealth(BaseMeasure):
 
     def compute(self, shared: SharedPass) -> Readings:
         found = shared.result(Activity, self._sites).by_layer()
+        split = self.model.layers.split  # of these, a rank sees only its own units and heads
         for name, parts in found["scale"].items():
             yield f"scale_layers/{name}", np.sqrt(np.mean(np.square(parts)))
         for name, parts in found["silent"].items():
-            if np.sum(found["rows"][name]) >= _FEWEST_ROWS:
+            if np.sum(found["rows"][name]) >= _FEWEST_ROWS and name not in split:
                 yield f"dead_layers/{name}", np.min(parts, axis=0).mean()
-        for name, parts in found["attention"].items():
+        for name, parts in () if split else found["attention"].items():
             logits, entropies = np.transpose(parts)
             yield f"attention_logit_layers/{name}", logits.max()
             yield f"attention_entropy_layers/{name}", entropies.mean()

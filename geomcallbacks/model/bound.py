@@ -8,14 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-
-from geomcallbacks.errors import SetupError, describe_error
 
 from .activations.layers import LayerIndex
 from .activations.padding import PaddingWatch, own_masks
 from .activations.pooling import Activation, Pool
-from .activations.tracing import Site, hooked, packed_in
+from .activations.tracing import OUTPUT, Site, Trace, hooked, packed_in
 from .data.batches import first_tensor, plain
 from .data.drawn import fingerprint, halved, largest_batch
 from .data.held_out import HeldOut
@@ -23,12 +20,11 @@ from .host import Examples, Host
 from .inspection.dry_run import DryRun
 from .isolation.contexts import without_autocast
 from .isolation.randomness import private_randomness
-from .isolation.tensors import WriteWatch
 from .names import device_of
 from .objective import Group, MicroBatch
-from .parallel.gathering import Gathering
+from .parallel.engines import unsupported
 from .parallel.ranks import Ranks
-from .runner import Runner
+from .runner import Needs, Runner
 from .task import IGNORE
 
 _COMMUNICATES = "it talks to other processes as it runs"
@@ -47,69 +43,44 @@ class BoundModel(Runner):
 
     was_halved = False
 
-    def __init__(self, host: Host, spec: HeldOut, drawn: Examples, needs_autocast: bool) -> None:
-        super().__init__(host, spec, drawn, needs_autocast)
+    def __init__(self, host: Host, spec: HeldOut, drawn: Examples, needs: Needs) -> None:
+        super().__init__(host, spec, drawn, needs)
         self.groups: dict[str, Group] = {}
         self._padding = PaddingWatch(self.module)
         self._pools: dict[str, Pool] = {}
         self._lined_up: set[str] = set()
         self._fingerprints: dict[str, float] = {}
+        with self.listed():
+            self._inspect()
+        self.why_lockstep = needs.engine or (_COMMUNICATES if self.talks else None)
+
+    def _inspect(self) -> None:
         sites: dict[str, Site] = {}
-        found, endpoints = None, []
-        for name in drawn:
+        found, runs = None, []
+        for name in self.drawn:
             try:
-                found = DryRun(self, self._padding, name, found)
+                runs.append(found := DryRun(self, self._padding, name, found))
             finally:
                 # A trial that failed for that reason would pass for a fact about the model.
-                if self.ran_out_of_memory and halved(drawn) is not drawn:
+                if self.ran_out_of_memory and halved(self.drawn) is not self.drawn:
                     raise MemoryError
             self.groups[name] = found.group
-            endpoints.append(found.endpoint)
             for site in found.trace.sites.values():
                 sites.setdefault(site.name, site)
                 self._pools.setdefault(site.name, found.pool(site))
                 if found.lines_up(site):
                     self._lined_up.add(site.name)
-        self.layers = LayerIndex(self.module, sites, endpoints[0], spec.model)
-        self.why_lockstep = _COMMUNICATES if self.lockstep else None
-        if self.sharded:
-            self.why_lockstep = self._try_gathering()
-
-    def _try_gathering(self) -> str | None:
-        try:
-            with self.isolated_together(is_shared=True) as comm, Gathering(self.root, comm, []):
-                before = comm.collectives
-                with WriteWatch(nn.Module()) as watch:
-                    for group in self.groups.values():
-                        batch = next(self.micro_batches(group.name))
-                        batch.forward()
-                        self.result_of(batch, batch.objective.differentiated)
-                return _COMMUNICATES if watch.collectives > comm.collectives - before else None
-        except SetupError as error:
-            return str(error)
-        except Exception as error:
-            return f"it fails without FSDP's own hooks ({describe_error(error)})"
-
-    @contextmanager
-    def on_own_examples(self, ranks: Ranks, keeps_tf32: bool) -> Iterator[None]:
-        """Isolates the model so that each of these ranks may run any number of passes."""
-        if not self.sharded or ranks.size == 1:
-            with self.isolated(keeps_tf32=keeps_tf32):
-                yield
-            return
-        with (
-            self.isolated_together(is_shared=True, keeps_tf32=keeps_tf32) as comm,
-            Gathering(self.root, comm, []),
-        ):
-            yield
+        split = _split_sites(runs[0].trace, self.host.ranks) if self.talks else ()
+        self.layers = LayerIndex(self.module, sites, runs[0].endpoint, self.spec.model, split)
 
     @contextmanager
     def outside_training(self) -> Iterator[None]:
-        """Keeps a measure's own code from the loop's random numbers, and out of its autocast."""
+        """Keeps a measure's own code from the loop's random numbers, autocast and engine."""
         device = device_of(self.root)
         with (
             private_randomness(self.spec.seed, devices=[device]),
             without_autocast([torch.device("cpu"), device]),
+            self.listed(),
         ):
             yield
 
@@ -173,3 +144,18 @@ class BoundModel(Runner):
         if self.was_halved:
             facts["batch size"] = f"{largest_batch(self.drawn)}, since more ran out of memory"
         return facts | groups[0].describe()
+
+
+def _split_sites(trace: Trace, ranks: Ranks) -> set[str]:
+    """Returns the sites of which each rank has only a part: they differ on the same examples."""
+    first = ranks.from_first(trace.sums)
+    own = {name: sums.cpu() for name, sums in trace.sums.items()}
+    differing = [
+        name
+        for name, sums in own.items()
+        if name in first
+        and (sums.shape != first[name].shape or not sums.allclose(first[name].cpu(), 1e-4, 0, True))
+    ]
+    if OUTPUT in (split := set().union(*ranks.all_gather(differing))):
+        raise unsupported("parallelism that leaves each rank a part of the output")
+    return split

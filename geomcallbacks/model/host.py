@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from lightning_utilities import apply_to_collection
 from torch import nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from geomcallbacks.checks import is_a
 from geomcallbacks.errors import SetupError
 
 from .data.drawn import DrawnBatch
@@ -100,13 +100,10 @@ class Host:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """Takes off DDP's wrapper, which would wait for the other ranks and rename every layer."""
-    inner = named_modules(module)[""]  # what torch.compile has wrapped
-    return (
-        unwrapped(inner.module)
-        if isinstance(inner, DistributedDataParallel | DataParallel)
-        else inner
-    )
+    """Takes off the wrappers, which would wait for the other ranks and rename every layer."""
+    inner: Any = named_modules(module)[""]  # what torch.compile or FSDP1 has wrapped
+    is_wrapper = is_a(inner, "DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
+    return unwrapped(inner.module) if is_wrapper else inner
 
 
 def no_data(training: bool, remedy: str = "") -> SetupError:

@@ -11,10 +11,12 @@ from geomcallbacks.errors import SetupError
 Layer = str | type[nn.Module]
 Layers = Layer | Sequence[Layer]
 
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
 
 def uncompiled(name: str) -> str:
-    """Returns the name that a module or tensor has without ``torch.compile``."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    """Returns the name that a module or tensor has without the wrappers that torch may add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
 
 
 def named_modules(model: nn.Module, aliases: bool = False) -> dict[str, nn.Module]:

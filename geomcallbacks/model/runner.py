@@ -13,12 +13,12 @@ from collections.abc import (
 )
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from geomcallbacks.errors import SetupError, is_out_of_memory, near_matches
+from geomcallbacks.errors import SetupError, UnmeasurableError, is_out_of_memory, near_matches
 from geomcallbacks.interrupts import give_way, signals_deferred
 
 from .data.batches import copied
@@ -34,13 +34,16 @@ from .isolation.tensors import WriteWatch
 from .names import device_of, named_modules, uncompiled
 from .objective import MicroBatch, Objective
 from .parallel.communicator import Communicator
-from .parallel.fsdp import (
-    require_supported,
+from .parallel.engines import (
+    fsdp2_modules,
+    has_engine,
     require_whole_unit,
     resharded,
-    shard_group,
-    sharded_modules,
+    restore_heads,
+    take_out_engines,
 )
+from .parallel.gathering import Gathering, Listing, listed
+from .parallel.pieces import spread_weights
 from .steps import Step, StepResult
 from .task import Loss
 
@@ -59,6 +62,18 @@ class Needs:
     """Whether the model fails without training's."""
     older_cudnn_flag: bool = False
     positions_from_mask: bool = False
+    heads_split: int = 1
+    """By what the user has divided the numbers of heads, for tensor parallelism."""
+    engine: str | None = None
+    """Why it has to run through the engine that has sharded it, and not on gathered weights."""
+
+
+class Isolation(NamedTuple):
+    """Holds what an isolated model runs with."""
+
+    snapshot: Snapshot
+    comm: Communicator
+    gathering: Gathering | None
 
 
 class Runner:
@@ -68,59 +83,90 @@ class Runner:
         root: The user's module, of which ``module`` is the part that is measured.
         user_steps: The user's code that computes the loss, by name.
         autocast: The dtype of training's.
-        lockstep: Whether a pass talks to the other processes, so that all must make it together.
+        sharded: Whether an engine has spread its weights over the ranks.
+        talks: Whether a pass talks to the other ranks, so that all must make the same passes.
         generators: The model's own, as of the latest isolation.
         classes: Those of all that it holds, likewise.
         flags: The globals that it set to ``True``, likewise.
         ran_out_of_memory: Whether the user's code ever did, even where that was caught.
+        fault: Why it can't be run as its weights are now.
     """
 
-    def __init__(self, host: Host, spec: HeldOut, drawn: Examples, needs_autocast: bool) -> None:
+    def __init__(self, host: Host, spec: HeldOut, drawn: Examples, needs: Needs) -> None:
         root = self.root = host.module
-        self.host, self.spec, self.drawn = host, spec, drawn
+        self.host, self.spec, self.drawn, self.needs = host, spec, drawn, needs
         self.user_steps, self.autocast = host.steps(), host.half_precision()
         self.module = _submodule(root, spec.model)
-        require_supported(root)
-        require_whole_unit(root, self.module)
-        self.sharded = sharded_modules(root)
-        self.lockstep = bool(self.sharded)
+        self.sharded, self.talks = bool(spread_weights(root)), bool(needs.engine)
+        self._has_engine = self.sharded or (host.ranks.size > 1 and has_engine(root))
+        if needs.engine:
+            require_whole_unit(root, self.module)
         # Not the seed itself, with which a user may have made the data: noise would equal it.
         self.noise_seed = spec.seed + _OWN_STREAM
-        self.needs = Needs(autocast=needs_autocast)
         self.generators: list[Any] = []
         self.classes: Collection[type] = ()
         self.flags: Collection[Variable] = ()
         self.ran_out_of_memory = False
+        self.fault: str | None = None
         self._buffers: Mapping[str, Tensor] = {}
         self._derived: Any = weakref.WeakKeyDictionary()
         self._masks_labels = spec.targets is None and is_causal_lm(self.module)
+        self._listing: Listing | None = None
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether all ranks must isolate it together."""
+        return self.sharded or self.talks
+
+    @contextmanager
+    def listed(self) -> Iterator[Listing]:
+        """Makes a sharded model list its parameters as it would in one process."""
+        if self._listing or self.needs.engine or not self.sharded:
+            yield self._listing or Listing({}, {})
+            return
+        try:
+            with signals_deferred(), listed(self.root) as self._listing:
+                yield self._listing
+        finally:
+            self._listing = None
 
     @contextmanager
     def isolated(
-        self, writable: Iterable[Tensor] = (), has_comm: bool = False, keeps_tf32: bool = False
-    ) -> Iterator[Snapshot]:
-        """Isolates the model, so that it may be run. ``writable`` parameters may be modified."""
+        self, writable: Iterable[Tensor] = (), keeps_tf32: bool = False, is_shared: bool = False
+    ) -> Iterator[Isolation]:
+        """Isolates the model, so that it may be run. ``writable`` parameters may be modified.
+
+        All ranks enter and leave together if ``is_shared``, and if they gather its weights.
+        """
+        if self.fault:
+            raise UnmeasurableError(self.fault)
         needs = self.needs
-        isolation = isolated(
-            self.root,
-            *self.host.helpers(),
-            seed=self.spec.seed,
-            copied=needs.written | set(map(id, writable)),
-            older_cudnn_flag=needs.older_cudnn_flag,
-            training=self.spec.training,
-            keeps_tf32=keeps_tf32,
-        )
         watch = WriteWatch(self.root) if needs.writes_real_weights else nullcontext()
         with ExitStack() as stack:
+            listing = stack.enter_context(self.listed())
+            everyone = torch.distributed.group.WORLD if is_shared or listing.pieces else None
+            comm = Communicator(everyone, device_of(self.root))
+            stack.enter_context(comm.together())
             # One rank can drop a pass that all make together only if it can tell the others.
-            stack.enter_context(signals_deferred(() if self.lockstep and not has_comm else None))
-            stack.enter_context(resharded(self.sharded))
+            stack.enter_context(signals_deferred(() if self.talks else None))
+            fsdp2 = fsdp2_modules(self.root) if self.sharded else []
+            stack.enter_context(resharded(fsdp2))
+            isolation = isolated(
+                self.root,
+                *self.host.helpers(),
+                seed=self.spec.seed,
+                copied=needs.written | set(map(id, writable)),
+                stand_ins=listing.stand_ins,
+                older_cudnn_flag=needs.older_cudnn_flag,
+                training=self.spec.training,
+                keeps_tf32=keeps_tf32,
+            )
             snapshot = stack.enter_context(isolation)
             self.generators, self.classes = snapshot.generators, snapshot.classes
             self.flags = snapshot.variables.flags
             if self.user_steps:
                 stack.enter_context(self.host.stepping())
-            stack.enter_context(resharded(self.sharded))  # while FSDP still sees the stand-ins
+            stack.enter_context(resharded(fsdp2))  # while FSDP still sees the stand-ins
             stack.enter_context(self.host.evaluating(self.spec))
             if needs.autocast:  # cached casts would hide that a sampler has moved the weights
                 kind = device_of(self.root).type
@@ -129,27 +175,22 @@ class Runner:
                 self.root.get_buffer(name).copy_(value)
             if needs.positions_from_mask:
                 count_positions_from_mask(self.module)
+            if self._has_engine and not needs.engine:
+                restore_heads(self.root, needs.heads_split)
+                take_out_engines(self.root)
+            gathering = None
+            if listing.pieces:
+                gathering = stack.enter_context(Gathering(self.root, comm, listing.pieces))
             with watch:
-                yield snapshot
-
-    @contextmanager
-    def isolated_together(
-        self, is_shared: bool, keeps_tf32: bool = False
-    ) -> Iterator[Communicator]:
-        """Isolates it with the ranks that hold its shards, or else with all if ``is_shared``."""
-        everyone = torch.distributed.group.WORLD if is_shared else None
-        place = shard_group(self.root) if self.sharded else (everyone, device_of(self.root))
-        comm = Communicator(*place)
-        with comm.together(), self.isolated(has_comm=True, keeps_tf32=keeps_tf32):
-            yield comm
+                yield Isolation(snapshot, comm, gathering)
 
     @contextmanager
     def dry_run(self) -> Iterator[WriteWatch]:
         """Isolates the model for code that may write to any weight, and watches the writes."""
         watch = WriteWatch(self.root)
-        with self.noting_memory(), self.isolated() as snapshot:
-            watch.watch(snapshot.tensors.large)
-            with nullcontext() if self.sharded else watch:
+        with self.noting_memory(), self.isolated() as isolation:
+            watch.watch(isolation.snapshot.tensors.large)
+            with nullcontext() if self.needs.engine else watch:
                 yield watch
 
     @contextmanager

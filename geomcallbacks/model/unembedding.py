@@ -10,6 +10,7 @@ from geomcallbacks.errors import NotApplicableError, SetupError, near_matches
 
 from .activations.tracing import OUTPUT, Site
 from .bound import BoundModel
+from .data.batches import plain
 from .huggingface import pretrained_models
 from .names import named_modules
 
@@ -28,8 +29,7 @@ class Unembedding:
     def matrix(self) -> Tensor:
         """Returns the matrix. Call when isolated, and on every rank: it may be a collective."""
         if self.parameter is not None:
-            weight = getattr(self.module, self.parameter)
-            return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).detach()
+            return plain(getattr(self.module, self.parameter).detach())
         like = next(self.module.parameters())
         dtype = like.dtype if like.is_floating_point() else torch.float16
         axes = torch.eye(self.width, dtype=dtype, device=like.device)
@@ -71,9 +71,9 @@ def _describe(name: str, module: Any, parameter: str = "weight") -> Unembedding 
     weight = getattr(module, parameter, None)
     is_matrix = isinstance(weight, Tensor) and weight.ndim == 2 and weight.is_floating_point()
     if parameter == "weight" and hasattr(module, "in_features"):
-        plain = isinstance(module, nn.Linear) and is_matrix
+        is_bare = isinstance(module, nn.Linear) and is_matrix
         sizes = module.out_features, module.in_features
-        return Unembedding(name, module, parameter if plain else None, *sizes)
+        return Unembedding(name, module, parameter if is_bare else None, *sizes)
     if is_matrix and weight is not None:
         return Unembedding(name, module, parameter, *weight.shape)
     return None

@@ -16,7 +16,6 @@ from geomcallbacks import (
     LogSpaced,
     MeasurementError,
     MeasurementWarning,
-    Monitor,
     PhaseDetector,
     RankMe,
     SetupError,
@@ -135,16 +134,8 @@ def test_names_cannot_steer_the_terminal(capsys):
 
 
 def test_unsupported_strategies_are_left_out_with_the_way_out():
-    class FSDPStrategy(pl.strategies.SingleDeviceStrategy):
-        """The real one needs CUDA, and is recognised by its name."""
+    class XLAStrategy(pl.strategies.SingleDeviceStrategy):
+        """The real one needs a TPU, and is recognised by its name."""
 
     with pytest.warns(MeasurementWarning, match="geomcallbacks analyze"):
-        assert fit(geometry_suite(), strategy=FSDPStrategy()).global_step == 8
-
-
-def test_a_module_that_deepspeed_has_partitioned_is_never_run():
-    model = Classifier()
-    next(model.parameters()).ds_id = 0  # as ZeRO-3 marks its own
-    model.register_forward_pre_hook(lambda *_: pytest.fail("it was run"))
-    with pytest.raises(ValueError, match="ZeRO-3"):
-        Monitor(model, geometry_suite(HeldOut(blobs()), strict=True))
+        assert fit(geometry_suite(), strategy=XLAStrategy()).global_step == 8

@@ -41,7 +41,7 @@ def loss_row(window: Window) -> Measurement:
 def layer_row(window: Window, weights: Weights, began: int) -> Measurement:
     """Returns each layer's gradient, update and distance from the step at which watching began."""
     stretch, movement, total = window.stretch, window.movement, weights.by_layer
-    is_trainable = np.array([p.requires_grad for p in weights.parameters], bool)
+    is_trainable = weights.is_trainable
     is_mask = ~(is_trainable | np.isfinite(stretch.weights[-1]))
     size, start = (total(np.where(is_mask, 0, x)) for x in (movement.size, movement.size_at_start))
 
@@ -59,7 +59,7 @@ def layer_row(window: Window, weights: Weights, began: int) -> Measurement:
     found |= norms("distance_layers", movement.since_start, np.where(start, start, size))
     row = _as_row(window, found)
     is_trained_table = weights.is_table & ((stretch.gradients != 0) & (stretch.rates > 0)).any(0)
-    moved = total((1 - movement.unmoved) * weights.sizes)
+    moved = total(movement.moved)
     for layer, tables, count in zip(weights.layers, total(is_trained_table), moved, strict=True):
         few = _FEW_MOVED(count=round(count)) if tables and count < _ENOUGH_MOVED else None
         if note := Note(_LATE_START(step=began) if began else None, few):

@@ -21,7 +21,7 @@ _LEFT_OUT_FOR = 20  # steps
 _PATIENCE, _MOST_PATIENCE, _SHARE = 40, 500, 0.02  # steps, and of the horizon
 _BLOCKED, _TURNS = ("cut_off", "zero_gradient"), 3
 _FITTED = 1e-3  # a loss
-_ROUNDED_AWAY = 0.9  # of a 16-bit weight's values
+_FEW = 0.1  # of a 16-bit weight's values
 _RESOLUTION = 1e-7  # of a weight, in a step: about that of float32
 _UNTRAINED = 1e-3  # of a weight, since the start
 _SHORT_RUN = 400  # steps, in place of an unknown horizon
@@ -71,7 +71,7 @@ class Stillness:
         self, window: Window, weights: Weights, is_early: bool
     ) -> Iterator[tuple[str, Flags]]:
         stretch, movement = window.stretch, window.movement
-        is_trainable = np.array([p.requires_grad and p.numel() > 0 for p in weights.parameters])
+        is_trainable = weights.is_trainable
         has_moved = (movement.since_last != 0) | (stretch.weights != stretch.weights[-1]).any(0)
         rate = np.fmax.reduce(stretch.rates, axis=0)
         is_stepped, is_still = is_trainable & ~np.isnan(rate), is_trainable & ~has_moved
@@ -96,8 +96,8 @@ class Stillness:
         first_rate = np.fmin.reduce(stretch.rates[: len(stretch.rates) // 2 + 1], axis=0)
         is_warm = (rate <= np.fmax(first_rate, highest)) & (rate > 0)
         is_judged = is_stepped & is_pushed & is_warm & ~weights.is_table
-        is_short = np.array([parameter.element_size() == 2 for parameter in weights.parameters])
-        yield "rounding", is_judged & is_short & (movement.unmoved >= _ROUNDED_AWAY)
+        is_short = np.array([piece.values().itemsize == 2 for piece in weights.pieces])
+        yield "rounding", is_judged & is_short & (movement.moved <= _FEW * weights.sampled)
         size = _by_module(np.where(is_trainable, movement.size, 0), weights)
         is_slow = (
             _by_module(movement.since_last, weights) < size * (_RESOLUTION * len(window.steps)) ** 2
@@ -109,7 +109,7 @@ class Stillness:
         is_untrained = _by_module(movement.since_start, weights) < size * _UNTRAINED**2
         yield "decayed_rate", is_slow & has_decayed
         # A norm's weights are large, and needn't move much.
-        has_matrix = _by_module(np.array([p.ndim > 1 for p in weights.parameters]), weights) > 0
+        has_matrix = _by_module(np.array([len(x.shape) > 1 for x in weights.pieces]), weights) > 0
         yield "tiny_updates", is_slow & is_untrained & has_matrix & ~has_decayed
 
     def _highest_rates(self, rate: Floats, weights: Weights) -> Floats:
@@ -120,7 +120,7 @@ class Stillness:
 
     def _layers(self, cause: str, names: list[str], weights: Weights) -> list[str]:
         """Names the modules, and leaves out those that are still for a good reason."""
-        parameters = dict(zip(weights.names, weights.parameters, strict=True))
+        parameters = {n: x.parameter for n, x in zip(weights.names, weights.pieces, strict=True)}
         owners = dict(zip(weights.names, weights.owners, strict=True))
         if cause == "left_out":  # a GAN's second optimizer may wait for its turn
             if unknown := {id(parameters[name]) for name in names} - self._has_optimizer.keys():

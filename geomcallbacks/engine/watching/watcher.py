@@ -15,7 +15,7 @@ from geomcallbacks.history.encoding import packed, unpacked
 from geomcallbacks.interrupts import signals_deferred
 from geomcallbacks.model.watching.movement import Samples
 from geomcallbacks.model.watching.optimizers import OptimizerWatch
-from geomcallbacks.model.watching.weights import Floats, Weights, fetch, local
+from geomcallbacks.model.watching.weights import Floats, Weights, fetch
 
 from ..adapter import StepInfo
 from ..observer import Observer
@@ -60,6 +60,7 @@ class Watcher:
     """Watches one run. Between looks it waits for neither the device nor another rank.
 
     ``deadline`` gives the step by which the user wants a target reached, if there is one.
+    A model that ``talks`` to other ranks may have split its weights by hand.
     """
 
     _weights: Weights
@@ -72,9 +73,10 @@ class Watcher:
         run: Run,
         feeds_output: Callable[[nn.Module | None], bool | None],
         deadline: Callable[[], int | None],
+        talks: bool,
     ) -> None:
         self._settings, self._module, self._run = settings, module, run
-        self._deadline = deadline
+        self._deadline, self._talks = deadline, talks
         self._foresight: Foresight | None = None
         self._blowups, self._stillness = Blowups(), Stillness(feeds_output)
         self._steps: list[int] = []
@@ -92,7 +94,8 @@ class Watcher:
             return False
         if (loss := now.loss) is not None:
             if isinstance(loss, Tensor):
-                loss = local(loss).item() if loss.is_cpu else local(loss).reshape(1)
+                own = loss.to_local() if hasattr(loss, "to_local") else loss
+                loss = own.item() if own.is_cpu else own.reshape(1)
             self._losses[-1] = loss + (0 if self._losses[-1] is None else self._losses[-1])
         if now.step <= self._step:
             return False
@@ -159,12 +162,16 @@ class Watcher:
         """Samples the weights, or takes the samples of the start from the history."""
         history, ranks, own = self._run.history, self._run.ranks, {}
         stored = next(iter(history.info(topics.WEIGHTS)), None)
-        self._began = stored.step if stored else self._step
+        by_rank = stored.data["samples"] if stored else []
+        if len(by_rank) != ranks.size and any(by_rank[1:]):  # they are of other shards
+            by_rank = []
+        self._began = stored.step if stored and by_rank else self._step
         with self._attempt():
-            by_rank = stored.data["samples"] if stored else [{}]
+            by_rank = by_rank or [{}]
             start = by_rank[0] | (by_rank[ranks.rank] if len(by_rank) == ranks.size else {})
             self._list_weights({name: unpacked(text, "<f4") for name, text in start.items()})
-            listed = zip(self._samples.start.items(), self._weights.is_sharded, strict=True)
+            are_own = self._weights.is_sharded | self._talks
+            listed = zip(self._samples.start.items(), are_own, strict=True)
             own = {n: packed(x, "<f4") for (n, x), is_own in listed if is_own or ranks.is_first}
         if stored is None:
             history.add(Info(self._step, topics.WEIGHTS, {"samples": ranks.all_gather(own)}))
@@ -187,11 +194,12 @@ class Watcher:
         losses = [next(values).item() if isinstance(x, Tensor) else x for x in self._losses[:-1]]
         stretch, movement = self._optimizers.read(), self._samples.read(self._optimizers.before)
         window = Window(self._steps, losses, stretch, movement, layout_of(self._weights))
-        return window if self._run.ranks.is_first else window.to_send(self._weights)
+        is_own = self._run.ranks.is_first or self._talks or self._weights.is_sharded.any()
+        return window if is_own else window.without_norms()
 
     def _judge(self, windows: list[Window], is_recorded: bool) -> Findings:
         weights, history, facts = self._weights, self._run.history, []
-        window = of_all_ranks(windows, weights)
+        window = of_all_ranks(windows, weights, self._talks)
         if jump := self._blowups.add(window, weights):
             facts.append((topics.JUMP, asdict(jump)))
         if len(first := self._blowups.losses.first) == 3 and not history.info(topics.FIRST_LOSSES):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..tensors import NOT_FINITE
 from .langevin import Langevin, Walk
+from .vectors import WHOLE, Space
 
 # Step size times stiffness. At 4 the stiffest direction blows up.
 _AIM, _TOLERATED_IN_PILOT, _TOLERATED = 1.5, 2.0, 3.0
@@ -23,17 +24,15 @@ def default_nbeta(examples: int) -> float:
     return examples / math.log(max(examples, 3))
 
 
-def default_localization(weights: Sequence[Tensor]) -> float:
+def default_localization(weights: Tensor, space: Space = WHOLE) -> float:
     """Returns a pull that lets a weight which the loss ignores move by a typical weight's size.
 
     Examples:
         >>> import torch
-        >>> default_localization([torch.full((10,), 0.04)]), default_localization([torch.zeros(10)])
+        >>> default_localization(torch.full((10,), 0.04)), default_localization(torch.zeros(10))
         (500.0, 1.0)
     """
-    norms = (part.detach().float().norm() for part in weights)
-    total = sum(float(getattr(norm, "full_tensor", norm.clone)()) ** 2 for norm in norms)
-    mean_square = total / sum(part.numel() for part in weights)
+    mean_square = space.norm(weights) ** 2 / space.size(weights)
     return round_down(1 / mean_square) if 1e-8 < mean_square < math.inf else 1.0
 
 

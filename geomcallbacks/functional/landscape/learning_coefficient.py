@@ -161,7 +161,7 @@ def llc(
             return values.detach(), torch.autograd.grad(values.sum(), points)[0]
 
     center = weights.detach().to(torch.promote_types(weights.dtype, torch.float32))
-    gamma = calibration.default_localization([center]) if localization == "auto" else localization
+    gamma = calibration.default_localization(center) if localization == "auto" else localization
     burn_in = draws // 2 if burn_in is None else burn_in
     sampling = Sampling(nbeta, gamma, chains, draws, burn_in, sampler, momentum, seed)
     langevin = prepared(Langevin(losses, center, batches, sampling))

@@ -18,7 +18,7 @@ from geomcallbacks.model.isolation.contexts import (
     steps_contained,
 )
 from geomcallbacks.model.logged import catch_logging
-from geomcallbacks.model.parallel.fsdp import unsupported
+from geomcallbacks.model.parallel.engines import unsupported
 
 from .data import batch_size_of, draw_from_trainer, is_stream, zipped
 
@@ -118,10 +118,5 @@ def is_set_up_by_fabric(module: object) -> bool:
 
 
 def _require_supported(strategy: Any) -> None:
-    if is_a(
-        strategy, "DeepSpeedStrategy", "FSDPStrategy", "SingleDeviceXLAStrategy", "XLAStrategy"
-    ):
-        raise unsupported(type(strategy).__name__)
-    mesh = getattr(strategy, "_device_mesh", None)
-    if is_a(strategy, "ModelParallelStrategy") and mesh and mesh["tensor_parallel"].size() > 1:
-        raise unsupported("tensor parallelism")
+    if is_a(strategy, "SingleDeviceXLAStrategy", "XLAStrategy", "XLAFSDPStrategy"):
+        raise unsupported("XLA")

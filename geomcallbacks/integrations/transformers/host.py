@@ -21,7 +21,6 @@ from geomcallbacks.model.host import Examples, StepFunction, no_data, unwrapped
 from geomcallbacks.model.isolation.contexts import attributes_set, ignore, quietly, steps_contained
 from geomcallbacks.model.isolation.randomness import private_randomness
 from geomcallbacks.model.logged import log
-from geomcallbacks.model.parallel.fsdp import unsupported
 
 
 class TransformersHost(Host):
@@ -29,10 +28,6 @@ class TransformersHost(Host):
         ranks = Ranks(trainer.args.process_index, trainer.args.world_size)
         super().__init__(unwrapped(trainer.model), ranks)
         self.trainer = trainer
-
-    def require_supported(self) -> None:
-        if self.trainer.is_deepspeed_enabled:
-            raise unsupported("DeepSpeed")
 
     def has_validation_data(self) -> bool:
         return self.trainer.eval_dataset is not None
@@ -52,6 +47,9 @@ class TransformersHost(Host):
         trainer.accelerator = copy.copy(trainer.accelerator)
         trainer.accelerator.prepare = lambda loader: loader
         vars(trainer).pop("_eval_dataloaders", None)
+        if (cards := trainer.args.n_gpu) > 1:  # DataParallel's batches are for all, and we use one
+            trainer.args = copy.copy(trainer.args)
+            trainer.args._n_gpu, trainer._train_batch_size = 1, trainer._train_batch_size // cards
         given = trainer.eval_dataset
         if training:
             makers = {"train": trainer.get_train_dataloader}

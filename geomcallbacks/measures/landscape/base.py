@@ -8,7 +8,7 @@ from typing import Any
 from geomcallbacks.engine.measure import Readings
 from geomcallbacks.engine.schedules import LogSpaced
 from geomcallbacks.engine.shared_pass import Collector
-from geomcallbacks.errors import SetupError
+from geomcallbacks.errors import UnmeasurableError
 from geomcallbacks.functional import Estimate, NoteKind
 from geomcallbacks.functional.landscape.vectors import WHOLE, Space
 from geomcallbacks.model import Group, Layers, Ranks
@@ -19,7 +19,7 @@ from geomcallbacks.model.derivatives.parameters import (
     unparametrised,
 )
 from geomcallbacks.model.names import uncompiled
-from geomcallbacks.model.parallel.fsdp import WAY_OUT
+from geomcallbacks.model.parallel.engines import WAY_OUT
 
 from ..base import BaseMeasure
 
@@ -61,7 +61,7 @@ class LandscapeMeasure(BaseMeasure):
     def prepare(self) -> str:
         module = self.model.module
         if reason := self.model.why_lockstep:
-            raise SetupError(f"{self.label} can't differentiate this model: {reason}. {WAY_OUT}")
+            raise UnmeasurableError(f"The model can't be differentiated: {reason}. {WAY_OUT}")
         self._chosen = select_parameters(module, self.parameters, self.model.spec.model)
         size, total = self.size, sum(parameter.numel() for parameter in module.parameters())
         return f"{'all' if size == total else f'{size:,} of'} {total:,} weights"
@@ -73,7 +73,7 @@ class LandscapeMeasure(BaseMeasure):
         return group.coupled
 
     def definition(self) -> dict[str, Any]:
-        names = sorted({uncompiled(unparametrised(name)) for name in self.weight_names})
+        names = sorted({uncompiled(unparametrised(name)) for name in self._chosen})
         chosen = f"{len(names)} tensors ({zlib.crc32(ascii(names).encode()):08x})"
         return super().definition() | {"parameters": chosen}
 

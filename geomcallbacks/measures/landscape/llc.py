@@ -149,8 +149,8 @@ class LLC(LandscapeMeasure):
             self._held("localization", group) if self.localization == "auto" else self.localization
         )
         if pull is None:
-            weights = [self.model.module.get_parameter(name) for name in self.weight_names]
-            pull = calibration.default_localization(weights)
+            with landscape_of(self.model, group.name, self.weight_names) as landscape:
+                pull = calibration.default_localization(landscape.center, space_of(landscape))
         lengths = self.chains, self.draws, self.burn_in or 0
         return Sampling(nbeta, pull, *lengths, self.sampler, self.momentum, self.seed or 0)
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -40,13 +40,23 @@ class Endpoint(NamedTuple):
 
 
 class LayerIndex:
-    """Selects among the sites of one traced model."""
+    """Selects among the sites of one traced model.
+
+    Attributes:
+        split: The sites of which each rank has only a part. They are never selected.
+    """
 
     def __init__(
-        self, model: nn.Module, sites: Mapping[str, Site], endpoint: Endpoint, path: str | None
+        self,
+        model: nn.Module,
+        sites: Mapping[str, Site],
+        endpoint: Endpoint,
+        path: str | None,
+        split: Collection[str],
     ) -> None:
         self._modules = named_modules(model)
-        self._sites, self.endpoint, self._path = sites, endpoint, path
+        self._sites = {name: site for name, site in sites.items() if name not in split}
+        self.endpoint, self._path, self.split = endpoint, path, split
 
     def select(self, layers: Layers | None = None) -> list[Site]:
         """Returns the sites that ``layers`` names, in the order in which they run."""
@@ -80,6 +90,11 @@ class LayerIndex:
     def _matches(self, layer: Layer) -> list[str]:
         sites, label = self._sites, label_of(layer)
         found = self._named(layer) or self._named(relative(layer, self._path) or OUTPUT)
+        if found and all(name in self.split for name in found):
+            raise UnmeasurableError(
+                f"Each rank has only a part of layer {label!r}. Choose one that comes after "
+                "the ranks have joined their parts."
+            )
         if not found:
             names = [name for name, site in sites.items() if not site.is_input]
             raise SetupError(f"The model has no layer {label!r}. {near_matches(label, names)}")
@@ -165,7 +180,8 @@ class LayerIndex:
                 is_head = is_alike and not self._is_trunk(family[-1])
                 (branches if not is_stack else [] if is_head else blocks).extend(names)
             elif is_listed:  # of several alike, only one may have run
-                is_alone = sum(type(x) is type(family[0].module) for x in parent.children()) == 1
+                siblings = (named_modules(child)[""] for child in parent.children())
+                is_alone = sum(type(x) is type(family[0].module) for x in siblings) == 1
                 (blocks if is_alone else branches).extend(names)
         chosen = set(blocks) - set(within(blocks, branches))
         names = [n for n, site in self._sites.items() if n in chosen and self._is_trunk(site)]

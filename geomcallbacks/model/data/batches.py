@@ -65,7 +65,14 @@ def first_tensor(value: Any) -> Tensor | None:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Returns the same values without a subclass, which may keep records that slicing breaks."""
+    """Returns the same values without a subclass, which may keep records that slicing breaks.
+
+    Only a model that talks to other ranks gives a ``DTensor``, and then all come here together.
+    """
+    if type(tensor) is not Tensor and is_a(tensor, "DTensor"):
+        return tensor.full_tensor()  # type: ignore[attr-defined]
+    if type(tensor) is not Tensor and is_a(tensor, "AsyncCollectiveTensor"):
+        return tensor.wait()  # type: ignore[attr-defined]
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return tensor if type(tensor) is Tensor or is_wrapper else tensor.as_subclass(Tensor)
 

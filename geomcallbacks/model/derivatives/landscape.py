@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from geomcallbacks.checks import is_a
 from geomcallbacks.errors import SetupError
 
 from ..bound import BoundModel
@@ -47,11 +46,14 @@ def landscape_of(
     Its precision is at ``least`` this. All ranks enter if the model is sharded, or ``is_shared``.
     """
     root = model.root
-    originals = set(map(id, (*root.parameters(), *root.buffers())))
-    with model.isolated_together(is_shared) as comm, ExitStack() as stack:
-        chosen = [model.module.get_parameter(name) for name in names]
-        for name, leaf in zip(names, chosen, strict=True):
-            if id(leaf) in originals and not is_a(leaf, "DTensor"):
+    with ExitStack() as stack:
+        spread = stack.enter_context(model.listed()).pieces
+        originals = set(map(id, (*root.parameters(), *root.buffers())))
+        _, comm, gathering = stack.enter_context(model.isolated(is_shared=is_shared))
+        listed = dict(model.module.named_parameters(remove_duplicate=False))
+        leaves: list[Tensor] = [listed[name] for name in names]
+        for name, leaf in zip(names, leaves, strict=True):
+            if id(leaf) in originals and id(leaf) not in spread:
                 raise SetupError(
                     f"Parameter {name!r} is in a TorchScript module, where it can't be replaced "
                     "by a copy. Use the eager module, or leave it out with parameters=[...]."
@@ -59,13 +61,10 @@ def landscape_of(
         widen_and_freeze(root, originals, least)
         keep_checkpointing(root)
         stack.enter_context(plain_attention(root, may_fuse=True))
-        gathering = None
-        if model.sharded:
-            convert = partial(widened, least=least)
-            gathering = stack.enter_context(Gathering(root, comm, chosen, convert))
+        if gathering:
+            leaves = gathering.differentiate(leaves, partial(widened, least=least))
             stack.enter_context(saved_tensors_hooks(gathering.pack, gathering.unpack))
         with differentiable(root):
-            leaves = gathering.leaves if gathering else list[Tensor](chosen)
             yield Landscape(model, group, leaves, least, comm, gathering)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from geomcallbacks.checks import is_a
 from geomcallbacks.errors import SetupError, near_matches
 
 from ..names import (
@@ -19,10 +18,6 @@ from ..names import (
     uncompiled,
     within,
 )
-from ..parallel.fsdp import WAY_OUT
-
-_SHARDED_CLASSES = ("FlatParameter", "ShardedTensor")
-_SHARDED_MARKS = ("_fsdp_flattened", "_is_flat_param", "_hp_mapping")
 
 
 def select_parameters(model: nn.Module, wanted: Layers | None, path: str | None) -> list[str]:
@@ -33,7 +28,6 @@ def select_parameters(model: nn.Module, wanted: Layers | None, path: str | None)
             that are trainable.
         path: Where ``model`` is in the user's module. Names may start with it.
     """
-    _refuse_sharded(model)
     if wanted is None:
         chosen = {id(p) for p in model.parameters() if p.requires_grad}
     else:
@@ -42,8 +36,7 @@ def select_parameters(model: nn.Module, wanted: Layers | None, path: str | None)
     if not found:
         raise SetupError("No parameter is chosen or trainable. Name some with parameters=[...].")
     for name, parameter in found.items():
-        is_plain = type(parameter) is nn.Parameter or is_a(parameter, "DTensor")
-        if not is_plain or not parameter.is_floating_point():
+        if type(parameter) is not nn.Parameter or not parameter.is_floating_point():
             raise SetupError(
                 f"Parameter {name!r} is a {type(parameter).__name__} of {parameter.dtype}, and a "
                 "loss landscape needs plain real weights. Leave it out with parameters=[...]."
@@ -84,19 +77,3 @@ def _matches(model: nn.Module, pattern: Layer, path: str | None) -> list[nn.Para
     raise SetupError(
         f"The model has no parameters in {label!r}. {near_matches(label, [*owners, *named])}"
     )
-
-
-def is_flattened(parameter: nn.Parameter) -> bool:
-    """Returns whether FSDP1 or DeepSpeed keeps its values or gradients in buffers of its own."""
-    is_marked = any(hasattr(parameter, mark) for mark in _SHARDED_MARKS)
-    return is_marked or type(parameter).__name__ in _SHARDED_CLASSES
-
-
-def _refuse_sharded(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
-        if is_flattened(parameter):
-            raise SetupError(
-                f"Parameter {name!r} is sharded by FSDP1 or DeepSpeed. Its "
-                "gradients go through the strategy's own buffers, so taking them would disturb "
-                f"training. {WAY_OUT}"
-            )

@@ -76,7 +76,7 @@ class Candidates:
         with self.isolated_for(match.output), torch.no_grad():
             if not (seen.loss and math.isclose(aligned.mean(), seen.loss.value, rel_tol=tolerance)):
                 return False
-            if self._runner.sharded or match.output.gradient is not None:
+            if self._runner.needs.engine or match.output.gradient is not None:
                 return True
             other = float(
                 aligned._replace(scores=scores.flatten(0, 1).roll(1, 0).view_as(scores)).mean()

@@ -80,7 +80,7 @@ class DryRun:
         runner, padding = self._runner, self._padding
         self._finding = finding = ObjectiveSearch(self._observer).finding()
         self.trace, seen = finding.seen.trace, finding.seen
-        runner.lockstep |= finding.communicates
+        runner.talks |= finding.communicates
         larger = self._settle_axes()
         self._choose_positions(finding.objective.forward)
         objective, output = finding.objective, seen.output_of(finding.objective.forward.call)

@@ -246,7 +246,7 @@ class ObjectiveSearch:
         if trials.given or (not loss_run and (self._confirming or not self._match)):
             return None
         communicates = any(each.communicates for each in ([loss_run] if loss_run else trials.steps))
-        if communicates and not self._observer.runner.sharded:
+        if communicates and not self._observer.runner.needs.engine:
             return f"the step computes its loss with the other ranks. {remedy}"
         if loss_run and "compute_loss" not in trials.failures:
             doubt = f"{loss_run.step.name} ignores its batch. {remedy}"

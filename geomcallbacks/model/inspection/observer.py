@@ -143,7 +143,9 @@ class Observer:
     def __init__(self, runner: Runner, padding: PaddingWatch, group: str) -> None:
         self.runner, self._padding = runner, padding
         self.index, self.drawn = list(runner.drawn).index(group), runner.drawn[group][0]
-        self._body, self._head = (None, None) if runner.sharded else body_and_head(runner.module)
+        self._body, self._head = (
+            (None, None) if runner.needs.engine else body_and_head(runner.module)
+        )
         self._kept: set[Any] = {self._body}
         self._untrained: set[nn.Module] = set()
 
@@ -158,7 +160,7 @@ class Observer:
         """Notes the modules that a training step runs under ``no_grad``, and looks at it again."""
         calls = (each for each in seen.trace.calls if each.is_outermost and each.is_trained)
         modules = {x.call.module for x in calls if isinstance(x.call.module, nn.Module)}
-        if len(modules) < 2 or self.runner.sharded or seen.communicates:
+        if len(modules) < 2 or self.runner.needs.engine or seen.communicates:
             return seen
         trained = set()
 
@@ -176,7 +178,7 @@ class Observer:
 
     def with_gradients(self, seen: Observation) -> Observation | None:
         """Runs the step again, for the gradient of its loss at each output, if it has one."""
-        if not (self.runner.sharded or seen.communicates) and seen.loss:
+        if not (self.runner.needs.engine or seen.communicates) and seen.loss:
             heads = {seen.trace.writer_of(each.origin) for each in seen.outputs}
             tables = [x for x in self.runner.module.modules() if isinstance(x, nn.Embedding)]
             with suppress(Exception):

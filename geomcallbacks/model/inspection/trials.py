@@ -60,7 +60,7 @@ class StepTrials:
     def usable(self) -> list[Observation]:
         """The runs that use their batch, without those that need other ranks if possible."""
         found = [each for each in self.steps if not each.ignores_batch]
-        if self._runner.lockstep or not any(each.communicates for each in found):
+        if self._runner.talks or not any(each.communicates for each in found):
             return found
         is_unavoidable = self.plain_call is not None and self.plain_call.communicates
         return [each for each in found if is_unavoidable or not each.communicates]
@@ -119,8 +119,10 @@ class StepTrials:
 
     def _training(self) -> Observation | None:
         name = next((each for each in self._runner.user_steps if each != _VALIDATION), None)
-        # A sharded model has no stand-ins for a training step to write to.
-        if name is None or (self._runner.sharded and name == _TRAINING and not self._spec.loss):
+        # Within an engine, there are no stand-ins for a training step to write to.
+        if name is None or (
+            self._runner.needs.engine and name == _TRAINING and not self._spec.loss
+        ):
             return None
         seen = self._try_step(name)
         # Detectors give their losses, and force fields their graphs, only in training mode.

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import partial
 from typing import Any
@@ -42,6 +42,7 @@ def isolated(
     *others: Any,
     seed: int = 0,
     copied: Collection[int] = (),
+    stand_ins: Mapping[int, Any] | None = None,
     older_cudnn_flag: bool = False,
     training: bool = False,
     keeps_tf32: bool = False,
@@ -76,7 +77,7 @@ def isolated(
         stack.enter_context(attributes_set(parametrize, _cache={}, _cache_enabled=0))
 
         stack.enter_context(_modes_restored(model))
-        snapshot = Snapshot(_model_refusal, copied)
+        snapshot = Snapshot(_model_refusal, copied, stand_ins)
         stack.enter_context(snapshot.of(model, *others))
         stack.enter_context(devices_kept())
         stack.enter_context(private_randomness(seed, snapshot.generators, devices))

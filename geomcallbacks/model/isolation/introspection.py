@@ -34,9 +34,9 @@ CachedFunction = type(functools.cache(id))
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 # Their objects belong to the run or the process, and other threads may be working on them.
 INFRASTRUCTURE = frozenset(
-    """_abc _io _pytest _queue _thread accelerate asyncio concurrent enum geomcallbacks lightning
-    lightning_fabric logging mlflow multiprocessing pytorch_lightning queue re rich socket
-    tensorboard tensorboardX threading torch tqdm typing unittest wandb""".split()  # noqa: SIM905
+    """_abc _io _pytest _queue _thread accelerate asyncio concurrent deepspeed enum geomcallbacks
+    lightning lightning_fabric logging mlflow multiprocessing pytorch_lightning queue re rich
+    socket tensorboard tensorboardX threading torch tqdm typing unittest wandb""".split()  # noqa: SIM905
 )
 _HELPERS = {"AttributeDict", "Callback", "Dataset", "SobolEngine", "_local"}
 

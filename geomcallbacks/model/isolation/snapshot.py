@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -60,6 +60,7 @@ class Snapshot:
     Args:
         refusal: The error for taking from a stream that can't be copied.
         copied: The ids of the weights and large tensors whose stand-ins need their own storage.
+        stand_ins: Those that are given, by the ids of what they stand for.
         is_data: Enter every dataset and long container.
 
     Attributes:
@@ -69,13 +70,17 @@ class Snapshot:
     """
 
     def __init__(
-        self, refusal: Refusal, copied: Collection[int] = (), is_data: bool = False
+        self,
+        refusal: Refusal,
+        copied: Collection[int] = (),
+        stand_ins: Mapping[int, Any] | None = None,
+        is_data: bool = False,
     ) -> None:
         self.generators: list[Any] = []
         self.classes: dict[type, None] = {}
         self._refusal, self._is_data, self._undo = refusal, is_data, ExitStack()
         self.tensors = TensorStandIns(copied, self._undo)
-        self._visited: dict[Any, tuple[Any, Any]] = {}
+        self._visited = {key: (None, each) for key, each in (stand_ins or {}).items()}
         self._saved: list[tuple[Any, Any]] = []
         self._empty: list[Any] = []
         self._names = {"_modules"}

@@ -53,6 +53,8 @@ class TensorStandIns:
         kind: Any = type(tensor)
         if is_lazy(tensor):
             return kind(tensor.requires_grad, tensor.data.device, tensor.data.dtype)
+        if kind is Tensor and _is_freed(tensor):
+            return tensor
         if kind is Tensor:
             is_copied = is_buffer or tensor.layout != torch.strided or self._affords(tensor.nbytes)
             if is_copied or id(tensor) in self._copied:
@@ -134,6 +136,11 @@ def retry_if_read_only(action: Callable[P, T]) -> Callable[P, T]:
         return action(*args, **kwargs)
 
     return run
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    """Returns whether it is a view of memory that FSDP has given back. Reading it would crash."""
+    return _address(tensor) == 0 and tensor.numel() > 0 and not tensor.is_meta
 
 
 def _restore_subclass(tensor: Tensor, data: Tensor | None, requires_grad: bool) -> None:

@@ -1,1 +1,1 @@
-"""Measuring in several processes: who does what, and weights that FSDP2 has spread over them."""
+"""Measuring in several processes: who does what, and weights that are spread over them."""

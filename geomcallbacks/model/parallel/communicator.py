@@ -7,9 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from geomcallbacks.errors import describe_error
 from geomcallbacks.interrupts import GaveWay
+
+from .ranks import made_current
 
 _FAILED, _DONE, _FIRST_TOPIC = -1, -2, -3
 
@@ -29,7 +32,6 @@ class Communicator:
 
     Attributes:
         serve: Gathers the weights with this number.
-        collectives: How many it has run.
     """
 
     def __init__(self, group: Any, device: torch.device) -> None:
@@ -37,7 +39,6 @@ class Communicator:
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self.serve: Callable[[int], Any] = id
-        self.collectives = 0
         self._known_to_all: BaseException | None = None
 
     @contextmanager
@@ -55,7 +56,9 @@ class Communicator:
         if self.size == 1:
             return partial
         self._meet(_FIRST_TOPIC - 1 - hash((topic, partial.numel())) % 2**40)
-        return self._added(partial.to(self.device).contiguous()).to(partial.device)
+        total = partial.to(self.device).contiguous()
+        dist.all_reduce(total, group=self._group)
+        return total.to(partial.device)
 
     def wait(self) -> None:
         """Waits for all ranks to come this far."""
@@ -68,26 +71,23 @@ class Communicator:
     def stacked(self, piece: Tensor) -> Tensor:
         """Returns every rank's piece as a row. It exchanges no needs, so it is for ``serve``."""
         rows = piece.new_empty(self.size, len(piece))
-        self.collectives += 1
         dist.all_gather(list(rows), piece, self._group)
         return rows
-
-    def _added(self, partial: Tensor) -> Tensor:
-        self.collectives += 1
-        dist.all_reduce(partial, group=self._group)
-        return partial
 
     def _exchange(self, need: int) -> tuple[list[int], Any]:
         if self._known_to_all:  # the others have left
             raise self._known_to_all
-        answers = torch.zeros(self.size, dtype=torch.long, device=self.device)
-        answers[self.rank] = need
-        needs, own = self._added(answers).tolist(), None
-        for number in sorted({number for number in needs if number >= 0}):
-            if number == need:
-                own = self.serve(number)
-            else:
-                self.serve(number)
+        # Whatever watches the model must not take this for the model's own work.
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            answers = torch.zeros(self.size, dtype=torch.long, device=self.device)
+            answers[self.rank] = need
+            dist.all_reduce(answers, group=self._group)
+            needs, own = answers.tolist(), None
+            for number in sorted({number for number in needs if number >= 0}):
+                if number == need:
+                    own = self.serve(number)
+                else:
+                    self.serve(number)
         return needs, own
 
     def _meet(self, need: int, error: BaseException | None = None) -> None:
@@ -113,5 +113,7 @@ class Communicator:
         else:
             sent = OtherRankError(f"rank {self.rank}: {describe_error(own)}")
         errors: list[Any] = [None] * self.size
-        dist.all_gather_object(errors, sent, self._group)
-        return own if own is not None and rank == self.rank else errors[rank]
+        with made_current(self.device):
+            dist.all_gather_object(errors, (own and describe_error(own), sent), self._group)
+        is_same = own is not None and errors[rank][0] == describe_error(own)
+        return own if own is not None and is_same else errors[rank][1]

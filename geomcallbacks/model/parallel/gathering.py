@@ -1,8 +1,8 @@
-"""A rank's slice of a weight, and the differentiable way from all ranks' slices to the whole."""
+"""Showing a model whole weights, a few at a time, although each rank holds only pieces of them."""
 
-import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,66 +13,77 @@ from typing_extensions import Self
 
 from geomcallbacks.checks import is_a
 
+from ..isolation.containers import ModuleStandIns
 from .communicator import Communicator
-from .fsdp import mesh_axis
+from .engines import fsdp2_modules, resharded
+from .pieces import Piece, spread_weights
 
-_FSDP = "torch.distributed.fsdp"
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Listing(NamedTuple):
+    """Holds the placeholders of a model's spread weights.
+
+    Attributes:
+        pieces: By the id of each placeholder.
+        stand_ins: The placeholders, by their own ids and by those of what they stand for.
+    """
+
+    pieces: dict[int, Piece]
+    stand_ins: dict[int, Tensor]
+
+
+@contextmanager
+def listed(root: nn.Module) -> Iterator[Listing]:
+    """Makes ``parameters()`` list each spread weight by a placeholder of its whole shape."""
+    with ExitStack() as stack:
+        stack.enter_context(resharded(fsdp2_modules(root)))
+        placeholders: dict[Piece, Tensor] = {}
+        slots: defaultdict[nn.Module, dict[str, Any]] = defaultdict(dict)
+        stand_ins: dict[int, Tensor] = {}
+        for (module, name), piece in spread_weights(root).items():
+            if piece not in placeholders:
+                placeholders[piece] = _placeholder(piece, piece.values().dtype)
+            own = slots[module][name] = placeholders[piece]
+            stand_ins |= {id(own): own, id(piece.parameter): own}
+            if name in vars(module):  # FSDP1's view, whose memory may have been freed
+                stack.callback(vars(module).__setitem__, name, vars(module).pop(name))
+        for module in root.modules() if slots else ():
+            real = module._parameters
+            kept = {name: x for name, x in real.items() if not hasattr(x, "_is_flat_param")}
+            stack.callback(vars(module).__setitem__, "_parameters", real)
+            vars(module)["_parameters"] = ModuleStandIns(kept | slots.get(module, {}), real)
+        yield Listing({id(x): piece for piece, x in placeholders.items()}, stand_ins)
+
+
+def _placeholder(piece: Piece, dtype: torch.dtype) -> Tensor:
+    """Returns a parameter that takes no memory. It is NaN, so that nothing false comes of it."""
+    one = torch.full((), torch.nan, device=piece.device).to(dtype)
+    return nn.Parameter(one.expand(piece.shape), piece.parameter.requires_grad)
 
 
 @dataclass(eq=False)
-class Shard:
-    """Holds one of ``torch.chunk``'s pieces along ``axis``. The last ones may be short or empty."""
+class Slice:
+    """Holds this rank's share of a weight that is differentiated, whatever its piece is."""
 
-    local: Tensor
-    listed: Tensor
-    """What stands for the weight in ``parameters()``."""
-    axis: int
-    ranks: int
-    device: torch.device
+    leaf: Tensor
+    shape: torch.Size
+    length: int
+    """Of the longest rank's."""
 
     @classmethod
-    def of(
-        cls, weight: Any, comm: Communicator, convert: Callable[[Tensor], Tensor], is_leaf: bool
-    ) -> "Shard":
-        listed: Any = convert(weight.detach())
-        if is_a(weight, "DTensor"):
-            axis, local = weight.placements[mesh_axis(weight)].dim, listed.to_local()
-        else:
-            rows = -(-len(torch.atleast_1d(weight)) // comm.size)
-            axis, local = 0, torch.atleast_1d(listed)[comm.rank * rows :][:rows]
-        return cls(local.detach().requires_grad_(is_leaf), listed, axis, comm.size, comm.device)
+    def of(cls, whole: Tensor, comm: Communicator) -> "Slice":
+        length = -(-whole.numel() // comm.size)
+        own = whole.detach().flatten()[comm.rank * length :][:length]
+        return cls(own.to(comm.device, copy=True).requires_grad_(), whole.shape, length)
 
-    @property
-    def shape(self) -> list[int]:
-        """The whole weight's shape, with the sharded axis first."""
-        sizes = list(self.listed.shape) or [1]
-        return [sizes.pop(self.axis), *sizes]
-
-    @property
-    def length(self) -> int:
-        """The number of elements in the longest piece."""
-        rows, *others = self.shape
-        return -(-rows // self.ranks) * torch.Size(others).numel()
-
-    def padded(self) -> Tensor:
-        flat = self.local.movedim(self.axis, 0).flatten().to(self.device)
-        return pad(flat, (0, self.length - len(flat)))
-
-    def whole(self, pieces: Tensor) -> Tensor:
-        """Builds the weight from every rank's padded piece, in memory of its own."""
-        found = pieces.flatten()[: self.listed.numel()].view(self.shape).movedim(0, self.axis)
-        return found.clone(memory_format=torch.contiguous_format).view(self.listed.shape)
+    def whole(self, rows: Tensor) -> Tensor:
+        """Builds the weight from every rank's padded slice, in memory of its own."""
+        return rows.flatten()[: self.shape.numel()].clone().view(self.shape)
 
 
-def joined(shards: Sequence[Shard]) -> Tensor:
-    return torch.cat([shard.padded() for shard in shards])
-
-
-def gather_shards(shards: Sequence[Shard], comm: Communicator, number: int) -> list[Tensor]:
-    """Returns the whole weights that the ranks serve under this number."""
-    rows = GatherShards.apply(joined(shards), comm, number, True)
-    pieces = rows.split([shard.length for shard in shards], 1)
-    return [shard.whole(own) for shard, own in zip(shards, pieces, strict=True)]
+def joined(slices: Sequence[Slice]) -> Tensor:
+    return torch.cat([pad(each.leaf, (0, each.length - len(each.leaf))) for each in slices])
 
 
 class GatherShards(torch.autograd.Function):
@@ -112,10 +123,10 @@ class SumShards(torch.autograd.Function):
 
 @dataclass
 class _Unit:
-    """Holds weights that are gathered together: of one module and dtype, all or none chosen."""
+    """Holds weights that are gathered together: of one block and dtype, all or none sliced."""
 
     path: str
-    shards: list[Shard] = field(default_factory=list)
+    weights: list[Any] = field(default_factory=list)
 
 
 class _View(NamedTuple):
@@ -127,47 +138,18 @@ class _View(NamedTuple):
 
 
 class Gathering:
-    """Gathers an isolated model's weights in FSDP's place. Isolation undoes its changes.
+    """Gathers the weights of an isolated, listed model as it reads them.
 
     Args:
-        chosen: The parameters to differentiate. Those that FSDP doesn't shard are sharded here.
-        convert: Applied to each shard.
-
-    Attributes:
-        leaves: This rank's shards of the chosen parameters.
+        pieces: By the id of each placeholder.
     """
 
-    def __init__(
-        self,
-        root: nn.Module,
-        comm: Communicator,
-        chosen: list[nn.Parameter],
-        convert: Callable[[Tensor], Tensor] = lambda shard: shard,
-    ) -> None:
+    def __init__(self, root: nn.Module, comm: Communicator, pieces: Mapping[int, Piece]) -> None:
         self.comm, comm.serve = comm, self._serve
-        self._held: dict[int, list[Tensor]] = {}
-        self._addresses: dict[int, tuple[int, int]] = {}
-        shards: dict[int, Shard] = {}
-        units: dict[tuple[Any, ...], _Unit] = {}
-        wanted = set(map(id, chosen))
-        places: defaultdict[nn.Module, dict[str, tuple[int, int]]] = defaultdict(dict)
-        for path, module, name, parameter in _slots(root):
-            is_chosen = id(parameter) in wanted
-            if is_chosen or is_a(parameter, "DTensor"):
-                if id(parameter) not in shards:
-                    shards[id(parameter)] = Shard.of(parameter, self.comm, convert, is_chosen)
-                shard = shards[id(parameter)]
-                unit = units.setdefault(key := (path, shard.local.dtype, is_chosen), _Unit(path))
-                if shard not in unit.shards:
-                    unit.shards.append(shard)
-                places[module][name] = list(units).index(key), unit.shards.index(shard)
-        self._units = list(units.values())
-        self.leaves = [shards[id(parameter)].local for parameter in chosen]
-        for module, own in places.items():
-            vars(module)["_parameters"] = _Slots(module._parameters, own, self._weight, shards)
-        for module in root.modules():
-            _silence_fsdp(module)
-        comm.wait()  # a rank that has failed by now can't serve its shards
+        self._slots, self._pieces = list(_slots(root)), pieces
+        self._convert: Callable[[Tensor], Tensor] | None = None
+        self.forget()
+        self._install({})
 
     def __enter__(self) -> Self:
         return self
@@ -175,13 +157,28 @@ class Gathering:
     def __exit__(self, *_: object) -> None:
         self.forget()  # a cycle through the communicator would keep the weights alive
 
+    def differentiate(
+        self, chosen: Sequence[Tensor], convert: Callable[[Tensor], Tensor]
+    ) -> list[Tensor]:
+        """Slices these parameters over the ranks, freezes the rest, and returns the own slices."""
+        slices, self._convert = {}, convert
+        for parameter in chosen:
+            self.comm.wait()
+            piece = self._pieces.get(id(parameter))
+            whole = convert(piece.whole() if piece else parameter)
+            slices[id(parameter)] = Slice.of(whole, self.comm)
+        self.forget()
+        self._install(slices)
+        return [each.leaf for each in slices.values()]
+
     def forget(self) -> None:
         """Drops the gathered weights, which are in the last pass's graph. Call before each pass."""
-        self._held, self._addresses = {}, {}
+        self._held: dict[int, list[Tensor]] = {}
+        self._addresses: dict[int, tuple[int, int]] = {}
 
     def pack(self, tensor: Tensor) -> Tensor | _View:
         """Saves a gathered weight as a reference, so that no graph holds every module's weights."""
-        if type(tensor) is Tensor and tensor.layout == torch.strided:
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
             place = self._addresses.get(tensor.untyped_storage().data_ptr())
             if place and tensor.dtype == self._held[place[0]][place[1]].dtype:
                 return _View(*place, (tensor.shape, tensor.stride(), tensor.storage_offset()))
@@ -192,6 +189,24 @@ class Gathering:
             return packed
         return self._weight(packed.unit, packed.place).detach().as_strided(*packed.layout)
 
+    def _install(self, slices: Mapping[int, Slice]) -> None:
+        units: dict[tuple[Any, ...], _Unit] = {}
+        places: defaultdict[nn.Module, dict[str, tuple[int, int]]] = defaultdict(dict)
+        for path, module, name, parameter in self._slots:
+            piece = self._pieces.get(id(parameter))
+            if weight := slices.get(id(parameter), piece):
+                key = path, parameter.dtype, weight is piece
+                unit = units.setdefault(key, _Unit(path))
+                unit.weights += [weight] * (weight not in unit.weights)
+                places[module][name] = list(units).index(key), unit.weights.index(weight)
+            if piece and self._convert:  # a model may cast its inputs to the dtype that is listed
+                dtype = self._convert(parameter.new_empty(0)).dtype
+                module._parameters[name] = _placeholder(piece, dtype)
+        self._units = list(units.values())
+        for module, own in places.items():
+            vars(module)["_parameters"] = _Slots(module._parameters, own, self._weight)
+        self.comm.wait()  # a rank that has failed by now can't serve its pieces
+
     def _weight(self, number: int, place: int) -> Tensor:
         if number not in self._held:
             unit = self._units[number]
@@ -201,8 +216,7 @@ class Gathering:
                 for n, held in self._held.items()
                 if unit.path.startswith(self._units[n].path)
             }
-            with torch.enable_grad():
-                self._held[number] = gather_shards(unit.shards, self.comm, number)
+            self._held[number] = self._gathered(number)
             self._addresses = {
                 weight.untyped_storage().data_ptr(): (n, index)
                 for n, weights in self._held.items()
@@ -211,23 +225,33 @@ class Gathering:
             }
         return self._held[number][place]
 
-    def _serve(self, number: int) -> Tensor:
-        with torch.no_grad():
-            return self.comm.stacked(joined(self._units[number].shards))
+    def _gathered(self, number: int) -> list[Tensor]:
+        if isinstance((slices := self._units[number].weights)[0], Piece):
+            return self.comm.fetch(number)
+        with torch.enable_grad():
+            rows = GatherShards.apply(joined(slices), self.comm, number, True)
+            parts = rows.split([each.length for each in slices], 1)
+            return [each.whole(own) for each, own in zip(slices, parts, strict=True)]
+
+    @torch.no_grad()
+    def _serve(self, number: int) -> Any:
+        if isinstance((weights := self._units[number].weights)[0], Slice):
+            return self.comm.stacked(joined(weights))
+        if self._convert:
+            return [self._convert(piece.whole()) for piece in weights]
+        return [nn.Parameter(piece.whole(), piece.parameter.requires_grad) for piece in weights]
 
 
-class _Slots(dict[str, Any]):
-    """Gathers a parameter when it is read. Listing them gives the sharded ones, as in training."""
+class _Slots(ModuleStandIns):
+    """Gathers a parameter when it is read. Listing them gives the placeholders."""
 
     def __init__(
         self,
         slots: dict[str, Any],
         places: dict[str, tuple[int, int]],
         weight: Callable[[int, int], Tensor],
-        shards: dict[int, Shard],
     ) -> None:
-        super().__init__(slots)
-        self.update({name: shards[id(slots[name])].listed for name in places})
+        super().__init__(dict(slots.items()), slots)
         self._places, self._weight = places, weight
 
     def __getitem__(self, name: str) -> Any:
@@ -235,20 +259,13 @@ class _Slots(dict[str, Any]):
         return self._weight(*place) if place else super().__getitem__(name)
 
 
-def _slots(module: nn.Module, path: str = "", unit: str = "") -> Iterator[tuple[Any, ...]]:
-    """Yields each parameter, with its innermost sharded module's path, its owner and its name."""
-    unit = path if is_a(module, "FSDPModule") else unit
-    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        yield unit, module, name, parameter
+def _slots(module: nn.Module, path: str = "", block: str = "") -> Iterator[tuple[Any, ...]]:
+    """Yields each parameter, with the path of its innermost block, its owner and its name."""
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            yield block, module, name, parameter
     for name, child in module.named_children():
-        yield from _slots(child, f"{path}{name}.", unit)
-
-
-def _silence_fsdp(module: nn.Module) -> None:
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key, hook in list(hooks.items()):
-            if str(getattr(hook, "__module__", None)).startswith(_FSDP):
-                del hooks[key]
-    for name, value in list(vars(module).items()):  # from register_fsdp_forward_method
-        if inspect.ismethod(value) and value.__func__.__globals__["__name__"].startswith(_FSDP):
-            del vars(module)[name]
+        is_block = isinstance(module, _LISTS) or is_a(
+            child, "FSDPModule", "FullyShardedDataParallel"
+        )
+        yield from _slots(child, f"{path}{name}.", f"{path}{name}." if is_block else block)

@@ -1,12 +1,14 @@
 """The processes of a distributed run. With a single one, everything here is a no-op."""
 
+import pickle
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from lightning_utilities import apply_to_collection
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch import Tensor
 T = TypeVar("T")
 _BEATS = "geomcallbacks/heartbeats"
 _INTERVAL, _SILENCE = 1.0, 30.0  # seconds
+_GATHERED_BYTES = 2**27  # at once
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Ranks:
     rank: int = 0
     size: int = 1
     heartbeat: "Heartbeat | None" = None
+    device: torch.device | None = None
+    """This rank's, if its loop may not have made it the current one."""
 
     @property
     def is_first(self) -> bool:
@@ -49,7 +54,8 @@ class Ranks:
             return value
         self.wait()
         box: list[Any] = [_on_cpu(value) if self.is_first else None]
-        dist.broadcast_object_list(box, src=0)
+        with made_current(self.device):
+            dist.broadcast_object_list(box, src=0)
         return value if self.is_first else box[0]
 
     def gather(self, value: T) -> list[T]:
@@ -57,9 +63,18 @@ class Ranks:
         if self.size == 1:
             return [value]
         self.wait()
-        values: list[Any] = [None] * self.size
-        dist.gather_object(_on_cpu(value), values if self.is_first else None, dst=0)
-        return values if self.is_first else []
+        own = b"" if self.is_first else pickle.dumps(_on_cpu(value))
+        lengths: list[Any] = [0] * self.size
+        parts: list[Any] = [b""] * self.size
+        received, room = [bytearray() for _ in parts], _GATHERED_BYTES // self.size
+        with made_current(self.device):
+            dist.all_gather_object(lengths, len(own))
+            # In turns, since NCCL puts all that it gathers on the first rank's card.
+            for start in range(0, max(lengths), room):
+                dist.gather_object(own[start : start + room], parts if self.is_first else None)
+                for whole, part in zip(received, parts, strict=True):
+                    whole += part
+        return [value, *map(pickle.loads, received[1:])] if self.is_first else []
 
     def all_gather(self, value: T) -> list[T]:
         """Returns every rank's ``value``, on every rank."""
@@ -69,6 +84,11 @@ class Ranks:
 def is_first_rank() -> bool:
     """Returns whether this is the job's first process, for code that works as if alone."""
     return not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+
+
+def made_current(device: torch.device | None) -> AbstractContextManager[Any]:
+    """Selects the card on which NCCL sends objects. Two ranks on one card would fail."""
+    return torch.cuda.device(device) if device and device.type == "cuda" else nullcontext()
 
 
 def _on_cpu(value: Any) -> Any:

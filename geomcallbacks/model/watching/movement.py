@@ -14,7 +14,7 @@ class Movement(NamedTuple):
 
     Attributes:
         update: Of the latest step alone, if the weights were sampled before it.
-        unmoved: The share of the sampled values that are as they were at the start.
+        moved: How many of the sampled values aren't as they were at the start.
         checksum: The sum of the sampled values, relative to their norm.
     """
 
@@ -23,7 +23,7 @@ class Movement(NamedTuple):
     since_start: Floats
     since_last: Floats
     update: Floats | None
-    unmoved: Floats
+    moved: Floats
     checksum: Floats
 
 
@@ -55,7 +55,7 @@ class Samples:
             weights.squares(_change(first, now)),
             weights.squares(_change(last, now)),
             weights.squares(_change(both[count:], now)) if before else None,
-            weights.totals(now == first) / np.maximum(weights.sizes, 1),
+            weights.totals(now != first),
             weights.totals(now) / np.sqrt(weights.totals(now**2) + 1e-300),
         )
 

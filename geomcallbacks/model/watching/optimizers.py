@@ -85,14 +85,14 @@ class OptimizerWatch:
         """Counts a step. Where weights are updated by hand, it takes the gradients now."""
         if not self.seen:
             self._wants_sample = False
-            trainable = [p for p in self.weights.parameters if p.requires_grad]
+            trainable = {x.parameter for x in self.weights.pieces if x.parameter.requires_grad}
             self.note([{"params": trainable}], [])
         self._steps += 1
 
     def holds_any(self, optimizer: Optimizer) -> bool:
         try:
             held = (id(p) for group in optimizer.param_groups for p in group["params"])
-            found = not self.weights.place.keys().isdisjoint(held)
+            found = not self.weights.places.keys().isdisjoint(held)
         except Exception:  # an optimizer of some other form, which is then not watched
             return False
         if found:
@@ -105,7 +105,7 @@ class OptimizerWatch:
         try:
             weights, rates = self.weights, []
             for group in groups:
-                own = [n for n in map(weights.place.get, map(id, group["params"])) if n is not None]
+                own = [n for each in group["params"] for n in weights.places.get(id(each), ())]
                 rate = group.get("lr", np.nan)  # a scheduler changes a tensor in place
                 rates.append((own, rate.clone() if isinstance(rate, Tensor) else rate))
             if self._wants_sample:
@@ -113,23 +113,24 @@ class OptimizerWatch:
             is_thorough = self._steps % _THOROUGH_EVERY == 0
             skipped = () if is_thorough or self._wants_biases else weights.biases
             wanted = (n for own, _ in rates for n in own if n not in skipped)
-            gradients = {n: x for n in wanted if (x := weights.parameters[n].grad) is not None}
+            gradients = {n: x for n in wanted if (x := weights.pieces[n].gradient()) is not None}
             graph = torch.autograd._get_sequence_nr()
             self._calls.append(_Call(self._steps, graph, rates, weights.norms(gradients), scaling))
             if is_thorough:
-                listed = dict(enumerate(weights.parameters))
-                self._has_gradient.update(n for n, p in listed.items() if p.grad is not None)
+                listed = enumerate(weights.pieces)
+                self._has_gradient.update(n for n, x in listed if x.parameter.grad is not None)
                 if self._steps not in self._sizes:
-                    self._sizes[self._steps] = weights.norms({n: listed[n] for n in gradients})
+                    values = {n: weights.pieces[n].values() for n in gradients}
+                    self._sizes[self._steps] = weights.norms(values)
         except Exception as error:
             self.error = error.with_traceback(None)
 
     def read(self) -> Stretch:
         """Returns the steps since the last reading. This waits for the device."""
-        steps, count = self._steps, len(self.weights.parameters)
+        steps, count = self._steps, len(self.weights.pieces)
         calls = [call for call in self._calls if call.step < steps]
         sizes = {step: found for step, found in self._sizes.items() if step < steps}
-        sizes[steps] = self.weights.norms(dict(enumerate(self.weights.parameters)))
+        sizes[steps] = self.weights.norms(self.weights.values())
         waiting = [x for call in calls for x in (*call.scaling, *(x for _, x in call.gradients))]
         values = iter(fetch([*waiting, *(x for found in sizes.values() for _, x in found)]))
         gradients, rates = np.zeros((steps, count)), np.full((steps, count), np.nan)
@@ -161,7 +162,7 @@ class OptimizerWatch:
 
     def _clear(self, sizes: Norms | None = None) -> None:
         self._steps, self._calls, self._has_gradient = 0, list[_Call](), set[int]()
-        self._sizes = {0: sizes or self.weights.norms(dict(enumerate(self.weights.parameters)))}
+        self._sizes = {0: sizes or self.weights.norms(self.weights.values())}
 
 
 def held_by_any_optimizer() -> set[int]:
@@ -184,6 +185,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     def note() -> None:
         scaling = [getattr(optimizer, name, None) for name in ("found_inf", "grad_scale")]
         known = [each.reshape(1).clone() for each in scaling if isinstance(each, Tensor)]
+        if isinstance(factor := kwargs.get("grad_scale"), float):  # DeepSpeed's Adam applies it
+            known = [torch.zeros(1, device="cpu"), torch.full((1,), factor, device="cpu") ** -1]
         while watches:  # once, although L-BFGS calls its closure again and again
             watches.pop().note(optimizer.param_groups, known)
 

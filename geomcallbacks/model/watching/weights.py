@@ -1,20 +1,23 @@
 """A model's weights, read by their norms and by a small fixed sample of each."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
-from ..derivatives.parameters import is_flattened
+from geomcallbacks.errors import UnmeasurableError
+
+from ..devices import sent
 from ..names import named_modules, uncompiled
+from ..parallel.gathering import listed
+from ..parallel.pieces import Piece, Positions, as_stepped
 
 Floats = NDArray[np.float64]
 Norms = list[tuple[list[int], Tensor]]
@@ -30,69 +33,85 @@ class Weights:
     """Lists the parameters that can be read. Every array has an entry for each, in this order.
 
     Attributes:
+        pieces: This rank's, as the optimizer steps them.
         shares: What this rank's squares count for, when those of all ranks are added.
         owners: The module that holds each.
+        places: Theirs, by the id of what an optimizer steps.
         biases: The places of those beside a trained weight, whose gradient tells much the same.
         is_table: Whether it may be looked up by row. A sample may miss the few rows that move.
         layers: The names under which they are recorded: their modules, or blocks of those.
+        sampled: How many of its values are sampled. They are the same on any number of ranks.
     """
 
     def __init__(self, model: nn.Module, ranks: int) -> None:
         modules = named_modules(model)
-        for module in modules.values():
-            if isinstance(module, FSDPModule):
-                module.reshard()  # after an evaluation, the root still shows its gathered weights
-        found = {uncompiled(name): p for name, p in model.named_parameters()}
-        self._registered = [id(parameter) for parameter in found.values()]
-        found = {} if any(map(is_flattened, found.values())) else found
-        found |= _unregistered(modules, found.values()) if found else {}
-        self.names = [name for name, parameter in found.items() if _is_readable(parameter)]
-        self.parameters = [found[name] for name in self.names]
+        found = _pieces_of(model, modules)
+        self._registered = [id(parameter) for parameter in model.parameters()]
+        self.names = [name for name, piece in found.items() if _is_readable(piece.values())]
+        self.pieces = [found[name] for name in self.names]
         self.owners = [modules.get(name.rpartition(".")[0]) for name in self.names]
-        weights = (name.removesuffix("bias") + "weight" for name in self.names)
-        self.biases = {
-            n for n, name in enumerate(weights) if name in found and found[name].requires_grad
-        }
-        self.is_table = np.array([*map(_is_table, self.names, self.parameters, self.owners)], bool)
-        self.place = {id(parameter): n for n, parameter in enumerate(self.parameters)}
-        self._is_uniform = len(_alike(enumerate(self.parameters))) == 1
-        shards = np.array([_shards(parameter) for parameter in self.parameters])
+        weights = (found.get(name.removesuffix("bias") + "weight") for name in self.names)
+        self.biases = {n for n, each in enumerate(weights) if each and each.parameter.requires_grad}
+        self.is_table = np.array([*map(_is_table, self.names, self.pieces, self.owners)], bool)
+        self.places: dict[int, list[int]] = {}
+        for place, piece in enumerate(self.pieces):
+            self.places.setdefault(id(piece.parameter), []).append(place)
+        self._is_uniform = len(_alike(self.values().items())) == 1
+        shards = np.array([piece.shards for piece in self.pieces])
         self.is_sharded, self.shares = shards > 1, shards / ranks
         layers = _layer_names(self.names)
         self.layers = list(dict.fromkeys(layers))
         self._layer_of = np.array([self.layers.index(layer) for layer in layers], int)
         most = min(_MOST, max(_FEWEST, _SAMPLED // max(1, len(self.names))))
-        counts = np.array([local(parameter).numel() for parameter in self.parameters], int)
-        self.sizes = np.minimum(counts, np.ceil(most / shards)).astype(int)
-        self._stands_for = counts / np.maximum(self.sizes, 1)
-        self._starts = np.cumsum(self.sizes) - self.sizes
+        self._counts = np.array([piece.shape.numel() for piece in self.pieces], int)
+        self.sampled = np.minimum(self._counts, most)
+
+    @property
+    def is_trainable(self) -> NDArray[np.bool_]:
+        return np.array([x.parameter.requires_grad for x in self.pieces], bool) & (self._counts > 0)
+
+    @cached_property
+    def sizes(self) -> NDArray[np.int64]:
+        """How many of the sampled values this rank holds."""
+        return np.array([len(each) for each in self._positions], int)
+
+    @cached_property
+    def _positions(self) -> list[Tensor]:
+        chosen = map(_chosen, self._counts.tolist(), self.sampled.tolist())
+        own = (piece.locate(each) for piece, each in zip(self.pieces, chosen, strict=True))
+        pairs = zip(own, self.values().values(), strict=True)
+        return [sent(torch.from_numpy(each), values.device) for each, values in pairs]
 
     def is_of(self, model: nn.Module) -> bool:
         """Checks quickly that the model still has these parameters, and no others."""
         return self._registered == [id(parameter) for parameter in model.parameters()]
 
     def is_same(self, other: "Weights") -> bool:
-        return self.place == other.place and np.array_equal(self.sizes, other.sizes)
+        forms = ([(x.shape, x.values().device) for x in each.pieces] for each in (self, other))
+        return self.places == other.places and next(forms) == next(forms)
+
+    def values(self) -> dict[int, Tensor]:
+        return {place: piece.values() for place, piece in enumerate(self.pieces)}
 
     @torch.no_grad()
     def norms(self, tensors: Mapping[int, Tensor]) -> Norms:
         """Takes the norms of weights or gradients, by their places, and doesn't wait for them."""
         kinds = [list(tensors)] if self._is_uniform and tensors else _alike(tensors.items())
-        dense = ([local(tensors[n]) for n in places] for places in kinds)
-        return [(k, torch.stack(torch._foreach_norm(x))) for k, x in zip(kinds, dense, strict=True)]
+        return [(k, torch.stack(torch._foreach_norm([tensors[n] for n in k]))) for k in kinds]
 
     @torch.no_grad()
     def sample(self) -> list[Tensor]:
         """Returns the same few values of each weight. It doesn't wait for the device."""
-        pairs = zip(map(local, self.parameters), self.sizes.tolist(), strict=True)
-        return [x.take(_positions(x.numel(), size, x.device)) for x, size in pairs]
+        pairs = zip(self.pieces, self._positions, strict=True)
+        return [piece.values().take(positions) for piece, positions in pairs]
 
     def squares(self, sampled: Floats) -> Floats:
         """Estimates each tensor's sum of squares on this rank, from its sampled values."""
-        return self.totals(sampled**2) * self._stands_for
+        return self.totals(sampled**2) * self._counts / np.maximum(self.sampled, 1)
 
     def totals(self, sampled: NDArray[np.generic]) -> Floats:
-        sums = np.add.reduceat(np.append(sampled, 0.0), self._starts) if self.names else np.zeros(0)
+        starts = np.cumsum(self.sizes) - self.sizes
+        sums = np.add.reduceat(np.append(sampled, 0.0), starts) if self.names else np.zeros(0)
         return np.where(self.sizes > 0, sums, 0.0)
 
     def by_layer(self, values: NDArray[np.generic]) -> Floats:
@@ -100,13 +119,6 @@ class Weights:
         totals = np.zeros((*values.shape[:-1], len(self.layers)))
         np.add.at(totals.T, self._layer_of, values.T)
         return totals
-
-
-def local(tensor: Tensor) -> Tensor:
-    """Returns this rank's values, as a dense tensor."""
-    if tensor.is_sparse:
-        return tensor.coalesce().values()
-    return tensor.to_local() if type(tensor) is DTensor else tensor
 
 
 def fetch(tensors: Sequence[Tensor]) -> list[Floats]:
@@ -126,6 +138,17 @@ def _alike(tensors: Iterable[tuple[int, Tensor]]) -> list[list[int]]:
     return list(places.values())
 
 
+def _pieces_of(model: nn.Module, modules: Mapping[str, nn.Module]) -> dict[str, Piece]:
+    with suppress(UnmeasurableError), listed(model) as listing:
+        found = {uncompiled(name): p for name, p in model.named_parameters() if not is_lazy(p)}
+        found |= _unregistered(modules, found.values()) if found else {}
+        return {
+            name: as_stepped(listing.pieces.get(id(p)) or Piece(p, p.shape, p.device))
+            for name, p in found.items()
+        }
+    return {}
+
+
 def _unregistered(modules: Mapping[str, nn.Module], known: Iterable[Tensor]) -> dict[str, Any]:
     """Finds trainable weights that ``parameters()`` misses, as in a plain list of layers."""
     found: dict[str, Tensor] = {}
@@ -140,28 +163,20 @@ def _unregistered(modules: Mapping[str, nn.Module], known: Iterable[Tensor]) -> 
     return {n: x for n, x in found.items() if x.requires_grad and id(x) not in registered}
 
 
-def _is_table(name: str, parameter: Tensor, owner: nn.Module | None) -> bool:
-    is_bare = parameter.ndim == 2 and "weight" not in name.rpartition(".")[2]
+def _is_table(name: str, piece: Piece, owner: nn.Module | None) -> bool:
+    is_bare = len(piece.shape) == 2 and "weight" not in name.rpartition(".")[2]
     return is_bare or isinstance(owner, nn.Embedding | nn.EmbeddingBag)
 
 
-def _is_readable(parameter: nn.Parameter) -> bool:
+def _is_readable(parameter: Tensor) -> bool:
     """Whether it holds plain numbers, unlike a quantised, lazy or offloaded weight."""
-    is_plain = type(parameter) in (nn.Parameter, Tensor, DTensor) and not parameter.is_meta
+    is_plain = type(parameter) in (nn.Parameter, Tensor) and not parameter.is_meta
     return is_plain and parameter.dtype in _DTYPES and parameter.layout == torch.strided
 
 
-def _shards(parameter: Tensor) -> int:
-    if not isinstance(parameter, DTensor):
-        return 1
-    axes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
-    return math.prod(size for size, placement in axes if not placement.is_replicate())
-
-
 @cache
-def _positions(count: int, size: int, device: torch.device) -> Tensor:
-    chosen = np.random.default_rng(count).choice(count, size, replace=False, shuffle=False)
-    return torch.from_numpy(np.sort(chosen)).to(device)
+def _chosen(count: int, size: int) -> Positions:
+    return np.sort(np.random.default_rng(count).choice(count, size, replace=False, shuffle=False))
 
 
 def _layer_names(names: Sequence[str]) -> list[str]:

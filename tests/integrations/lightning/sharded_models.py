@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from geomcallbacks import LLC, GradientRank, HeldOut, HessianSpectrum, RankMe, TaskAccuracy
-from geomcallbacks.model.parallel.gathering import Shard
+from geomcallbacks.model.parallel.gathering import Gathering
 
 WIDTH, VOCABULARY = 9, 11  # odd, so that the shards are uneven
 
@@ -122,13 +122,13 @@ class WholeWeights:
     """The most numbers that were alive at once in gathered weights, those in graphs included."""
 
     def __init__(self):
-        self.peak, alive, gather = 0, [], Shard.whole
+        self.peak, alive, gather = 0, [], Gathering._gathered
 
-        def counted(shard, pieces):
-            weight = gather(shard, pieces)
-            alive.append((StorageWeakRef(weight.untyped_storage()), weight.numel()))
+        def counted(gathering, number):
+            weights = gather(gathering, number)
+            alive.extend((StorageWeakRef(x.untyped_storage()), x.numel()) for x in weights)
             alive[:] = [each for each in alive if not each[0].expired()]
             self.peak = max(self.peak, sum(size for _, size in alive))
-            return weight
+            return weights
 
-        Shard.whole = counted
+        Gathering._gathered = counted

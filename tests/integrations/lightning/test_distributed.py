@@ -51,10 +51,6 @@ def test_two_ranks_give_the_values_of_one_process(folder, scenario):
         )
 
 
-def test_tensor_parallelism_under_fsdp_is_refused_on_both_ranks(folder):
-    assert all("tensor parallelism" in seen(folder, "split", rank) for rank in (0, 1))
-
-
 def test_the_landscape_of_a_sharded_model_is_that_of_one_process(folder):
     model, callbacks = sharded_models.Tempered(), sharded_models.measures()
     model.load_state_dict(seen(folder, "language-all")["weights"])

@@ -9,9 +9,7 @@ from integrations.lightning import sharded_models
 from kit import Classifier, blobs, make_trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import parallel
 from torch.utils.data import DataLoader, IterableDataset
 from torchmetrics import F1Score, Metric
 
@@ -23,7 +21,6 @@ from geomcallbacks import (
     HessianSpectrum,
     LayerwiseCollapse,
     LinearProbe,
-    Monitor,
     PhaseDetector,
     RankMe,
     SetupError,
@@ -44,7 +41,6 @@ def deep_net():
 
 class Sharded(Classifier):
     def configure_model(self):
-        from torch.distributed.fsdp import fully_shard
 
         for part in (self.net[1], self.net[2], self.net):
             fully_shard(part, mesh=self.device_mesh["data_parallel"])
@@ -175,21 +171,8 @@ def launched():
     train("fsdp-plain", [], Sharded(deep_net), fsdp())
     train("fsdp", activation_measures(), Sharded(deep_net), fsdp())
     train("fsdp-mixed", activation_measures(), Sharded(deep_net), fsdp(), precision="bf16-mixed")
-    train("fsdp-talks", [LLC(HeldOut(forward=gathering))], Sharded(deep_net), fsdp())
+    train("fsdp-talks", [LLC(HeldOut(forward=gathering), strict=True)], Sharded(deep_net), fsdp())
     language()
-    split_twice()
-
-
-def split_twice():
-    """Puts FSDP2 over tensor parallelism, where reading a layer would hang the ranks."""
-    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
-    net = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Linear(16, 4))
-    parallel.parallelize_module(net, mesh["tp"], {"0": parallel.ColwiseParallel()})
-    fully_shard(net, mesh=mesh["dp"])
-    try:
-        Monitor(net, RankMe(HeldOut(torch.randn(16, 8)), strict=True))
-    except ValueError as error:
-        torch.save(str(error), f"split-{torch.distributed.get_rank()}.pt")
 
 
 def language():

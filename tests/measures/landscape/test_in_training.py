@@ -178,11 +178,7 @@ def test_mistakes_are_named_before_training(make, message):
         measure(net, make(batch))
 
 
-def test_sharded_and_scripted_parameters_are_refused_with_a_way_out():
-    net, batch = mlp()
-    net[0].weight._hp_mapping = None
-    with pytest.raises(SetupError, match=r"sharded.*geomcallbacks analyze"):
-        measure(net, LLC(HeldOut(batch)))
+def test_scripted_parameters_are_refused_with_a_way_out():
     net, batch = mlp()
     net[0] = torch.jit.script(net[0])
     before = net[0].weight.clone()
