@@ -1,7 +1,9 @@
 """Checking settings, which may come from YAML as anything."""
 
 import math
+from functools import lru_cache
 from numbers import Integral, Real
+from typing import Any
 
 from .errors import SetupError
 
@@ -27,4 +29,10 @@ def is_count(value: object, least: int) -> bool:
 
 def is_a(value: object, *class_names: str) -> bool:
     """Checks a class by its name, since it may not be installed, or may exist twice."""
-    return any(base.__name__ in class_names for base in type(value).__mro__)
+    kind: Any = type(value)
+    return not _names_of(kind).isdisjoint(class_names)
+
+
+@lru_cache(4096)
+def _names_of(kind: Any) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)

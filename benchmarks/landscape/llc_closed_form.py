@@ -16,28 +16,30 @@ from geomcallbacks import LLC
 
 
 def grid(settings, seed):
+    """A star marks a note that the chains have not settled."""
     for noise, batch_size in itertools.product((0.1, 1), (64, 128, 256, 512)):
-        errors, seconds = [], 0
+        errors, seconds = [], 0.0
         for shape in SHAPES:
             net, x, y = regression(shape, seed, noise)
             found, took = timed(measure_once, net, LLC(held_out(x, y, batch_size), **settings))
-            errors.append(found["llc"] / shape.learning_coefficient - 1)
+            mark = "*" if "chains" in (found["llc"].note or "") else " "
+            errors.append(f"{found['llc'] / shape.learning_coefficient - 1:+4.0%}{mark}")
             seconds += took / len(SHAPES)
-        listed = " ".join(f"{error:+4.0%}" for error in errors)
+        listed = " ".join(errors)
         print(f"Noise {noise:<3}  batches of {batch_size:3}: {listed}  {seconds:.1f} s", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--momentum", type=float, default=0.6)
-    parser.add_argument("--draws", type=int, default=400)
+    parser.add_argument("--momentum", type=float)
+    parser.add_argument("--draws", type=int)
     parser.add_argument("--reruns", type=int, default=1)
     parser.add_argument("--seed", type=int, default=21, help="of the regressions")
     parser.add_argument("--grid", action="store_true", help="vary the noise and the batch size")
     parser.add_argument("--sweep", metavar="PNG", help="draw one regression's ε × γ sweep instead")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    settings = {"localization": 1, "momentum": options.momentum, "draws": options.draws}
+    settings = {"momentum": options.momentum, "draws": options.draws or "auto"}
     if options.sweep:
         net, x, y = regression(SHAPES[2], seed=3)
         callback = LLC(held_out(x, y), chains=3, draws=200)

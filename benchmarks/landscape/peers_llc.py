@@ -5,6 +5,7 @@ is timed. devinterp gets the best step size and length of a grid, the exact loss
 and minibatches that are collated in advance. Its shorter runs are the starts of one long chain.
 """
 
+import itertools
 import math
 import warnings
 from collections import defaultdict
@@ -21,7 +22,7 @@ from geomcallbacks import LLC
 
 NBETA, LOCALIZATION = EXAMPLES / math.log(EXAMPLES), 1.0
 SEEDS, TARGETS = (22, 23), (0.15, 0.1, 0.07, 0.05)
-DRAWS = (20, 28, 40, 56, 80, 112, 160, 224, 320)
+CHAINS, DRAWS = (4, 8), (14, 20, 28, 40, 56, 80, 112)
 STEP_SIZES, LENGTHS = (2e-5, 5e-5, 1e-4, 2e-4), (250, 350, 500, 700, 1000, 1400, 2000, 2800, 4000)
 
 
@@ -69,10 +70,10 @@ def compare(shape, seed):
     def loss(model, batch):
         return mse_loss(model(batch[0]), batch[1])
 
-    for draws in DRAWS:
-        settings = {"localization": LOCALIZATION, "momentum": 0.6, "draws": draws, "seed": seed}
-        found, seconds = timed(measure_once, net, LLC(held_out(x, y), **settings))
-        yield ("geomcallbacks", f"draws={draws}"), found["llc"], seconds
+    for chains, draws in itertools.product(CHAINS, DRAWS):
+        settings = {"localization": LOCALIZATION, "chains": chains, "draws": draws, "seed": seed}
+        found, seconds = timed(measure_once, net, LLC(held_out(x, y), momentum=0.8, **settings))
+        yield ("geomcallbacks", f"{chains} chains, draws={draws}"), found["llc"], seconds
     for step_size in STEP_SIZES:
         settings = (step_size, NBETA, LOCALIZATION, LENGTHS[-1], seed)
         try:

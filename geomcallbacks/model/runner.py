@@ -13,6 +13,7 @@ from collections.abc import (
 )
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +45,7 @@ from .parallel.engines import (
 )
 from .parallel.gathering import Gathering, Listing, listed
 from .parallel.pieces import spread_weights
+from .parallel.ranks import ALONE, Ranks
 from .steps import Step, StepResult
 from .task import Loss
 
@@ -132,11 +134,11 @@ class Runner:
 
     @contextmanager
     def isolated(
-        self, writable: Iterable[Tensor] = (), keeps_tf32: bool = False, is_shared: bool = False
+        self, writable: Iterable[Tensor] = (), keeps_tf32: bool = False, ranks: Ranks = ALONE
     ) -> Iterator[Isolation]:
         """Isolates the model, so that it may be run. ``writable`` parameters may be modified.
 
-        All ranks enter and leave together if ``is_shared``, and if they gather its weights.
+        The ``ranks`` enter and leave together. All do if they gather its weights.
         """
         if self.fault:
             raise UnmeasurableError(self.fault)
@@ -144,8 +146,8 @@ class Runner:
         watch = WriteWatch(self.root) if needs.writes_real_weights else nullcontext()
         with ExitStack() as stack:
             listing = stack.enter_context(self.listed())
-            everyone = torch.distributed.group.WORLD if is_shared or listing.pieces else None
-            comm = Communicator(everyone, device_of(self.root))
+            comm = Communicator.among(ranks, device := device_of(self.root))
+            comm = Communicator(torch.distributed.group.WORLD, device) if listing.pieces else comm
             stack.enter_context(comm.together())
             # One rank can drop a pass that all make together only if it can tell the others.
             stack.enter_context(signals_deferred(() if self.talks else None))
@@ -169,8 +171,7 @@ class Runner:
             stack.enter_context(resharded(fsdp2))  # while FSDP still sees the stand-ins
             stack.enter_context(self.host.evaluating(self.spec))
             if needs.autocast:  # cached casts would hide that a sampler has moved the weights
-                kind = device_of(self.root).type
-                stack.enter_context(torch.autocast(kind, self.autocast, cache_enabled=False))
+                stack.enter_context(torch.autocast(device.type, self.autocast, cache_enabled=False))
             for name, value in self._buffers.items():
                 self.root.get_buffer(name).copy_(value)
             if needs.positions_from_mask:
@@ -263,15 +264,17 @@ class Runner:
             data["labels"] = without_padded_labels(data)
         return data
 
+    def handles(self, group: str, objective: Objective) -> Iterator[MicroBatch]:
+        """Yields a group's micro-batches without their data, for ``fresh_copy``."""
+        group_index, first = list(self.drawn).index(group), 0
+        for index, drawn in enumerate(self.drawn[group]):
+            yield MicroBatch(None, drawn.examples, None, first, group_index, index, objective)
+            first += drawn.examples
+
     def batches(
         self, group: str, objective: Objective, start: int = 0, stride: int = 1
     ) -> Iterator[MicroBatch]:
-        group_index, first = list(self.drawn).index(group), 0
-        for index, drawn in enumerate(self.drawn[group]):
-            if index % stride == start:
-                place = (first, group_index, index)
-                yield self.fresh_copy(MicroBatch(None, drawn.examples, None, *place, objective))
-            first += drawn.examples
+        return map(self.fresh_copy, islice(self.handles(group, objective), start, None, stride))
 
     def fresh_copy(self, batch: MicroBatch, rows: Sequence[int] | None = None) -> MicroBatch:
         """Returns a micro-batch as it was before any pass over it, or some of its examples."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ..tensors import NOT_FINITE
@@ -10,13 +11,13 @@ from .langevin import Langevin, Walk
 from .vectors import WHOLE, Space
 
 # Step size times stiffness. At 4 the stiffest direction blows up.
-_AIM, _TOLERATED_IN_PILOT, _TOLERATED = 1.5, 2.0, 3.0
+_AIM, TOLERATED_AT_FIRST, TOLERATED = 1.5, 2.0, 3.0
 # Minibatch noise, as a share of the value.
 _HEAT_AIM, NOTABLE_HEAT = 0.055, 0.08
 _STEP_DIGITS = (1, 1.5, 2, 3, 4, 5, 7)
 _PILOT_STEPS = 48
 _PILOT_CHAIN = 2**31
-_ATTEMPTS = 8
+ATTEMPTS = 12
 
 
 def default_nbeta(examples: int) -> float:
@@ -27,12 +28,14 @@ def default_nbeta(examples: int) -> float:
 def default_localization(weights: Tensor, space: Space = WHOLE) -> float:
     """Returns a pull that lets a weight which the loss ignores move by a typical weight's size.
 
+    Zeros, as in a fresh adapter or a pruned layer, say nothing about that size.
+
     Examples:
         >>> import torch
         >>> default_localization(torch.full((10,), 0.04)), default_localization(torch.zeros(10))
         (500.0, 1.0)
     """
-    mean_square = space.norm(weights) ** 2 / space.size(weights)
+    mean_square = space.norm(weights) ** 2 / max(1, int(space.total(weights.count_nonzero())))
     return round_down(1 / mean_square) if 1e-8 < mean_square < math.inf else 1.0
 
 
@@ -47,22 +50,14 @@ def round_down(value: float, grid: Sequence[float] = (1, 2, 5)) -> float:
     return float(f"{max(d for d in grid if d <= float(digits))}e{exponent}")
 
 
-def settle_step_size(sampler: Langevin, held: float | None) -> float:
-    """Returns the ``held`` step size while it is stable at the centre, or else a calibrated one."""
+def first_step_size(sampler: Langevin, held: float | None) -> float:
+    """Returns the ``held`` step size while it is stable at the centre, or else one that is."""
     stiffness = sampler.stiffness(sampler.center)
     if not math.isfinite(stiffness):
         raise ValueError(NOT_FINITE(what="The gradients next to the weights"))
-    if held is not None and held * stiffness <= _TOLERATED:
+    if held is not None and held * stiffness <= TOLERATED:
         return held
-    step_size = round_down(_AIM / stiffness, _STEP_DIGITS)
-    # The curvature where chains go can be far higher than where they start.
-    for _ in range(_ATTEMPTS):
-        pilot = sampler.walk([_PILOT_CHAIN], _pilot_steps(sampler), step_size)
-        reached = stiffness_reached(sampler, pilot)
-        if step_size * reached <= _TOLERATED_IN_PILOT:
-            break
-        step_size = safer_step_size(step_size, reached)
-    return step_size
+    return round_down(_AIM / stiffness, _STEP_DIGITS)
 
 
 def precondition(sampler: Langevin) -> None:
@@ -70,26 +65,27 @@ def precondition(sampler: Langevin) -> None:
 
     It is frozen afterwards, since a scaling that follows the chain changes what is sampled.
     """
-    step_size = settle_step_size(sampler, None)
-    pilot = sampler.walk([_PILOT_CHAIN], _pilot_steps(sampler), step_size, track_force=True)
-    assert pilot.mean_square_force is not None
+    step_size = first_step_size(sampler, None)
+    for _ in range(ATTEMPTS):
+        pilot = Walk(sampler, [_PILOT_CHAIN], step_size)
+        squares = pilot.squares = torch.zeros_like(sampler.center)
+        pilot.go_to(_PILOT_STEPS)
+        if step_size * (reached := stiffness_reached(sampler, pilot)) <= TOLERATED_AT_FIRST:
+            break
+        step_size = safer_step_size(step_size, reached)
 
     def mean(vector: Tensor) -> Tensor:
         return sampler.space.total(vector.sum()) / sampler.size
 
-    root = (pilot.mean_square_force + sampler.sampling.localization).sqrt()
+    root = (squares / _PILOT_STEPS + sampler.sampling.localization).sqrt()
     scale = 1 / (root + 1e-2 * mean(root) + 1e-12)
     sampler.preconditioner = scale / mean(scale)
 
 
 def stiffness_reached(sampler: Langevin, walk: Walk) -> float:
-    """Returns the stiffness where a walk ended, or infinity if a chain diverged."""
-    stiffness = sampler.stiffness(walk.end) if walk.excess.isfinite().all() else math.inf
+    """Returns the stiffness where the first chain is, or infinity if a chain diverged."""
+    stiffness = sampler.stiffness(walk.weights[0]) if walk.excess().isfinite().all() else math.inf
     return stiffness if math.isfinite(stiffness) else math.inf
-
-
-def is_stable(step_size: float, stiffness: float) -> bool:
-    return step_size * stiffness <= _TOLERATED
 
 
 def safer_step_size(step_size: float, stiffness: float) -> float:
@@ -102,7 +98,3 @@ def cooler_step_size(step_size: float, heat: float) -> float:
     Smaller steps also go less far, where there is less noise, so heat falls faster than they do.
     """
     return round_down(step_size * max((_HEAT_AIM / heat) ** 0.75, 1 / 20), _STEP_DIGITS)
-
-
-def _pilot_steps(sampler: Langevin) -> int:
-    return min(_PILOT_STEPS, sampler.sampling.burn_in + sampler.sampling.draws)

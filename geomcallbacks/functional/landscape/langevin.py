@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -12,15 +12,26 @@ from torch import Tensor
 from ..tensors import require_finite
 from .vectors import WHOLE, Space
 
-Losses = Callable[[Tensor, int], tuple[Tensor, Tensor]]
-"""From ``(chains, size)`` weights and a minibatch's index to the losses and their gradients."""
+
+class Losses(Protocol):
+    """Gives the losses of ``batches`` minibatches, for ``width`` chains at once."""
+
+    batches: int
+    width: int
+
+    def __call__(self, weights: Tensor, index: int) -> tuple[Tensor, Tensor]:
+        """Returns the losses and gradients at ``(chains, size)`` weights."""
+
+    def at_center(self, index: int) -> Tensor: ...
+
 
 SamplerName = Literal["sgld", "rmsprop"]
 
 _CORRECTION_BYTES = 2**29
 _STEPS_BETWEEN_CHECKS = 32  # each is a host sync
 _POWER_ITERATIONS = 12
-_NOISE_PROBES = 8
+_NOISE_PROBES = 8  # in a stretch, at most
+_STEPS_BETWEEN_VIRIALS = 4
 _MEMORY = 32  # steps
 _BATCH_ORDER, _CHAIN_NOISE, _POWER_START = range(3)
 
@@ -32,24 +43,16 @@ class Sampling:
     nbeta: float
     localization: float
     chains: int
-    draws: int
-    burn_in: int
+    draws: int | Literal["auto"]
+    burn_in: int | None
     sampler: SamplerName = "sgld"
     momentum: float = 0.0
     seed: int = 0
 
-
-@dataclass(frozen=True)
-class Walk:
-    """Holds the losses along some chains, and where the first one ended."""
-
-    excess: Tensor
-    """``(chains, steps)``: the loss above the centre's. NaN for a chain that diverged."""
-    end: Tensor
-    """Where the first chain ended."""
-    heat: float
-    """Roughly what minibatch noise adds to ``nbeta`` times the mean loss. Only chain 0 tells."""
-    mean_square_force: Tensor | None
+    @property
+    def steps(self) -> float:
+        """Of one chain. They aren't limited here if the draws are automatic."""
+        return math.inf if self.draws == "auto" else (self.burn_in or 0) + self.draws
 
 
 class Langevin:
@@ -58,12 +61,8 @@ class Langevin:
     Two things set it apart from the textbook sampler, and neither changes the target density.
     Each step's noise is the mean of two successive draws (Leimkuhler and Matthews), which samples
     a quadratic loss exactly at any stable step size. And how a minibatch differs from the full
-    data at the centre is subtracted, from its loss and, memory allowing, its gradient: as much of
+    data at the centre is subtracted, from its loss and, where that pays, its gradient: as much of
     that difference as the chain has found to last where it is.
-
-    Args:
-        in_turn: Whether chains run one at a time. Each then has its own order of minibatches,
-            whose noise would otherwise not average out over them.
 
     Attributes:
         preconditioner: Each weight's share of the step size.
@@ -73,66 +72,34 @@ class Langevin:
         self,
         losses: Losses,
         center: Tensor,
-        batches: int,
         sampling: Sampling,
         tick: Callable[[int], object] = lambda _: None,
         space: Space = WHOLE,
-        in_turn: bool = False,
     ) -> None:
-        self.center, self.sampling, self.space = center, sampling, space
-        self.size, self._in_turn = space.size(center), in_turn
+        self.center, self.sampling, self.space, self.tick = center, sampling, space, tick
+        self._losses, self.batches, self.width = losses, losses.batches, losses.width
+        self.size, self.turns = space.size(center), math.ceil(sampling.chains / losses.width)
         self.preconditioner: Tensor | None = None
-        self._losses, self.batches, self._tick = losses, batches, tick
+        self._baseline: dict[int, Tensor] = {}
         self._corrections: Tensor | None = None
-        needed = batches * self.size * center.itemsize / space.slices
-        if batches > 1 and needed <= _CORRECTION_BYTES:
-            self._corrections = center.new_empty(batches, len(center))
-        baseline = []
-        for batch in range(batches):
-            loss, gradient = losses(center[None], batch)
-            baseline.append(loss[0])
-            if self._corrections is not None:
-                self._corrections[batch] = gradient[0]
-        self._baseline = torch.stack(baseline)
-        require_finite(self._baseline, "The losses")
-        if self._corrections is not None:
+        fits = self.batches * self.size * center.itemsize / space.slices <= _CORRECTION_BYTES
+        if fits and 1 < self.batches <= self.turns * sampling.steps:  # or it costs the most
+            self._corrections = center.new_empty(self.batches, len(center))
+            for batch in range(self.batches):
+                [self._baseline[batch]], [self._corrections[batch]] = losses(center[None], batch)
             self._corrections -= self._corrections.mean(0)
             self._squares = space.total(self._corrections.norm(dim=1).square())
+        self.baseline(0)
+        self.require_finite_baseline()
 
-    def walk(
-        self, chains: Sequence[int], steps: int, step_size: float, track_force: bool = False
-    ) -> Walk:
-        """Runs these chains. Each one's path depends only on its number and the seed."""
-        generators = [self._generator(_CHAIN_NOISE, chain) for chain in chains]
-        weights = self.center.repeat(len(chains), 1)
-        excess = self._baseline.new_full((steps, len(chains)), math.nan)
-        squares = torch.zeros_like(self.center) if track_force else None
-        momentum, scale = self.sampling.momentum, self.preconditioner
-        spread, order = math.sqrt(step_size) / 2, self.batch_order(chains[0], steps)
-        tracker, noises = _CorrectionShare(weights.new_ones(len(chains))), []
-        probed = np.linspace(steps - 1, steps // 3, _NOISE_PROBES, dtype=int).tolist()
-        # BAOAB, in units of half a step's move. With no momentum it is SGLD with averaged noise.
-        velocity = self._noise(generators).mul_(spread)
-        for step, batch in enumerate(order):
-            share = tracker.share
-            excess[step], force = self._evaluate(weights, batch, share, tracker)
-            if step in probed and self.batches > 1 and chains[0] == 0:
-                noises.append(self._noise_in(force[0], weights[:1], batch, share[:1]))
-            if squares is not None:
-                squares += force.square().mean(0) / steps
-            velocity.sub_(force if scale is None else force.mul_(scale), alpha=step_size / 2)
-            weights += velocity
-            noise = self._noise(generators, out=force)
-            velocity.mul_(momentum).add_(noise, alpha=spread * math.sqrt(1 - momentum**2))
-            weights += velocity
-            del force, noise
-            self._tick(len(chains))
-            if (step + 1) % _STEPS_BETWEEN_CHECKS == 0 and not excess[step].isfinite().any():
-                break
-        # Noise of variance s in a direction's force raises its temperature by ε s / 4.
-        variance = float(self.space.total(torch.stack(noises).mean())) if noises else 0.0
-        heat = step_size * (1 + momentum) / (1 - momentum) * variance / 8
-        return Walk(self._without_diverged(excess.T.cpu().double()), weights[0], heat, squares)
+    def baseline(self, batch: int) -> Tensor:
+        """Returns a minibatch's loss at the centre."""
+        if batch not in self._baseline:
+            self._baseline[batch] = self._losses.at_center(batch)
+        return self._baseline[batch]
+
+    def require_finite_baseline(self) -> None:
+        require_finite(torch.stack([*self._baseline.values()]), "The losses")
 
     def stiffness(self, weights: Tensor) -> float:
         """Returns the potential's largest curvature. Steps above ``4 / stiffness`` are unstable.
@@ -141,28 +108,20 @@ class Langevin:
         direction, so it needs no second derivative and sees the kinks of a ReLU network.
         """
         root = 1.0 if self.preconditioner is None else self.preconditioner.sqrt()
-        direction = torch.empty_like(weights).normal_(generator=self._generator(_POWER_START, 0))
+        direction = torch.empty_like(weights).normal_(generator=self.generator(_POWER_START, 0))
         size, length = self._norm(direction), self._norm(weights)
-        force = self._evaluate(weights[None], 0)[1][0]
+        force = self.evaluate(weights[None], 0)[1][0]
         nearest = 100 * torch.finfo(weights.dtype).eps * length + 1e-12
         distance = 1e-2 * (1 + length / math.sqrt(self.size))
-        for _ in range(_POWER_ITERATIONS):
+        # A random start has about 1 / √size of the stiffest direction.
+        for _ in range(min(_POWER_ITERATIONS, 3 + self.size.bit_length() // 2)):
             moved = direction.mul_(root * distance / size).add_(weights)
-            direction = self._evaluate(moved[None], 0)[1][0].sub_(force).mul_(root / distance)
+            direction = self.evaluate(moved[None], 0)[1][0].sub_(force).mul_(root / distance)
             size = self._norm(direction).clamp(min=1e-12)
             distance = (distance * size.rsqrt()).sqrt().clamp(min=nearest)
         return float(size)
 
-    def batch_order(self, chain: int, steps: int) -> list[int]:
-        """Returns shuffled passes through the minibatches. One starts with the draws."""
-        rng = np.random.default_rng([self.sampling.seed, _BATCH_ORDER, chain * self._in_turn])
-        burn_in, order = min(self.sampling.burn_in, steps), list[int]()
-        for end in (burn_in, steps):
-            while len(order) < end:
-                order += rng.permutation(self.batches)[: end - len(order)].tolist()
-        return order
-
-    def _evaluate(
+    def evaluate(
         self,
         weights: Tensor,
         batch: int,
@@ -175,7 +134,7 @@ class Langevin:
             share: By chain, how much of the minibatch's difference at the centre to subtract.
         """
         losses, gradients = self._losses(weights, batch)
-        losses, offsets = losses - self._baseline[batch], weights - self.center
+        losses, offsets = losses - self.baseline(batch), weights - self.center
         if self._corrections is not None and share is not None:
             correction = self._corrections[batch]
             if tracker:
@@ -185,29 +144,105 @@ class Langevin:
         force = offsets.mul_(self.sampling.localization).add_(gradients, alpha=self.sampling.nbeta)
         return losses, force
 
-    def _noise_in(self, force: Tensor, weights: Tensor, batch: int, share: Tensor) -> Tensor:
-        """Returns this slice's part of the force's variance, from that of another minibatch."""
-        squares = self._evaluate(weights, (batch + self.batches // 2) % self.batches, share)[1]
-        squares = squares[0].sub_(force).square_()
-        return (squares if self.preconditioner is None else squares * self.preconditioner).sum() / 2
+    def generator(self, purpose: int, index: int) -> torch.Generator:
+        seed = np.random.SeedSequence([self.sampling.seed, purpose, index]).generate_state(1)
+        return self.space.generator(int(seed[0]), self.center.device)
 
     def _norm(self, vector: Tensor) -> Tensor:
         return self.space.total(vector.norm().square()).sqrt()
 
-    def _without_diverged(self, excess: Tensor) -> Tensor:
+
+class Walk:
+    """Moves some chains together. Each one's path depends only on its number and the seed.
+
+    Attributes:
+        weights: Where they are.
+        order: The minibatch of each step so far.
+        squares: If it is set, the squared forces are added to it.
+    """
+
+    def __init__(self, sampler: Langevin, chains: Sequence[int], step_size: float) -> None:
+        self._sampler, self.chains, self._step_size = sampler, chains, step_size
+        self._generators = [sampler.generator(_CHAIN_NOISE, chain) for chain in chains]
+        own = chains[0] * (sampler.width == 1)  # or their noise wouldn't average out over chains
+        self._shuffler = np.random.default_rng([sampler.sampling.seed, _BATCH_ORDER, own])
+        self.weights = sampler.center.repeat(len(chains), 1)
+        self.order: list[int] = []
+        self.squares: Tensor | None = None
+        # BAOAB, in units of half a step's move. With no momentum it is SGLD with averaged noise.
+        self._spread = math.sqrt(step_size) / 2
+        self._velocity = self._noise(torch.empty_like(self.weights)).mul_(self._spread)
+        self._tracker = _CorrectionShare(self.weights.new_ones(len(chains)))
+        self._excess: list[Tensor] = []
+        self._virials: dict[int, Tensor] = {}
+        self._noises: dict[int, Tensor] = {}
+
+    def go_to(self, end: int) -> None:
+        """Goes on to this step, in shuffled passes through the minibatches. A new one starts."""
+        start, batches = len(self.order), self._sampler.batches
+        while len(self.order) < end:
+            self.order += self._shuffler.permutation(batches)[: end - len(self.order)].tolist()
+        probes = min(_NOISE_PROBES, 1 + (end - start) // 8) * (batches > 1 and 0 in self.chains)
+        probed = np.linspace(end - 1, start, probes + 1, dtype=int)[:-1].tolist()
+        for step in range(start, end):
+            self._step(step, step in probed)
+            if (step + 1) % _STEPS_BETWEEN_CHECKS == 0 and not self._excess[-1].isfinite().any():
+                self._excess += self._excess[-1:] * (end - step - 1)
+                break
+
+    def excess(self) -> Tensor:
+        """Returns ``(chains, steps)``: the loss above the centre's. NaN after a divergence."""
+        excess, sampler = torch.stack(self._excess, 1).cpu().double(), self._sampler
+        if not excess.isfinite().all():
+            sampler.require_finite_baseline()
         # In equilibrium nβ times the excess is at most about the number of weights.
-        bounded = self.sampling.nbeta * excess < 1000 + 10 * self.size
+        bounded = sampler.sampling.nbeta * excess < 1000 + 10 * sampler.size
         return excess.where(bounded.cummin(1).values & excess.isfinite(), math.nan)
 
-    def _noise(self, generators: Sequence[torch.Generator], out: Tensor | None = None) -> Tensor:
-        noise = self.center.new_empty(len(generators), len(self.center)) if out is None else out
-        for row, generator in zip(noise, generators, strict=True):
-            row.normal_(generator=generator)
-        return noise if self.preconditioner is None else noise.mul_(self.preconditioner.sqrt())
+    def reach(self, since: int) -> Tensor:
+        """Returns the share of all directions in which each chain has spread as far as it will.
 
-    def _generator(self, purpose: int, index: int) -> torch.Generator:
-        seed = np.random.SeedSequence([self.sampling.seed, purpose, index]).generate_state(1)
-        return self.space.generator(int(seed[0]), self.center.device)
+        In equilibrium, the offset times the potential's gradient averages 1 in every direction.
+        """
+        return self._mean_since(since, self._virials, self.weights[:, 0]) / self._sampler.size
+
+    def heat(self, since: int) -> float:
+        """Returns roughly what minibatch noise adds to ``nbeta`` times chain 0's mean loss."""
+        momentum = self._sampler.sampling.momentum
+        variance = float(self._mean_since(since, self._noises, self.weights[0, 0]))
+        # Noise of variance s in a direction's force raises its temperature by ε s / 4.
+        return self._step_size * (1 + momentum) / (1 - momentum) * variance / 8
+
+    def _step(self, step: int, is_probed: bool) -> None:
+        sampler, weights, velocity = self._sampler, self.weights, self._velocity
+        momentum, scale = sampler.sampling.momentum, sampler.preconditioner
+        batch, share = self.order[step], self._tracker.share
+        excess, force = sampler.evaluate(weights, batch, share, self._tracker)
+        self._excess.append(excess)
+        if step % _STEPS_BETWEEN_VIRIALS == _STEPS_BETWEEN_VIRIALS - 1:
+            self._virials[step] = (weights - sampler.center).mul_(force).sum(1)
+        if is_probed:  # another minibatch at the same place shows the force's variance
+            other = (batch + sampler.batches // 2) % sampler.batches
+            squares = sampler.evaluate(weights[:1], other, share[:1])[1][0].sub_(force[0]).square_()
+            self._noises[step] = (squares if scale is None else squares.mul_(scale)).sum() / 2
+        if self.squares is not None:
+            self.squares += force.square().mean(0)
+        velocity.sub_(force if scale is None else force.mul_(scale), alpha=self._step_size / 2)
+        weights += velocity
+        kick = self._spread * math.sqrt(1 - momentum**2)
+        weights += velocity.mul_(momentum).add_(self._noise(force), alpha=kick)
+        sampler.tick(len(weights))
+
+    def _noise(self, out: Tensor) -> Tensor:
+        for row, generator in zip(out, self._generators, strict=True):
+            row.normal_(generator=generator)
+        scale = self._sampler.preconditioner
+        return out if scale is None else out.mul_(scale.sqrt())
+
+    def _mean_since(self, first: int, by_step: dict[int, Tensor], like: Tensor) -> Tensor:
+        if not (found := [value for step, value in by_step.items() if step >= first]):
+            return torch.zeros(like.shape, dtype=torch.float64)
+        return self._sampler.space.total(torch.stack(found).mean(0)).cpu().double()
 
 
 class _CorrectionShare:

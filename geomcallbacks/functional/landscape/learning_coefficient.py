@@ -1,7 +1,6 @@
 """The local learning coefficient: how much the loss rises in a tempered posterior."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -13,12 +12,11 @@ from geomcallbacks.notes import NoteKind
 
 from ..estimate import Estimate
 from . import calibration
-from .chains import balanced, drift, has_spikes, split_r_hat
+from .chains import drift, split_r_hat
 from .langevin import Langevin, SamplerName, Sampling
+from .running import Chains, Earlier, calibrated_chains, run_chains
 
-_MIXED = 1.1
-_NOTABLE_DRIFT = 0.15  # as a share of the value
-_RETRIES = 4
+_MOMENTUM = 0.8
 _ALL_DIVERGED = NoteKind(
     "all_chains_diverged",
     "all chains diverged at step size {step_size:g}",
@@ -49,60 +47,19 @@ _UNMIXED = NoteKind(
     "Raise draws or the localization.",
     inline=True,
 )
+_UNSETTLED = NoteKind(
+    "unsettled_chains",
+    "in {steps} steps the chains have spread in only {reach:.0%} of the directions, so the value "
+    "may be too low",
+    "Raise draws or the localization.",
+    inline=True,
+)
 _NEGATIVE = NoteKind(
     "negative_llc",
     "negative: the weights are not at a minimum of this loss",
     "Sample on training data or raise the localization.",
     inline=True,
 )
-
-
-@dataclass(frozen=True)
-class Chains:
-    """Holds finished chains by number. Stiffness and heat are those of chain 0, if it is here."""
-
-    step_size: float
-    excess: dict[int, Tensor]
-    stiffness: float
-    heat: float
-    orders: Tensor
-    """``(chains, draws)``: the minibatches, also of chains that aren't here."""
-    batches: int
-
-    @property
-    def worst_stiffness(self) -> float:
-        return self.stiffness if len(self.survivors) == len(self.excess) else math.inf
-
-    @property
-    def survivors(self) -> list[int]:
-        return [number for number in sorted(self.excess) if self.excess[number].isfinite().all()]
-
-    def draws(self) -> tuple[Tensor, float]:
-        """Returns the survivors' balanced draws, and the standard error of their mean."""
-        orders = self.orders[self.survivors]
-        traces = torch.stack([self.excess[number] for number in self.survivors])
-        return balanced(traces[:, -orders.shape[1] :], orders, self.batches)
-
-    @property
-    def stable(self) -> bool:
-        if not calibration.is_stable(self.step_size, self.worst_stiffness):
-            return False
-        return not has_spikes(self.draws()[0])
-
-    def better_step_size(self, sampling: Sampling, earlier: float | None) -> float | None:
-        """Returns a smaller step size, if these chains were unstable or heated by minibatch noise.
-
-        Args:
-            earlier: The last value at this step size. A change ends a comparable series, so it
-                takes more heat, and more than a value that happens to pass through zero.
-        """
-        if not self.stable:
-            return calibration.safer_step_size(self.step_size, self.worst_stiffness)
-        value = sampling.nbeta * float(self.draws()[0].mean())
-        heat = self.heat / max(abs(value), abs(earlier or 0), 1)
-        if heat > calibration.NOTABLE_HEAT * (1 if earlier is None else 2):
-            return calibration.cooler_step_size(self.step_size, heat)
-        return None
 
 
 @dataclass(frozen=True)
@@ -115,6 +72,7 @@ class LearningCoefficient:
     step_size: float
     traces: Tensor
     """``(chains, burn_in + draws)``: the loss above the centre's. NaN after a divergence."""
+    burn_in: int
 
     def __float__(self) -> float:
         return float(self.value)
@@ -129,10 +87,10 @@ def llc(
     localization: float | Literal["auto"] = "auto",
     step_size: float | Literal["auto"] = "auto",
     chains: int = 4,
-    draws: int = 200,
+    draws: int | Literal["auto"] = "auto",
     burn_in: int | None = None,
     sampler: SamplerName = "sgld",
-    momentum: float = 0.0,
+    momentum: float | None = None,
     seed: int = 0,
 ) -> LearningCoefficient:
     """Estimates the local learning coefficient of a loss at the weights ``w*``.
@@ -154,22 +112,42 @@ def llc(
     if weights.ndim != 1 or batches < 1:
         raise ValueError("llc needs one flat vector of weights, and at least one batch.")
 
-    def losses(points: Tensor, batch: int) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            points = points.detach().requires_grad_()
-            values = torch.stack([loss(point, batch) for point in points])
-            return values.detach(), torch.autograd.grad(values.sum(), points)[0]
-
     center = weights.detach().to(torch.promote_types(weights.dtype, torch.float32))
     gamma = calibration.default_localization(center) if localization == "auto" else localization
-    burn_in = draws // 2 if burn_in is None else burn_in
+    momentum = momentum_for(step_size, draws) if momentum is None else momentum
+    burn_in = burn_in_for(draws) if burn_in is None else burn_in
     sampling = Sampling(nbeta, gamma, chains, draws, burn_in, sampler, momentum, seed)
-    langevin = prepared(Langevin(losses, center, batches, sampling))
-    chosen = calibration.settle_step_size(langevin, None) if step_size == "auto" else step_size
-    found = run_chains(langevin, range(chains), chosen, chains)
-    return summarise(
-        stabilised(langevin, found, chains) if step_size == "auto" else found, sampling
-    )
+    langevin = prepared(Langevin(_LossFunction(loss, center, batches, chains), center, sampling))
+    if step_size == "auto":
+        return summarise(calibrated_chains(langevin, Earlier()))
+    return summarise(run_chains(langevin, step_size))
+
+
+@dataclass
+class _LossFunction:
+    loss: Callable[[Tensor, int], Tensor]
+    center: Tensor
+    batches: int
+    width: int
+
+    @torch.enable_grad()
+    def __call__(self, weights: Tensor, index: int) -> tuple[Tensor, Tensor]:
+        points = weights.detach().requires_grad_()
+        values = torch.stack([self.loss(point, index) for point in points])
+        return values.detach(), torch.autograd.grad(values.sum(), points)[0]
+
+    def at_center(self, index: int) -> Tensor:
+        return self(self.center[None], index)[0][0]  # the loss may take gradients of its own
+
+
+def burn_in_for(draws: int | Literal["auto"]) -> int | None:
+    """Returns the default. That of automatic draws grows with them."""
+    return None if draws == "auto" else draws // 2
+
+
+def momentum_for(step_size: object, draws: object) -> float:
+    """Returns the default. Settings that are given, as from a paper, are meant for plain SGLD."""
+    return _MOMENTUM if step_size == draws == "auto" else 0.0
 
 
 def prepared(sampler: Langevin) -> Langevin:
@@ -178,58 +156,29 @@ def prepared(sampler: Langevin) -> Langevin:
     return sampler
 
 
-def run_chains(sampler: Langevin, numbers: Sequence[int], step_size: float, width: int) -> Chains:
-    """Runs the chains with these numbers, ``width`` at a time."""
-    steps, stiffness, heat = sampler.sampling.burn_in + sampler.sampling.draws, 0.0, 0.0
-    excess: dict[int, Tensor] = {}
-    for first in range(0, len(numbers), width):
-        together = numbers[first : first + width]
-        walk = sampler.walk(together, steps, step_size)
-        excess.update(zip(together, walk.excess, strict=True))
-        if together[0] == 0:
-            stiffness = calibration.stiffness_reached(sampler, walk)
-            heat = walk.heat
-        del walk
-    orders = torch.tensor([sampler.batch_order(n, steps) for n in range(sampler.sampling.chains)])
-    of_draws = orders[:, sampler.sampling.burn_in :]
-    return Chains(step_size, excess, stiffness, heat, of_draws, sampler.batches)
-
-
-def stabilised(
-    sampler: Langevin, chains: Chains, width: int, earlier: float | None = None
-) -> Chains:
-    """Returns these chains if their step size was sound, or else reruns them with smaller steps."""
-    for _ in range(_RETRIES):
-        if (step_size := chains.better_step_size(sampler.sampling, earlier)) is None:
-            break
-        chains = run_chains(sampler, range(sampler.sampling.chains), step_size, width)
-    return chains
-
-
-def summarise(chains: Chains, sampling: Sampling) -> LearningCoefficient:
-    traces = torch.stack([chains.excess[number] for number in sorted(chains.excess)])
-    if not chains.survivors:
+def summarise(chains: Chains) -> LearningCoefficient:
+    walked = chains.step_size, chains.excess, chains.burn_in
+    if not chains.survivors.any():
         gap = Estimate.gap(_ALL_DIVERGED(step_size=chains.step_size))
-        return LearningCoefficient(gap, gap, gap, chains.step_size, traces)
-    draws, stderr = chains.draws()
-    draws, stderr = sampling.nbeta * draws, sampling.nbeta * stderr
-    r_hat = split_r_hat(draws)
-    value = Estimate(float(draws.mean()), *_doubts(chains, draws, stderr, r_hat))
-    return LearningCoefficient(value, Estimate(stderr), Estimate(r_hat), chains.step_size, traces)
+        return LearningCoefficient(gap, gap, gap, *walked)
+    draws, stderr = chains.draws
+    value = Estimate(chains.value, *_doubts(chains))
+    return LearningCoefficient(value, Estimate(stderr), Estimate(split_r_hat(draws)), *walked)
 
 
-def _doubts(chains: Chains, draws: Tensor, stderr: float, r_hat: float) -> Iterator[str]:
-    value, step_size = float(draws.mean()), chains.step_size
-    scale = max(abs(value), 1)
-    if lost := len(chains.excess) - len(draws):
-        yield _SOME_DIVERGED(lost=lost, chains=len(chains.excess), step_size=step_size)
-    elif not chains.stable:
+def _doubts(chains: Chains) -> Iterator[str]:
+    (draws, _), (count, steps), step_size = chains.draws, chains.excess.shape, chains.step_size
+    if lost := count - len(draws):
+        yield _SOME_DIVERGED(lost=lost, chains=count, step_size=step_size)
+    elif not chains.is_stable():
         yield _UNSTABLE(step_size=step_size)
-    if not lost and chains.heat > calibration.NOTABLE_HEAT * scale:
+    if not lost and chains.heat > calibration.NOTABLE_HEAT * chains.scale:
         yield _NOISY(heat=chains.heat)
-    if r_hat > _MIXED or abs(drift(draws)) > max(_NOTABLE_DRIFT * scale, 4 * stderr):
-        yield _UNMIXED(r_hat=r_hat, drift=drift(draws))
-    if value < 0:
+    if not chains.has_mixed:
+        yield _UNMIXED(r_hat=split_r_hat(draws), drift=drift(draws))
+    elif not chains.has_spread:
+        yield _UNSETTLED(steps=steps, reach=max(0, chains.reach))
+    if chains.value < 0:
         yield _NEGATIVE()
 
 
@@ -249,8 +198,9 @@ def check_settings(
     holds = localization == "auto" or is_within(localization, 0)
     require("localization", localization, holds, "at least 0, or 'auto'")
     require_count("chains", chains)
-    require_count("draws", draws, least=4)
+    require("draws", draws, draws == "auto" or is_count(draws, 4), "at least 4, or 'auto'")
     require("burn_in", burn_in, burn_in is None or is_count(burn_in, 0), "a number of steps")
     require("sampler", sampler, sampler in get_args(SamplerName), "'sgld' or 'rmsprop'")
-    require("momentum", momentum, is_within(momentum, 0, 1), "at least 0 and below 1")
+    holds = momentum is None or is_within(momentum, 0, 1)
+    require("momentum", momentum, holds, "at least 0 and below 1")
     require("seed", seed, seed is None or is_count(seed, 0), "an integer of at least 0")

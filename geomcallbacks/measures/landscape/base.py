@@ -95,13 +95,13 @@ class LandscapeMeasure(BaseMeasure):
 class JointReadings(Collector):
     """Collects readings that all ranks work on, and all arrive at."""
 
-    work: Callable[[Group, bool], Readings]
-    """Takes a group, and whether there are other ranks to share it with."""
+    work: Callable[[Group, Ranks], Readings]
+    """Takes a group, and the ranks to share it with."""
 
     needs_forward = False
 
     def finish(self, ranks: Ranks) -> None:
-        self.readings = list(self.work(self.group, ranks.size > 1))
+        self.readings = list(self.work(self.group, ranks))
 
 
 def space_of(landscape: Landscape) -> Space:

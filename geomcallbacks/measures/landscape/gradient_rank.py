@@ -14,7 +14,7 @@ from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.errors import SetupError
 from geomcallbacks.functional import Estimate, NoteKind, gradient_covariance_rank, gradient_rank
 from geomcallbacks.functional.landscape.gradients import CountSketch
-from geomcallbacks.model import Group
+from geomcallbacks.model import Group, Ranks
 from geomcallbacks.model.derivatives.landscape import Landscape, Part, landscape_of
 from geomcallbacks.model.parallel.ranks import is_first_rank
 
@@ -76,23 +76,23 @@ class GradientRank(LandscapeMeasure):
     def compute(self, shared: SharedPass) -> Readings:
         yield from shared.result(JointReadings, self._measure).readings
 
-    def _measure(self, group: Group, is_shared: bool) -> Readings:
+    def _measure(self, group: Group, ranks: Ranks) -> Readings:
         names, size = self.weight_names, self.size
-        with landscape_of(self.model, group.name, names, is_shared=is_shared) as landscape:
+        with landscape_of(self.model, group.name, names, ranks=ranks) as landscape:
             counts, parts, space = landscape.examples, landscape.whole, space_of(landscape)
             if self.per_example:
                 parts = [Part(i, (row,)) for i, count in enumerate(counts) for row in range(count)]
             sums, weights = self._gradients(landscape, parts, group.name)
-            columns, ranks = space.size(sums), {}
+            columns, found = space.size(sums), {}
             if self.per_example:
                 batch_sums = torch.stack([rows.sum(0) for rows in sums.split(counts)])
                 batch_weights = torch.stack([rows.sum() for rows in weights.split(counts)])
-                ranks["gradient_rank"] = gradient_rank(_means(sums, weights), space=space)
+                found["gradient_rank"] = gradient_rank(_means(sums, weights), space=space)
                 sums, weights = batch_sums, batch_weights
-            ranks["gradient_covariance_rank"] = gradient_covariance_rank(
+            found["gradient_covariance_rank"] = gradient_covariance_rank(
                 _means(sums, weights), weights[weights > 0], space=space
             )
-        for name, rank in ranks.items():
+        for name, rank in found.items():
             yield (
                 name,
                 with_caveats(rank, group, _sketch_note(rank, columns) if columns < size else None),

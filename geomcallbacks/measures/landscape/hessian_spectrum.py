@@ -19,7 +19,7 @@ from geomcallbacks.functional.landscape.hessian import (
     check_settings,
     hessian_spectrum,
 )
-from geomcallbacks.model import Group
+from geomcallbacks.model import Group, Ranks
 from geomcallbacks.model.derivatives.curvature import CurvatureName, CurvatureOf, Operator
 from geomcallbacks.model.derivatives.landscape import Landscape, Part
 from geomcallbacks.model.parallel.ranks import is_first_rank
@@ -96,9 +96,9 @@ class HessianSpectrum(LandscapeMeasure):
     def compute(self, shared: SharedPass) -> Readings:
         yield from shared.result(JointReadings, self._measure).readings
 
-    def _measure(self, group: Group, is_shared: bool) -> Readings:
+    def _measure(self, group: Group, ranks: Ranks) -> Readings:
         names, memory = self.weight_names, self.memory_gb * GIB / 2
-        curvature = CurvatureOf(self.model, group.name, names, self.curvature, memory, is_shared)
+        curvature = CurvatureOf(self.model, group.name, names, self.curvature, memory, ranks)
         with progress(f"{self.label} of {group.name}", "product", shown=is_first_rank()) as tick:
             (found, spread), method = curvature.apply(partial(self._decompose, group, tick))
         note = method and _INEXACT(method=method)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -14,25 +14,28 @@ from geomcallbacks.console import progress
 from geomcallbacks.engine.adapter import ANALYSIS, StepInfo
 from geomcallbacks.engine.engine import Engine
 from geomcallbacks.engine.measure import Readings
-from geomcallbacks.engine.shared_pass import Collector, SharedPass
+from geomcallbacks.engine.shared_pass import SharedPass
 from geomcallbacks.errors import SetupError, near_matches
-from geomcallbacks.functional import Estimate, LearningCoefficient, NoteKind
+from geomcallbacks.functional import Estimate, NoteKind
 from geomcallbacks.functional.landscape import calibration
 from geomcallbacks.functional.landscape.langevin import Langevin, SamplerName, Sampling
 from geomcallbacks.functional.landscape.learning_coefficient import (
-    Chains,
+    burn_in_for,
     check_settings,
+    momentum_for,
     prepared,
-    run_chains,
-    stabilised,
     summarise,
 )
+from geomcallbacks.functional.landscape.running import Earlier, calibrated_chains, run_chains
+from geomcallbacks.functional.landscape.vectors import Space
 from geomcallbacks.model import Group, Host, Ranks
 from geomcallbacks.model.derivatives.chain_losses import ChainLosses
 from geomcallbacks.model.derivatives.landscape import landscape_of
+from geomcallbacks.model.names import device_of
+from geomcallbacks.model.parallel.communicator import Communicator
 from geomcallbacks.model.parallel.ranks import is_first_rank
 
-from .base import LandscapeMeasure, space_of, with_caveats
+from .base import JointReadings, LandscapeMeasure, space_of, with_caveats
 from .llc_sweep import Sweep
 
 _CURVE_POINTS = 100
@@ -59,10 +62,12 @@ class LLC(LandscapeMeasure):
         step_size: ε. ``"auto"`` calibrates it to the curvature and the minibatches' noise, and
             lowers it later only if chains turn unstable or much noisier.
         chains: Independent chains. They run as one batch where they can, and are split over ranks.
-        draws: The steps of each chain that are averaged.
+        draws: The steps of each chain that are averaged. ``"auto"`` goes on until the estimate has
+            settled, or up to a bound.
         burn_in: The steps before those. Defaults to half as many.
         sampler: ``"rmsprop"`` scales each weight's step by its root mean square gradient.
-        momentum: Between 0 and 1. It speeds up mixing, but amplifies minibatch noise.
+        momentum: Between 0 and 1. It speeds up mixing, but amplifies minibatch noise. Defaults to
+            0.8, or to 0 if ``step_size`` or ``draws`` is given.
         parameters: Names, globs or module types. Defaults to the trainable ones.
         seed: Fixes the chains' noise and batch order. Defaults to the ``HeldOut``'s.
     """
@@ -71,10 +76,10 @@ class LLC(LandscapeMeasure):
     localization: float | Literal["auto"] = "auto"
     step_size: float | Literal["auto"] = "auto"
     chains: int = 4
-    draws: int = 200
+    draws: int | Literal["auto"] = "auto"
     burn_in: int | None = None
     sampler: SamplerName = "sgld"
-    momentum: float = 0.0
+    momentum: float | None = None
     seed: int | None = None
 
     incidental = ("chains", "seed")
@@ -84,7 +89,9 @@ class LLC(LandscapeMeasure):
         lengths = self.chains, self.draws, self.burn_in
         check_settings(*density, *lengths, self.sampler, self.momentum, self.seed)
         assert self.held_out
-        self.burn_in = self.draws // 2 if self.burn_in is None else self.burn_in
+        self.burn_in = burn_in_for(self.draws) if self.burn_in is None else self.burn_in
+        if self.momentum is None:
+            self.momentum = momentum_for(self.step_size, self.draws)
         self.seed = self.held_out.seed if self.seed is None else self.seed
 
     def sweep(
@@ -115,7 +122,9 @@ class LLC(LandscapeMeasure):
         return _sweep(llc, llc.groups[group or next(iter(llc.groups))], step_sizes, localizations)
 
     def prepare(self) -> str:
-        return f"{super().prepare()}; {self.chains} chains of {self.burn_in} + {self.draws} steps"
+        steps = f"of {self.burn_in} + {self.draws} steps"
+        length = "until they settle" if self.draws == "auto" else steps
+        return f"{super().prepare()}; {self.chains} chains {length}"
 
     def metric_names(self, group: Group) -> list[str]:
         return ["llc", "llc_stderr", "llc_r_hat", "llc_step_size", "llc_localization", "llc_nbeta"]
@@ -124,15 +133,46 @@ class LLC(LandscapeMeasure):
         return True
 
     def collect(self, shared: SharedPass) -> None:
-        shared.request(SampledChains, self)
+        shared.request(JointReadings, self._measure)
 
     def compute(self, shared: SharedPass) -> Readings:
-        group, chains = shared.group, shared.result(SampledChains, self)
-        found = chains.estimate()
+        yield from shared.result(JointReadings, self._measure).readings
+
+    @contextmanager
+    def sampler_of(self, group: Group, localization: float | None = None) -> Iterator[Langevin]:
+        """Yields a sampler inside isolation. What is ``"auto"`` is as held, or else chosen now."""
+        nbeta = calibration.default_nbeta(group.examples) if self.nbeta == "auto" else self.nbeta
+        if localization is None:
+            held = self._held("localization", group)
+            localization = held if self.localization == "auto" else self.localization
+        with (
+            progress(f"LLC of {group.name}", "step", shown=is_first_rank()) as tick,
+            landscape_of(self.model, group.name, self.weight_names) as landscape,
+        ):
+            losses, center, space = ChainLosses(landscape), landscape.center, space_of(landscape)
+            if localization is None:
+                localization = calibration.default_localization(center, space)
+            walk = self.chains, self.draws, self.burn_in, self.sampler, self.momentum or 0
+            sampling = Sampling(nbeta, localization, *walk, self.seed or 0)
+            with losses.batching():
+                yield prepared(Langevin(losses, center, sampling, tick, space))
+
+    def earlier(self, group: Group) -> Earlier:
+        last = self.history.last_comparable(self.key("llc", group.name))
+        return Earlier(self._held("step_size", group), last and last[1])
+
+    def _measure(self, group: Group, ranks: Ranks) -> Readings:
+        comm = Communicator.among(ranks, device_of(self.model.root))
+        with comm.together(), self.sampler_of(group) as sampler:
+            team, sampling = Space(comm.sum, comm.rank, comm.size), sampler.sampling
+            if self.step_size == "auto":
+                found = summarise(calibrated_chains(sampler, self.earlier(group), team))
+            else:
+                found = summarise(run_chains(sampler, self.step_size, team))
         settings = {
             "step_size": found.step_size,
-            "localization": chains.sampling.localization,
-            "nbeta": chains.sampling.nbeta,
+            "localization": sampling.localization,
+            "nbeta": sampling.nbeta,
         }
         changes = {name: self._change(name, group, now) for name, now in settings.items()}
         yield "llc", with_caveats(found.value, group, *changes.values())
@@ -141,45 +181,6 @@ class LLC(LandscapeMeasure):
         for name, value in settings.items():
             yield f"llc_{name}", Estimate(value, changes[name])
         yield "llc_traces", _thinned(found.traces)
-
-    def sampling_of(self, group: Group) -> Sampling:
-        """Returns the settings. Those that are ``"auto"`` are as held, or else chosen now."""
-        nbeta = calibration.default_nbeta(group.examples) if self.nbeta == "auto" else self.nbeta
-        pull = (
-            self._held("localization", group) if self.localization == "auto" else self.localization
-        )
-        if pull is None:
-            with landscape_of(self.model, group.name, self.weight_names) as landscape:
-                pull = calibration.default_localization(landscape.center, space_of(landscape))
-        lengths = self.chains, self.draws, self.burn_in or 0
-        return Sampling(nbeta, pull, *lengths, self.sampler, self.momentum, self.seed or 0)
-
-    @contextmanager
-    def sampler_of(
-        self, group: Group, sampling: Sampling, chains: int
-    ) -> Iterator[tuple[Langevin, int]]:
-        """Yields a sampler inside isolation, and how many chains to run on it at once."""
-        steps = chains * (sampling.burn_in + sampling.draws)
-        with (
-            progress(f"LLC of {group.name}", "step", steps, is_first_rank()) as tick,
-            landscape_of(self.model, group.name, self.weight_names) as landscape,
-        ):
-            losses, space = ChainLosses(landscape), space_of(landscape)
-            with losses.batching():
-                center, in_turn = landscape.center, losses.width == 1
-                sampler = Langevin(losses, center, losses.batches, sampling, tick, space, in_turn)
-                yield prepared(sampler), losses.width
-
-    def step_size_for(self, sampler: Langevin, group: Group) -> float:
-        """Returns the step size that was given, or else one that is stable at these weights."""
-        if self.step_size == "auto":
-            return calibration.settle_step_size(sampler, self._held("step_size", group))
-        return self.step_size
-
-    def earlier_value(self, group: Group) -> float | None:
-        """Returns the group's last LLC, if it compares with the next."""
-        last = self.history.last_comparable(self.key("llc", group.name))
-        return last and last[1]
 
     def _held(self, setting: str, group: Group) -> float | None:
         last = self.history.last_comparable(self.key(f"llc_{setting}", group.name))
@@ -192,64 +193,27 @@ class LLC(LandscapeMeasure):
         return _CHANGED(setting=setting, before=before, now=now)
 
 
-@dataclass(eq=False)
-class SampledChains(Collector):
-    """Runs each rank's share of the chains, with the step size that all ranks arrive at."""
-
-    llc: LLC
-
-    needs_forward = False
-
-    def finish(self, ranks: Ranks) -> None:
-        llc, group = self.llc, self.group
-        self.sampling = llc.sampling_of(group)
-        self._earlier, self._is_settled = llc.earlier_value(group), llc.step_size != "auto"
-        if numbers := range(ranks.rank, llc.chains, ranks.size):
-            with llc.sampler_of(group, self.sampling, len(numbers)) as (sampler, width):
-                chains = run_chains(sampler, numbers, llc.step_size_for(sampler, group), width)
-                if ranks.size == 1 and not self._is_settled:
-                    chains = stabilised(sampler, chains, width, self._earlier)
-                    self._is_settled = True
-                self.parts[ranks.rank] = chains
-
-    def estimate(self) -> LearningCoefficient:
-        """Runs here whatever has to be run again, since the ranks no longer talk."""
-        llc, adapts = self.llc, not self._is_settled
-        chains: Chains = self.parts[0]
-        # Rounding on another device can tip a rank's calibration to a neighbouring step size.
-        for others in self.parts.values():
-            chains.excess.update(others.excess if others.step_size == chains.step_size else {})
-        missing = [number for number in range(llc.chains) if number not in chains.excess]
-        if missing or (adapts and chains.better_step_size(self.sampling, self._earlier)):
-            with llc.sampler_of(self.group, self.sampling, llc.chains) as (sampler, width):
-                added = run_chains(sampler, missing, chains.step_size, width)
-                chains = replace(chains, excess=chains.excess | added.excess)
-                chains = stabilised(sampler, chains, width, self._earlier) if adapts else chains
-        return summarise(chains, self.sampling)
-
-
 def _sweep(
     llc: LLC,
     group: Group,
     step_sizes: Sequence[float] | None,
     localizations: Sequence[float] | None,
 ) -> Sweep:
-    own = llc.sampling_of(group)
+    with llc.sampler_of(group) as sampler:
+        own = sampler.sampling
+        if step_sizes is None:
+            if (middle := llc.step_size) == "auto":
+                middle = calibrated_chains(sampler, llc.earlier(group)).step_size
+            step_sizes = [float(f"{middle * factor:.3g}") for factor in _STEP_FACTORS]
     if localizations is None:
         localizations = [own.localization * factor for factor in _LOCALIZATION_FACTORS]
-    if step_sizes is None:
-        with llc.sampler_of(group, own, 0) as (sampler, _):
-            middle = llc.step_size_for(sampler, group)
-        step_sizes = [float(f"{middle * factor:.3g}") for factor in _STEP_FACTORS]
     steps, pulls = (sorted(set(map(float, values))) for values in (step_sizes, localizations))
     estimates = {}
     for localization in pulls:
-        sampling = replace(own, localization=localization)
-        with llc.sampler_of(group, sampling, llc.chains * len(steps)) as (sampler, width):
+        with llc.sampler_of(group, localization) as sampler:
             for step_size in steps:
-                found = run_chains(sampler, range(llc.chains), step_size, width)
-                estimates[step_size, localization] = summarise(found, sampling)
-    return Sweep(steps, pulls, estimates, own.nbeta, own.burn_in)
+                estimates[step_size, localization] = summarise(run_chains(sampler, step_size))
+    return Sweep(steps, pulls, estimates, own.nbeta)
 
 
 def _check_grid(name: str, values: object, least: float) -> None:

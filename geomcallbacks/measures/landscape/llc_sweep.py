@@ -21,7 +21,6 @@ class Sweep:
     localizations: list[float]
     estimates: dict[tuple[float, float], LearningCoefficient]
     nbeta: float
-    burn_in: int
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draws each setting's chains, and beside each row the LLC against the step size."""
@@ -48,7 +47,7 @@ class Sweep:
         survivors = found.traces[found.traces.isfinite().all(1)]
         if len(survivors):
             axes.plot((self.nbeta * survivors).T.numpy(), linewidth=0.5)
-        axes.axvspan(0, self.burn_in, color="0.92", zorder=0)
+        axes.axvspan(0, found.burn_in, color="0.92", zorder=0)
         axes.set_xlim(0, found.traces.shape[1])
         result = f"{found.value:.3g} ± {found.stderr:.2g}" if len(survivors) else "diverged"
         axes.set_title(f"ε = {found.step_size:.2g}: {result}", fontsize=9)

@@ -29,6 +29,8 @@ class Leaf:
 
 def fields_of(batch: Any) -> Mapping[str, Any] | None:
     """Returns the named parts of a mapping, dataclass, graph or plain object, else ``None``."""
+    if type(batch) in (tuple, list):  # most often, and quickly
+        return None
     if isinstance(batch, Mapping):
         return batch
     if dataclasses.is_dataclass(batch):
@@ -160,12 +162,13 @@ def take(batch: Any, indices: list[int], count: int, axes: Mapping[Leaf, int] | 
     Args:
         axes: The examples' axis, of the tensors where it isn't the first.
     """
+    chosen = np.array(indices, np.int64)  # torch takes ten times as long to read a list
 
     def part_of(value: Any, *path: Any) -> Any:
         if isinstance(value, Tensor | np.ndarray):
             axis = (axes or {}).get(Leaf(path), 0)
             if value.ndim and value.shape[axis] == count:
-                rows: Any = (*[slice(None)] * axis, indices)
+                rows: Any = (*[slice(None)] * axis, chosen)
                 value = value[rows]
             return value.detach() if isinstance(value, Tensor) else value
         if is_graph(value):

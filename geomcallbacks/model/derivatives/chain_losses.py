@@ -64,6 +64,14 @@ class ChainLosses:
                 self._batches = False
         return self._in_turn(weights, index)
 
+    def at_center(self, index: int) -> Tensor:
+        """Returns a micro-batch's loss at the weights of training, without a backward pass."""
+        landscape = self._landscape
+        loss = (
+            landscape.batch(index).loss() if self._batches else landscape.loss(*self._parts[index])
+        )
+        return landscape.total(loss.total.detach()) * self._scale
+
     def _in_turn(self, weights: Tensor, index: int) -> tuple[Tensor, Tensor]:
         found = [self._landscape.loss_and_grad(self._parts[index], at=row) for row in weights]
         losses = self._landscape.total(torch.stack([loss.total for loss, _ in found]))

@@ -13,6 +13,7 @@ from torch import Tensor
 from geomcallbacks.errors import SetupError
 
 from ..bound import BoundModel
+from ..parallel.ranks import Ranks
 from .landscape import Landscape, Part, landscape_of
 from .products import (
     Curvature,
@@ -45,7 +46,7 @@ class CurvatureOf:
     parameters: Sequence[str]
     kind: CurvatureName
     memory: float
-    is_shared: bool
+    ranks: Ranks
 
     def apply(self, use: Use[T]) -> tuple[T, str | None]:
         """Returns what ``use`` returns, with a note if the products are not exact."""
@@ -109,7 +110,7 @@ class CurvatureOf:
         return torch.float64
 
     def _landscape(self, least: torch.dtype) -> AbstractContextManager[Landscape]:
-        return landscape_of(self.model, self.group, self.parameters, least, self.is_shared)
+        return landscape_of(self.model, self.group, self.parameters, least, self.ranks)
 
 
 def _best_radius(landscape: Landscape, culprit: str) -> tuple[float, float, Tensor]:

@@ -23,14 +23,10 @@ def widened(tensor: Tensor, least: torch.dtype) -> Tensor:
 
 
 def widen_batch(batch: MicroBatch, least: torch.dtype, device: torch.device) -> MicroBatch:
-    def convert(value: Any) -> Any:
-        return apply_to_collection(
-            value, Tensor, lambda tensor: widened(tensor, least), allow_frozen=True
-        )
-
+    data = apply_to_collection(batch.data, Tensor, widened, least, allow_frozen=True)
     targets = None if batch.targets is None else widened(batch.targets, least).to(device)
     exact = None if batch.exact is None else widened(batch.exact, least).to(device)
-    return dataclasses.replace(batch, data=convert(batch.data), targets=targets, exact=exact)
+    return dataclasses.replace(batch, data=data, targets=targets, exact=exact)
 
 
 def widen_and_freeze(model: nn.Module, originals: set[int], least: torch.dtype) -> None:

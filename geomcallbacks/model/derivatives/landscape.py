@@ -19,7 +19,8 @@ from ..isolation.randomness import private_randomness
 from ..objective import MicroBatch
 from ..parallel.communicator import Communicator
 from ..parallel.gathering import Gathering
-from ..task import Loss
+from ..parallel.ranks import ALONE, Ranks
+from ..task import Loss, Targets
 from .differentiable import SavedBytes, differentiable, widen_and_freeze, widen_batch, widened
 
 _CACHED_BATCH_BYTES = 2**26
@@ -39,17 +40,17 @@ def landscape_of(
     group: str,
     names: Sequence[str],
     least: torch.dtype = torch.float32,
-    is_shared: bool = False,
+    ranks: Ranks = ALONE,
 ) -> Iterator["Landscape"]:
     """Isolates the model, and yields its landscape over the named parameters.
 
-    Its precision is at ``least`` this. All ranks enter if the model is sharded, or ``is_shared``.
+    Its precision is at ``least`` this. The ``ranks`` enter together, or all if it is sharded.
     """
     root = model.root
     with ExitStack() as stack:
         spread = stack.enter_context(model.listed()).pieces
         originals = set(map(id, (*root.parameters(), *root.buffers())))
-        _, comm, gathering = stack.enter_context(model.isolated(is_shared=is_shared))
+        _, comm, gathering = stack.enter_context(model.isolated(ranks=ranks))
         listed = dict(model.module.named_parameters(remove_duplicate=False))
         leaves: list[Tensor] = [listed[name] for name in names]
         for name, leaf in zip(names, leaves, strict=True):
@@ -95,17 +96,10 @@ class Landscape:
         self.dtype = max((leaf.dtype for leaf in leaves), key=lambda dtype: dtype.itemsize)
         self._least = least
         self._start = [leaf.requires_grad_().data for leaf in leaves]
-        self._handles: list[MicroBatch] = []
-        self._cached: dict[int, tuple[MicroBatch, list[tuple[int, int]]]] = {}
+        self._group, self._room = model.groups[group], _CACHED_BATCH_BYTES
+        self._handles = list(model.handles(group, self._group.objective))
+        self._cached: dict[int, tuple[MicroBatch, list[tuple[int, int]]] | None] = {}
         self._empty: dict[tuple[int, tuple[int, ...] | None], bool] = {}
-        room = _CACHED_BATCH_BYTES
-        for batch in model.micro_batches(group):
-            place = (batch.first, batch.group_index, batch.index, batch.objective)
-            self._handles.append(MicroBatch(None, batch.examples, None, *place))
-            room -= sum(tensor.nbytes for tensor in tensors_in(batch.data))
-            if room > 0:
-                batch = widen_batch(batch, least, self.device)
-                self._cached[batch.index] = batch, _versions(batch)
         self.examples = [handle.examples for handle in self._handles]
 
     @cached_property
@@ -134,6 +128,11 @@ class Landscape:
 
     def weights(self, parts: Sequence[Part]) -> Tensor:
         """Returns how many targets, or examples, each part's loss is a sum over."""
+        task, targets = self._group.objective.task, self._group.targets
+        if task and targets is not None and not callable(self.model.spec.loss):
+            by_batch = targets.split(self.examples)
+            chosen = (by_batch[i] if rows is None else by_batch[i][[*rows]] for i, rows, _ in parts)
+            return torch.stack([task.weight(Targets(each, None)) for each in chosen]).float()
         found = torch.zeros(len(parts), device=self.device)
         with torch.no_grad():
             for place in range(self.comm.rank, len(parts), self.comm.size):
@@ -167,13 +166,16 @@ class Landscape:
         return total
 
     def batch(self, index: int, rows: tuple[int, ...] | None = None) -> MicroBatch:
-        if rows is None and index in self._cached:
-            batch, versions = self._cached[index]
-            if _versions(batch) == versions:
-                return batch
-            del self._cached[index]  # the model modifies its input
+        if rows is None and (cached := self._cached.get(index)):
+            if _versions(cached[0]) == cached[1]:
+                return cached[0]
+            self._cached[index] = None  # the model modifies its input
         batch = self.model.fresh_copy(self._handles[index], rows)
-        return widen_batch(batch, self._least, self.device)
+        batch = widen_batch(batch, self._least, self.device)
+        if rows is None and index not in self._cached:
+            self._room -= sum(tensor.nbytes for tensor in tensors_in(batch.data))
+            self._cached[index] = (batch, _versions(batch)) if self._room > 0 else None
+        return batch
 
     def loss(self, index: int, rows: tuple[int, ...] | None = None, share: float = 1.0) -> Loss:
         """Computes a part's loss, with the same random numbers each time."""

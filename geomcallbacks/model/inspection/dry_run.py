@@ -84,7 +84,7 @@ class DryRun:
         larger = self._settle_axes()
         self._choose_positions(finding.objective.forward)
         objective, output = finding.objective, seen.output_of(finding.objective.forward.call)
-        with runner.dry_run():
+        with runner.noting_memory(), runner.isolated():
             try:
                 self.group = self._described(output)
             except Exception:

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from geomcallbacks.errors import describe_error
 from geomcallbacks.interrupts import GaveWay
 
-from .ranks import made_current
+from .ranks import Ranks, made_current
 
 _FAILED, _DONE, _FIRST_TOPIC = -1, -2, -3
 
@@ -29,17 +29,22 @@ class Communicator:
 
     Args:
         group: The process group. ``None`` is for one rank alone, which never communicates.
+        wait: Waits for all ranks, for longer than a collective would.
 
     Attributes:
         serve: Gathers the weights with this number.
     """
 
-    def __init__(self, group: Any, device: torch.device) -> None:
-        self._group, self.device = group, device
+    def __init__(self, group: Any, device: torch.device, wait: Callable[[], Any] = tuple) -> None:
+        self._group, self.device, self._wait = group, device, wait
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()
         self.serve: Callable[[int], Any] = id
         self._known_to_all: BaseException | None = None
+
+    @classmethod
+    def among(cls, ranks: Ranks, device: torch.device) -> "Communicator":
+        return cls(dist.group.WORLD if ranks.size > 1 else None, device, ranks.wait)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -93,6 +98,8 @@ class Communicator:
     def _meet(self, need: int, error: BaseException | None = None) -> None:
         if self.size == 1:
             return
+        if not self._known_to_all:
+            self._wait()
         while max(needs := self._exchange(need)[0]) >= 0:
             pass
         if _FAILED in needs:

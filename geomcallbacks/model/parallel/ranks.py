@@ -81,6 +81,9 @@ class Ranks:
         return self.from_first(self.gather(value))
 
 
+ALONE = Ranks()
+
+
 def is_first_rank() -> bool:
     """Returns whether this is the job's first process, for code that works as if alone."""
     return not (dist.is_available() and dist.is_initialized() and dist.get_rank())
