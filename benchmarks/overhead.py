@@ -1,9 +1,11 @@
-"""What the suite adds to training: by default, by watching, with nothing due, and under Budget."""
+"""What the suite adds to training: by default, with nothing due, and under Budget."""
 
 import argparse
 import statistics
 import time
 import tracemalloc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from unittest import mock
 
@@ -11,7 +13,7 @@ import torch
 from language_run import LanguageModel, loaders
 from measuring import timed_fit
 
-from geomcallbacks import Budget, Monitor, PhaseDetector, TrainingHealth, geometry_suite
+from geomcallbacks import Budget, Monitor, TrainingHealth, geometry_suite
 from geomcallbacks.model.watching.optimizers import OptimizerWatch
 from geomrecipes.algorithmic import Algorithmic
 
@@ -22,18 +24,9 @@ def nano() -> Algorithmic:
     return recipe
 
 
-def by_default(steps: int) -> None:
-    suite, options = geometry_suite(), {"max_steps": steps, "limit_val_batches": 0, "logger": True}
-    spans, total = timed_fit(LanguageModel(), suite, *loaders(), **options)
-    spent, points = sum(map(sum, spans.values())), len(suite[0].history.series("rankme/val")[0])
-    print(
-        f"default, {steps} steps: {spent:.1f} s of {total:.1f} s, which adds "
-        f"{spent / (total - spent):.1%} to training, for {points} measurements"
-    )
-
-
-def watching(steps: int) -> None:
-    """Times what TrainingHealth adds to an idle detector, with its work in the optimizer's step."""
+@contextmanager
+def timed_hook() -> Iterator[list[float]]:
+    """Yields the seconds of each call within the optimizer's step, which no callback covers."""
     note, within = OptimizerWatch.note, []
 
     def timed(*arguments: object) -> None:
@@ -41,15 +34,27 @@ def watching(steps: int) -> None:
         note(*arguments)
         within.append(time.process_time() - began)
 
-    options = {"max_steps": steps, "limit_val_batches": 0}
     with mock.patch.object(OptimizerWatch, "note", timed):
-        spans, total = timed_fit(LanguageModel(), [TrainingHealth()], *loaders(), **options)
-    idle = [PhaseDetector(signal=None, behavior=None)]
-    without = timed_fit(LanguageModel(), idle, *loaders(), **options)[0]
-    spent = sum(map(sum, spans.values())) + sum(within) - sum(map(sum, without.values()))
+        yield within
+
+
+def by_default(steps: int) -> None:
+    suite, options = geometry_suite(), {"max_steps": steps, "limit_val_batches": 0, "logger": True}
+    with timed_hook() as within:
+        spans, total = timed_fit(LanguageModel(), suite, *loaders(), **options)
+    spent = sum(map(sum, spans.values())) + sum(within)
+    training, measured = total - spent, suite[0].history.series("rankme/val")[0]
+    after = spans["on_train_batch_end"]
+    parts = {
+        "measuring": sum(after[step - 1] for step in measured[1:]),
+        "setup": spans["on_train_batch_start"][0],
+        "the last figures": sum(spans["on_train_end"]),
+    }
+    parts["watching"] = spent - sum(parts.values())
     print(
-        f"watching, {steps} steps: {spent:.2f} s of {total:.1f} s, which adds "
-        f"{spent / (total - spent):.2%}; {1e6 * statistics.median(within):.0f} µs a step for norms"
+        f"default, {steps} steps: {spent:.1f} s of {total:.1f} s, which adds "
+        f"{spent / training:.1%} to training, for {len(measured)} measurements:",
+        ", ".join(f"{name} {seconds / training:.1%}" for name, seconds in parts.items()),
     )
 
 
@@ -101,7 +106,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     for length in options.steps:
         by_default(length)
-    watching(options.steps[0])
     watching_memory()
     idle_step()
     if options.minutes:

@@ -207,7 +207,7 @@ class Walk:
         return self._mean_since(since, self._virials, self.weights[:, 0]) / self._sampler.size
 
     def heat(self, since: int) -> float:
-        """Returns roughly what minibatch noise adds to ``nbeta`` times chain 0's mean loss."""
+        """Returns roughly what minibatch noise adds to ``nbeta`` times the mean loss."""
         momentum = self._sampler.sampling.momentum
         variance = float(self._mean_since(since, self._noises, self.weights[0, 0]))
         # Noise of variance s in a direction's force raises its temperature by ε s / 4.
@@ -223,8 +223,9 @@ class Walk:
             self._virials[step] = (weights - sampler.center).mul_(force).sum(1)
         if is_probed:  # another minibatch at the same place shows the force's variance
             other = (batch + sampler.batches // 2) % sampler.batches
-            squares = sampler.evaluate(weights[:1], other, share[:1])[1][0].sub_(force[0]).square_()
-            self._noises[step] = (squares if scale is None else squares.mul_(scale)).sum() / 2
+            squares = sampler.evaluate(weights, other, share)[1].sub_(force).square_()
+            squares = squares if scale is None else squares.mul_(scale)
+            self._noises[step] = squares.sum() / (2 * len(weights))
         if self.squares is not None:
             self.squares += force.square().mean(0)
         velocity.sub_(force if scale is None else force.mul_(scale), alpha=self._step_size / 2)

@@ -89,11 +89,12 @@ def calibrated_chains(sampler: Langevin, earlier: Earlier, team: Space = WHOLE) 
     step_size = calibration.first_step_size(sampler, earlier.step_size)
     # Rounding on another device could tip it to a neighbouring value.
     step_size = float(team.total(torch.tensor(step_size * (team.index == 0), dtype=torch.float64)))
+    has_time = sampler.sampling.draws == "auto"
     for _ in range(calibration.ATTEMPTS):
         # The curvature where chains go can be far higher than where they start.
         is_new = step_size != earlier.step_size
         for number, chains in enumerate(_stages(sampler, step_size, team, checks_early=is_new)):
-            if better := _better_step_size(chains, earlier, is_new and not number):
+            if better := _better_step_size(chains, earlier, is_new and not number, has_time):
                 step_size = better
                 break
         else:
@@ -156,13 +157,16 @@ def _is_over(chains: Chains, sampling: Sampling) -> bool:
     return chains.has_spread and chains.has_mixed and stderr <= _PRECISE * chains.scale
 
 
-def _better_step_size(chains: Chains, earlier: Earlier, is_strict: bool) -> float | None:
+def _better_step_size(
+    chains: Chains, earlier: Earlier, is_strict: bool, has_time: bool
+) -> float | None:
     """Returns a smaller step size, if these chains were unstable or heated by minibatch noise."""
     if not chains.is_stable(calibration.TOLERATED_AT_FIRST if is_strict else calibration.TOLERATED):
         stiffness = max(chains.stiffness, 1e-300) if chains.survivors.all() else math.inf
         return calibration.safer_step_size(chains.step_size, stiffness)
     # A change ends a comparable series. So it takes more heat, and more than a value near zero.
     heat = chains.heat / max(chains.scale, abs(earlier.value or 0))
+    heat *= 1.4 if has_time else 1  # chains that run until they settle can afford smaller steps
     if heat > calibration.NOTABLE_HEAT * (1 if earlier.value is None else 2):
         return calibration.cooler_step_size(chains.step_size, heat)
     return None

@@ -16,7 +16,7 @@ from .logistic import LogisticFits, solve
 _FEW_TEST_ROWS = 30
 _WIDE = 256
 # Entries in one batch of probes. On a CPU they should stay in the cache.
-_TOGETHER = {"cpu": 2**20}
+_TOGETHER = {"cpu": 1_200_000}
 _TOGETHER_ELSEWHERE = 2**27
 VARIED_TARGETS = "Use examples whose targets differ."
 _FEW_ROWS = NoteKind("few_rows", "scored on only {rows} rows", MORE_EXAMPLES)
@@ -41,6 +41,7 @@ def usual_l2(width: int) -> float:
     return 1.0 if width <= _WIDE else width / 5
 
 
+@torch.inference_mode()
 def probe_scores(probes: Sequence[Probe], test_labels: Tensor) -> list[Estimate]:
     """Returns the accuracy of logistic regression, or for real labels the R² of ridge regression.
 
@@ -74,7 +75,7 @@ class _ProbeBatch:
         train, test = train.to(wide), test.to(wide)
         mean = train.mean(1, keepdim=True)
         train, test = train.sub_(mean), test.sub_(mean)
-        spread = torch.linalg.vecdot(train, train, dim=1)[:, None].div_(train.shape[1]).sqrt_()
+        spread = torch.stack([each.square().mean(0, keepdim=True) for each in train]).sqrt_()
         self.is_finite = (spread.sum((1, 2)) + test.sum((1, 2))).isfinite()
         # Scaling up a feature that is constant but for rounding would make noise a signal.
         scale = (1 / spread).where(spread > 1e-6 * mean.abs(), 0)

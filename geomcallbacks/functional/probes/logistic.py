@@ -10,10 +10,10 @@ from torch import Tensor
 
 from geomcallbacks.interrupts import give_way
 
-_STEPS_A_ROUND, _ROUNDS = 6, 80  # the host reads which fits are done once a round
+_STEPS_A_ROUND, _ROUNDS = 4, 120  # the host reads which fits are done once a round
 _MEMORY = 8
-_AXES = 32
-_TOLERANCE = 1e-5  # of the loss of a row: what a further step is expected to gain
+_AXES = 48
+_TOLERANCE = 1e-4  # of the loss of a row: what a further step is expected to gain
 _NEGLIGIBLE = -28.0  # a log-probability; smaller ones lead to denormal numbers, which are slow
 
 
@@ -86,13 +86,14 @@ class LogisticFits:
         curvature[..., :-1] += self._l2
         return 1 / (curvature + 1e-6)
 
-    def _precondition(self, vector: Tensor, inverse: Tensor) -> Tensor:
-        vector = vector.view_as(self._w)
-        weights, rest = vector[..., :-1].contiguous(), inverse[..., -2:-1]
-        along = weights @ self._axes.mT
-        scaled = (_scaled(along, inverse[..., :-2]) - _scaled(along, rest)) @ self._axes
-        parts = scaled.add_(_scaled(weights, rest)), _scaled(vector[..., -1:], inverse[..., -1:])
-        return torch.cat(parts, 2).flatten(1)[:, None]
+    def _precondition(self, vectors: Tensor, inverse: Tensor) -> Tensor:
+        """Applies the inverse curvature to ``(fits, count, size)`` flat vectors."""
+        shaped, inverse = vectors.unflatten(2, self._w.shape[1:]), inverse[:, None]
+        weights, rest = shaped[..., :-1], inverse[..., -2:-1]
+        along = (weights.flatten(1, 2) @ self._axes.mT).view(*weights.shape[:-1], -1)
+        along = _scaled(along, inverse[..., :-2]).sub_(_scaled(along, rest))
+        scaled = (along.flatten(1, 2) @ self._axes).view_as(weights).add_(_scaled(weights, rest))
+        return torch.cat([scaled, _scaled(shaped[..., -1:], inverse[..., -1:])], 3).flatten(2)
 
     def _direction(self, inverse: Tensor) -> Tensor:
         """Returns the L-BFGS direction, with the two loops as two triangular systems."""
@@ -102,12 +103,14 @@ class LogisticFits:
         bends = moves @ turns.mT
         own = bends.diagonal(dim1=1, dim2=2)
         is_bent = (own > 1e-20)[:, None]
-        scale = own[:, -1:, None] / (self._precondition(turns[:, -1], inverse) @ turns[:, -1:].mT)
+        last = own[:, -1:, None].clone()
         own.copy_(own.where(is_bent[:, 0], 1e30))  # such a pair then counts for nothing
         shares = torch.linalg.solve_triangular(
             bends.mT, gradient @ moves.mT, upper=False, left=False
         )
-        vector = self._precondition(gradient - shares @ turns, inverse) * scale.where(scale > 0, 1)
+        both = self._precondition(torch.cat([gradient - shares @ turns, turns[:, -1:]], 1), inverse)
+        scale = last / (both[:, 1:] @ turns[:, -1:].mT)
+        vector = both[:, :1] * scale.where(scale > 0, 1)
         lacking = shares * own[:, None] * is_bent - vector @ turns.mT
         return (
             vector + torch.linalg.solve_triangular(bends, lacking, upper=True, left=False) @ moves
@@ -129,9 +132,8 @@ def solve(batches: Sequence[LogisticFits]) -> None:
 def _scaled(vector: Tensor, inverse: Tensor) -> Tensor:
     """Scales a vector, less what all classes share, which changes no prediction and is slow."""
     scaled = vector * inverse
-    return scaled.addcmul_(
-        inverse / inverse.sum(1, keepdim=True), scaled.sum(1, keepdim=True), value=-1
-    )
+    shared = scaled.sum(-2, keepdim=True).div_(inverse.sum(-2, keepdim=True))
+    return scaled.addcmul_(inverse, shared, value=-1)
 
 
 def _leading_axes(x: Tensor) -> Tensor:
