@@ -21,7 +21,7 @@ def add_detector_arguments(parser: argparse.ArgumentParser) -> None:
     add("--signal", metavar="COLUMN", help="what collapses and recovers (default: rankme)")
     add("--behavior", metavar="COLUMN", help="what has a target (default: the held-out accuracy)")
     add("--loss", metavar="COLUMN", help="a held-out loss, which improves the forecast")
-    add("--step", metavar="COLUMN", help="the steps (default: a step, or else the epoch)")
+    add("--step", metavar="COLUMN", help="the steps (default: a step or the epoch), or row")
     add("--run", help="one of the runs of a W&B export, or of a file that was appended to")
     add("--group-by", nargs="+", default=(), metavar="COLUMN", help="splits a step's rows")
     either = argparse.BooleanOptionalAction
@@ -106,6 +106,6 @@ def _describe_goal(logged: LoggedRun, plan: Plan, options: argparse.Namespace) -
     levels = {plan.level(group, logged.history) for group in tasks}
     side = "at most" if plan.criterion.mode == "min" else "at least"
     said = [f"The target is {side} {levels.pop():.4g}."] if len(levels) == 1 else []
-    if logged.horizon and not options.horizon:
-        said.append(f"The horizon is its max_steps, {logged.horizon}.")
+    if logged.stated_horizon and not options.horizon:
+        said.append("The horizon is its {}, {}.".format(*logged.stated_horizon))
     return said

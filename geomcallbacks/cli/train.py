@@ -45,7 +45,10 @@ def run(options: argparse.Namespace) -> None:
     last = Path(out, "checkpoints", "last.ckpt")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "LightningCLI's args parameter")
-        cli = RecipeCLI(out, ["--config", str(config), *options.overrides])
+        try:
+            cli = RecipeCLI(out, ["--config", str(config), *options.overrides])
+        except ValueError as error:
+            raise _refusal_behind(error) from None
     resumed = cli.config.ckpt_path or (last if options.resume and last.exists() else None)
     first_rank = "LOCAL_RANK" not in os.environ
     if resumed is None and first_rank and is_written(*filesystem(Path(out, "geometry.jsonl"))):
@@ -62,6 +65,14 @@ def run(options: argparse.Namespace) -> None:
     if cli.trainer.is_global_zero:
         _write_report(cli.trainer, out)
         print(f"To see the curves: tensorboard --logdir {shlex.quote(out)}")
+
+
+def _refusal_behind(error: ValueError) -> BaseException:
+    """Returns a class's own complaint. jsonargparse buries it among all the types that it tried."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, SetupError):
+        cause = cause.__cause__ or cause.__context__
+    return cause or error
 
 
 def _write_report(trainer: Trainer, out: str) -> None:

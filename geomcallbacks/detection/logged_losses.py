@@ -3,9 +3,12 @@
 import heapq
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict
-from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from geomcallbacks.history import Entry, History, Info, topics
 from geomcallbacks.history.metrics import METRICS
@@ -13,11 +16,26 @@ from geomcallbacks.history.metrics import METRICS
 from .jumps import JumpFinder
 from .percent import words_in
 
-Curve = Mapping[int, float]
-
 HELD_OUT_SPLITS = (r"\b(val|valid|validation|eval|evaluation|dev|heldout)\b", r"\btest\b")
 _PLAIN_LOSS = re.compile(r"((train|training|total|batch|running) )*loss( (train|step|epoch))*")
 _RATE = re.compile(r"(\w+ )?(lr|learning rate)( \w+)*")
+
+
+class Points(NamedTuple):
+    """Holds a curve, by rising step. A gap is NaN."""
+
+    steps: NDArray[np.integer]
+    values: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, by_step: Mapping[int, float | None]) -> "Points":
+        steps = sorted(by_step)
+        return cls(np.array(steps, np.int64), np.array([by_step[step] for step in steps], float))
+
+    def at(self, steps: NDArray[np.integer]) -> NDArray[np.float64]:
+        places = self.steps.searchsorted(steps)
+        is_there = np.append(self.steps, -1)[places] == steps
+        return np.where(is_there, np.append(self.values, np.nan)[places], np.nan)
 
 
 def training_loss_among(names: Iterable[str]) -> str | None:
@@ -37,21 +55,24 @@ def rate_among(names: Iterable[str]) -> str | None:
     return next((name for name in names if _RATE.fullmatch(words_in(name))), None)
 
 
-def facts_about(curves: Mapping[str, Curve]) -> list[Info]:
+def facts_about(curves: Mapping[str, Points]) -> list[Info]:
     """Returns which curves are the losses, and the jumps of the training loss."""
-    densest_first = sorted(filter(curves.get, curves), key=lambda name: -len(curves[name]))
-    if (key := training_loss_among(densest_first)) is None:
+    lengths = {name: len(curve.steps) for name, curve in curves.items() if len(curve.steps)}
+    if (key := training_loss_among(sorted(lengths, key=lambda name: -lengths[name]))) is None:
         return []
     held_out = [name for name in curves if "loss" in words_in(name).split() and _is_held_out(name)]
-    rates = curves.get(rate_among(curves) or "", {})
     names = {"training": key, "held_out": min(held_out, key=len, default=None)}
     facts, finder = [Info(0, topics.LOSSES, names)], JumpFinder(nan_steps=0)
     # Where another curve is NaN too, that is no gap. Hugging Face then logs a loss of 0.
-    others = (curves[name] for name in curves if name in held_out or "grad_norm" in name)
-    broken = {step for curve in others for step, x in curve.items() if not math.isfinite(x)}
-    losses = {step: math.nan if x == 0 and step in broken else x for step, x in curves[key].items()}
-    for step, loss in _without_gaps(losses, broken):
-        rate = rates.get(step, math.nan)
+    steps, losses = curves[key]
+    others = [curves[name] for name in {*held_out, *(x for x in curves if "grad_norm" in x)}]
+    broken = [each.steps[~np.isfinite(each.values)] for each in others]
+    is_broken = np.isin(steps, np.concatenate([steps[:0], *broken]))
+    losses = np.where(is_broken & (losses == 0), np.nan, losses)
+    is_kept = _without_gaps(np.isnan(losses), is_broken)
+    rates = curves.get(rate_among(curves) or "", Points.of({})).at(steps)
+    columns: list[Any] = [each[is_kept].data for each in (steps, losses, rates)]
+    for step, loss, rate in zip(*columns, strict=True):
         if jump := finder.add(step, loss, rate if math.isfinite(rate) else None):
             facts.append(Info(step, topics.JUMP, asdict(jump)))
     return facts
@@ -62,8 +83,7 @@ def with_jumps(history: History) -> Iterable[Entry]:
     if history.info(topics.WEIGHTS) or history.info(topics.LOSSES):
         return history.entries
     logged = (key for key in history.keys() if key.partition("/")[0] not in METRICS)  # noqa: SIM118
-    gaps = {key: {x.step: math.nan for x in history.measurements(key)} for key in logged}
-    curves = {key: gaps[key] | dict(zip(*history.series(key), strict=True)) for key in gaps}
+    curves = {k: Points.of({x.step: x.values[k] for x in history.measurements(k)}) for k in logged}
     return with_facts(history.entries, facts_about(curves))
 
 
@@ -76,11 +96,10 @@ def _is_held_out(name: str) -> bool:
     return any(re.search(split, words_in(name)) for split in HELD_OUT_SPLITS)
 
 
-def _without_gaps(curve: Curve, broken: Collection[int]) -> list[tuple[int, float]]:
+def _without_gaps(is_nan: NDArray[np.bool_], is_broken: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """Drops NaN, which tables use for gaps, except for a last stretch that is clearly longer."""
-    runs = [(nan, [*run]) for nan, run in groupby(curve.items(), lambda x: math.isnan(x[1]))]
-    longest_gap = max((len(run) for is_nan, run in runs[:-1] if is_nan), default=0)
-    known = [point for is_nan, run in runs if not is_nan for point in run]
-    ends_in_nan, last = runs[-1]
-    is_clear = len(last) > 2 * max(longest_gap, last[0][0] not in broken)
-    return known + last if known and ends_in_nan and is_clear else known
+    is_kept, known = ~is_nan, np.flatnonzero(~is_nan)
+    if len(known) and (start := known[-1] + 1) < len(is_nan):
+        longest_gap = np.diff(known, prepend=-1).max() - 1
+        is_kept[start:] = len(is_nan) - start > 2 * max(longest_gap, not is_broken[start])
+    return is_kept

@@ -1,7 +1,6 @@
 """The detector, run over what was recorded."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from geomcallbacks.history.metrics import SCORES, STAND_INS, groups_of
 from .detector import Detector
 from .forecast.ahead import Curve
 from .forecast.model import Forecaster, ForecasterLike, as_forecaster
-from .logged_losses import facts_about, with_facts, with_jumps
+from .logged_losses import Points, facts_about, with_facts, with_jumps
 from .plan import Plan
 from .references import Run, as_runs, facts_of
 from .settings import (
@@ -35,7 +34,7 @@ _EVIDENCE = (
     *(topics.BASELINE, topics.WEIGHTS, topics.JUMP, topics.STILL, topics.LOSSES),
     *(topics.REFERENCES, topics.SCHEDULE),
 )
-_MOST_LISTED = 100
+_MOST_LISTED, _LAST_STEP = 100, 2**53
 
 
 def replay(
@@ -84,7 +83,7 @@ def replay(
         [('collapse', 100), ('recovery', 500), ('acquired', 700)]
     """
     settings, model = (threshold, patience, mode, target), as_forecaster(forecaster)
-    last = int(horizon) if horizon is not None and math.isfinite(horizon) else None
+    last = int(horizon) if horizon is not None and horizon <= _LAST_STEP else None
     if isinstance(steps, History):
         stored, plan = plan_of(steps), plan_of(steps, signal, behavior, chance, loss)
         plan = dataclasses.replace(plan, criterion=plan.criterion.changed(*settings)).in_shares(
@@ -106,7 +105,7 @@ def replay(
     plan = Plan({group: wiring}, Criterion().changed(*settings), last)
     rows = list(_rows(list(steps), columns))
     curves = {
-        name: {row.step: x for row in rows if (x := row.values.get(name)) is not None}
+        name: Points.of({row.step: x for row in rows if (x := row.values.get(name)) is not None})
         for name in OF_TRAINING
     }
     return _run(plan, model, with_facts(rows, facts_about(curves)), reference)
@@ -164,9 +163,9 @@ def _rows(steps: list[int], columns: Mapping[str, list[float | None]]) -> Iterab
                 f"{role} has {len(values)} values for {len(steps)} steps. Fill gaps with None."
             )
     for index, step in enumerate(steps):
-        if not math.isfinite(step) or step < (steps[index - 1] if index else 0):
+        if not step <= _LAST_STEP or step < (steps[index - 1] if index else 0):
             raise SetupError(
-                f"Steps must start at 0 or later and never go back, but number {index + 1} is "
+                f"Steps must be between 0 and 2^53 and never go back, but number {index + 1} is "
                 f"{step}. Sort the series by step."
             )
         row = {role: values[index] for role, values in columns.items()}

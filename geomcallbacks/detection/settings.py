@@ -203,12 +203,13 @@ def wire(
     A name stands for ``<name>/<group>`` if such keys exist, and otherwise for one key that all
     groups share. In a name, ``{group}`` is replaced.
     """
+    available = dict.fromkeys(available)
     named = list(behavior) if isinstance(behavior, Mapping) else groups_of(behavior, available)
     groups = list(dict.fromkeys([*groups_of(signal, available), *named]))
     groups = groups or ([DEFAULT_GROUP] if signal or behavior else [])
     if behavior == "heldout_average_precision":  # beside it, accuracies would pass for success
-        available = [key for key in available if not key.partition("/")[0].endswith("accuracy")]
-    groups += [group for group in groups_of(LLC, available) if group not in groups]
+        available = {k: None for k in available if not k.partition("/")[0].endswith("accuracy")}
+    groups = list(dict.fromkeys([*groups, *groups_of(LLC, available)]))
     wirings = {}
     for group in groups:
         watched = behavior.get(group) if isinstance(behavior, Mapping) else behavior

@@ -9,8 +9,9 @@ from geomcallbacks.history import Event, History, topics
 
 from .forecast import Forecast, forecast_key
 from .phases import is_stalled, phase_changes, real_gap
+from .plan import Plan
 from .replaying import plan_of, replay
-from .settings import BEHAVIOR, SIGNAL, Wiring
+from .settings import BEHAVIOR, SIGNAL
 
 
 @dataclass(frozen=True)
@@ -65,19 +66,21 @@ def summarize(history: History) -> list[GroupSummary]:
     by_group = defaultdict(list)
     for event in events:
         by_group[event.group].append(event)
+    plan = plan_of(history)
     return [
-        summarize_group(history, group, wiring, by_group[group])
-        for group, wiring in plan_of(history).wirings.items()
+        summarize_group(history, group, plan, by_group[group])
+        for group, wiring in plan.wirings.items()
         if wiring.is_in(history)
     ]
 
 
 def summarize_group(
-    history: History, group: str, wiring: Wiring, events: Sequence[Event]
+    history: History, group: str, plan: Plan, events: Sequence[Event]
 ) -> GroupSummary:
     def steps_of(*kinds: str) -> list[int]:
         return [event.step for event in events if event.kind in kinds]
 
+    wiring = plan.wirings[group]
     acquired = min(steps_of("acquired"), default=None)
     key = wiring.keys.get(SIGNAL, "")
     points = list(zip(*history.series(key), strict=True)) if key in history else []
@@ -96,7 +99,7 @@ def summarize_group(
     changes = [info.step for info in history.info(topics.BASELINE) if key in info.data["reasons"]]
     until = min((step for step in changes if step >= (collapse or 0)), default=math.inf)
     floor, floor_step = min((point for point in inside if point[1] <= until), default=(None, None))
-    score, plan = history.last(wiring.keys.get(BEHAVIOR, "")), plan_of(history)
+    score = history.last(wiring.keys.get(BEHAVIOR, ""))
     level = score[1] / (100 if wiring.in_percent else 1) if score else math.nan
     return GroupSummary(
         group=group,

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Collection, Sequence
 
-from geomcallbacks.detection.logged_losses import HELD_OUT_SPLITS
-from geomcallbacks.detection.percent import is_accuracy, words_in
+from geomcallbacks.detection.logged_losses import HELD_OUT_SPLITS, rate_among
+from geomcallbacks.detection.percent import is_accuracy, is_mean_score, words_in
 from geomcallbacks.detection.settings import BEHAVIOR, LOSS, SIGNAL
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history.metrics import SCORES, groups_of
 
-from .rows import STEP_NAMES, Log
+from .rows import Log
 
 _OWN = {SIGNAL: ("rankme",), BEHAVIOR: SCORES, LOSS: ("heldout_loss",)}
 _NOT_THE_ACCURACY = re.compile(
@@ -26,22 +26,14 @@ def describe_columns(columns: Sequence[str]) -> str:
     return f"The columns: {', '.join(columns[:_MOST_LISTED]) or 'none'}{more}."
 
 
-def step_column(log: Log, columns: Sequence[str], chosen: str | None) -> str:
-    lowered = {name.lower(): name for name in reversed(columns)}
-    for name in [chosen.lower()] if chosen and log.unit != "event" else STEP_NAMES:
-        if name in lowered:
-            return lowered[name]
-    raise no_step_column(log.path, chosen, list(columns))
+def logged_with_the_rate(log: Log) -> set[str]:
+    """Returns the columns that have as many values as the learning rate, and so are training's."""
+    if (rate := rate_among(log.columns)) is None:
+        return set()
+    return {n for n, x in log.columns.items() if len(x.rows) == len(log.columns[rate].rows)}
 
 
-def no_step_column(path: str, step: str | None, columns: list[str]) -> SetupError:
-    return SetupError(
-        f"{path} has no column {step or 'step'!r}. Name the steps' column with --step. "
-        f"The columns: {', '.join(columns)[:1000]}."
-    )
-
-
-def guess_column(role: str, columns: Sequence[str]) -> str | None:
+def guess_column(role: str, columns: Sequence[str], of_training: Collection[str]) -> str | None:
     """Returns the column that fits a role best, if there is one.
 
     A tie is an error, except between losses, which the detector can do without.
@@ -49,9 +41,9 @@ def guess_column(role: str, columns: Sequence[str]) -> str | None:
     for own in _OWN[role]:
         if own in columns or groups_of(own, columns):
             return own
-    alike = [name for name in columns if _could_be(role, name)]
-    best = min(map(_preference, alike), default=None)
-    alike = [name for name in alike if _preference(name) == best]
+    ranks = {name: _preference(name, of_training) for name in columns if _could_be(role, name)}
+    best = min(ranks.values(), default=None)
+    alike = [name for name in ranks if ranks[name] == best]
     if len(alike) > 1 and role != LOSS:
         raise SetupError(
             f"Several columns could be the {role}: {', '.join(alike)}. Choose one with --{role}. "
@@ -65,18 +57,23 @@ def _could_be(role: str, name: str) -> bool:
     if role == SIGNAL:
         return "rankme" in name.lower()
     if role == LOSS:
-        return "loss" in words.split() and _preference(name)[0] < len(HELD_OUT_SPLITS)
-    return is_accuracy(name) and not _NOT_THE_ACCURACY.search(words)
+        return "loss" in words.split() and _preference(name, ())[0] < len(HELD_OUT_SPLITS)
+    return (is_accuracy(name) or is_mean_score(name)) and not _NOT_THE_ACCURACY.search(words)
 
 
-def _preference(name: str) -> tuple[int, bool]:
-    """Ranks a column by its split, and puts Lightning's ``_epoch`` before its ``_step``."""
+def _preference(name: str, of_training: Collection[str]) -> tuple[int, int, bool]:
+    """Ranks a column by its split, an accuracy first, and Lightning's ``_step`` last."""
     words = words_in(name)
-    unmarked = len(HELD_OUT_SPLITS) + bool(re.search(_TRAINING, words))
+    unmarked = len(HELD_OUT_SPLITS) + (2 if re.search(_TRAINING, words) else name in of_training)
     split = next(
         (n for n, marks in enumerate(HELD_OUT_SPLITS) if re.search(marks, words)), unmarked
     )
-    return split, name.endswith("_step")
+    # Segmentation is judged by the mean IoU, and not by the accuracies beside it.
+    return (
+        split,
+        2 if words in ("a acc", "m acc") else not is_accuracy(name),
+        name.endswith("_step"),
+    )
 
 
 def is_timms(name: str, columns: Collection[str]) -> bool:

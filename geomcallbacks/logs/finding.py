@@ -7,6 +7,9 @@ from geomcallbacks.errors import SetupError
 from geomcallbacks.history.encoding import FORMAT
 from geomcallbacks.history.files import FILE_NAME, find_runs
 
+MLFLOW_LINE = re.compile(r"\d{12,14} \S+ -?\d+( .*)?")
+"""Milliseconds, the value and the step."""
+
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 
@@ -20,17 +23,38 @@ def find_logs(path: str) -> list[str]:
     if "://" in path:
         return [path]
     found = (
-        {file.parent for file in place.rglob("*tfevents*")}
+        set(place.rglob("vis_data/scalars.json"))
+        or {file.parent for file in place.rglob("*tfevents*")}
         or _latest_states(place)
+        or {each for each in (place, *place.rglob("metrics")) if _is_of_metrics(each)}
         or set(place.rglob("metrics.csv"))
         or {file for kind in ("*.csv", "*.tsv", "*.jsonl") for file in place.rglob(kind)}
+        or {file for kind in ("scalars.json", "*.log.json") for file in place.rglob(kind)}
+        or {file for kind in ("log*.txt", "*.log") for file in place.rglob(kind)}
     )
     if not found:
         raise SetupError(
             f"There is no {FILE_NAME} under {path}, and no TensorBoard events, "
-            "trainer_state.json, CSV or JSON Lines."
+            "trainer_state.json, metrics of MLflow or DVCLive, CSV, JSON Lines or log.txt."
         )
     return sorted(map(str, found))
+
+
+def metric_files(folder: Path) -> dict[str, Path]:
+    """Returns the file of each metric, in the ``metrics`` folder of MLflow or DVCLive."""
+    files = (x for x in sorted(folder.rglob("*")) if x.is_file() and not x.name.startswith("."))
+    return {file.relative_to(folder).as_posix().removesuffix(".tsv"): file for file in files}
+
+
+def _is_of_metrics(folder: Path) -> bool:
+    folder = folder.resolve()
+    if folder.name != "metrics" or not (files := list(metric_files(folder).values())):
+        return False
+    if folder.parent.name == "plots":
+        return all(file.suffix == ".tsv" for file in files)
+    with files[0].open("rb") as file:  # MLflow keeps a model's metrics in another form
+        first = file.readline(200).decode("utf-8-sig", "replace").strip()
+    return bool(MLFLOW_LINE.fullmatch(first)) and folder.parent.parent.name != "models"
 
 
 def _latest_states(folder: Path) -> set[Path]:

@@ -1,137 +1,102 @@
-"""Reads the rows of a CSV file, a JSON file or TensorBoard's events."""
+"""Tells a log's format, and reads those that need little: JSON, TensorBoard, MLflow and DVCLive."""
 
 import csv
-import io
+import heapq
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from geomcallbacks.errors import SetupError
 
-from .columns import no_step_column
-from .rows import STEP_NAMES, Cell, Log, Row, parse_numbers
+from .finding import MLFLOW_LINE, metric_files
+from .printed import printed_rows
+from .rows import Cell, Log, Rows, as_log
+from .tables import find_header, table_rows
 
-_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
-_HEADER_WITHIN = 100  # rows
-_ALIKE_ROWS = 6
-
-Lines = Iterator[tuple[int, list[str]]]
+_TOP = 100  # lines, among which a table's header is
+_LONGEST_LIST = 16
+_NO_LOGS = {
+    rb"\x1f\x8b|BZh9|\xfd7zXZ|\x28\xb5\x2f\xfd": "is compressed. Unpack it",
+    rb"PK\x03\x04": "is a workbook, a checkpoint or an archive. Save its table as CSV",
+    rb"SQLite format|PAR1|\x93NUMPY|\x89HDF|\x80[\x02-\x05]": "is binary. Save its table as CSV",
+    rb":W&B": "is W&B's own record. Export the run's charts as CSV",
+    rb"version https://git-lfs": "is only a pointer to the file. Fetch that with `git lfs pull`",
+    rb"(?i)\s*<(!doctype html|html)": "is a web page. Download the raw file",
+}
 
 
 def read_log(path: str, step: str | None) -> Log:
     place = Path(path)
-    if place.is_dir() or "tfevents" in place.name:
-        return _read_events(place)
     try:
-        text = place.read_text(encoding="utf-8-sig")
+        log = as_log(path, _reader_of(place, step))
     except UnicodeDecodeError as error:
         raise SetupError(f"{path} is not UTF-8 text ({error.reason}). Save it as that.") from error
-    if not (start := text.lstrip()[:1]):
-        raise SetupError(f"{path} has no rows.")
-    suffix = place.suffix.lower()
-    is_json = suffix in (".json", ".jsonl") or (suffix not in (".csv", ".tsv") and start in "{[")
-    return parse_numbers(_read_json(path, text) if is_json else _read_table(path, text, step))
-
-
-def _read_table(path: str, text: str, step: str | None) -> Log:
-    """Reads a CSV file. A header is the first row that names a step, or any later one that does."""
-    names = {step.lower()} if step else set(STEP_NAMES)
-    try:
-        first, separator = _find_header(path, text, names, step)
-        log = Log(path, [])
-        if separator != ",":
-            log.remarks.append(f"Its cells are separated by {_SEPARATORS[separator]}.")
-        _add_rows(log, (each for each in _lines(text, separator) if each[0] >= first), names, text)
     except csv.Error as error:
         raise SetupError(f"{path} is not a CSV file ({error}).") from error
-    if not log.rows:
-        raise SetupError(f"{path} has no rows below its header.")
+    if not log.columns:
+        raise SetupError(
+            f"{path} has no rows: neither a table, nor records, nor lines that name a step and a "
+            "value, as `step:50 val_loss:3.5` does."
+        )
     return log
 
 
-def _lines(text: str, separator: str) -> Lines:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    return ((reader.line_num, cells) for cells in reader if any(cells))
+def _reader_of(place: Path, step: str | None) -> Callable[[Log], Rows]:
+    if "tfevents" in place.name or any(place.glob("*tfevents*")):
+        return partial(_event_rows, place)
+    if place.is_dir():
+        return partial(_metric_rows, metric_files(place))
+    with place.open("rb") as file:
+        start = file.read(64)
+        file.seek(-min(1, len(start)), 2)
+        is_ended = file.read() in b"\r\n"
+    for mark, cause in _NO_LOGS.items():
+        if re.match(mark, start):
+            raise SetupError(f"{place} {cause}.")
+    top, suffix = list(itertools.islice(_lines(place), _TOP)), place.suffix.lower()
+    first, is_table = next(filter(str.strip, top), ""), suffix in (".csv", ".tsv")
+    if MLFLOW_LINE.fullmatch(first.strip()):
+        return partial(_metric_rows, {place.name: place})
+    if not is_table and _is_record(first):
+        return lambda log: _json_line_rows(log, _lines(place))
+    if first and (suffix in (".json", ".jsonl") or re.match(r"\s*(\{|\[\s*\{?)\s*(\"|$)", first)):
+        return partial(_json_rows, place)
+    if (header := find_header(top, step)) and (is_table or header.is_sure):
+        return lambda log: table_rows(log, _lines(place), header, is_ended)
+    return lambda log: printed_rows(log, _lines(place), step)
 
 
-def _is_header(cells: list[str], names: Collection[str]) -> bool:
-    return any(cell.strip(" \t#\ufeff\xa0").lower() in names for cell in cells)
+def _lines(place: Path) -> Iterator[str]:
+    with place.open(encoding="utf-8-sig") as file:
+        yield from file
 
 
-def _find_header(path: str, text: str, names: Collection[str], step: str | None) -> tuple[int, str]:
-    """Returns the header's line and separator. A title may name a step too, but has fewer cells."""
-    tops = {
-        mark: list(itertools.islice(_lines(text, mark), _HEADER_WITHIN)) for mark in _SEPARATORS
-    }
-    for mark, lines in tops.items():
-        for (line, cells), (_, below) in itertools.pairwise([*lines, (0, [])]):
-            width, needed = (sum(map(bool, each)) for each in (cells, below))
-            if _is_header(cells, names) and width >= max(2, needed):
-                return line, mark
-    for mark in ",;\t":  # a row with too many cells is named later
-        for line, cells in tops[mark]:
-            if len(cells) > 1 and _is_header(cells, names):
-                return line, mark
-    rows = (cells for mark in ",;\t" for _, cells in tops[mark])
-    widest = max(rows, key=len, default=[])
-    raise no_step_column(path, step, [cell.strip() for cell in widest])
-
-
-def _add_rows(log: Log, lines: Lines, names: Collection[str], text: str) -> None:
-    header: list[str] = []
-    cells: list[str] = []
-    for line, cells in lines:
-        # Few rows begin with a word, and only those can be a header.
-        if not header or (not cells[0][:1].isdigit() and _is_header(cells, names)):
-            header = _column_names(log, line, cells)
-        elif any(map(str.strip, cells[len(header) :])):
-            raise SetupError(
-                f"Line {line} of {log.path} has {len(cells)} cells for {len(header)} columns."
-            )
-        else:
-            pairs = zip(header, cells, strict=False)
-            log.rows.append(Row(line, {name: cell for name, cell in pairs if cell and name}))
-    if not text.endswith("\n") and (len(cells) < len(header) or _ends_early(log.rows, header[-1])):
-        log.remarks.append(f"Line {log.rows.pop().place} is cut short, and is left out.")
-
-
-def _ends_early(rows: list[Row], column: str) -> bool:
-    """Tells whether the last cell is half a number, or lacks decimals that all before it have."""
-    *earlier, last = ["", *(str(row.cells.get(column, "")) for row in rows[-_ALIKE_ROWS:])]
-    decimals = {len(cell.partition(".")[2]) for cell in earlier[1:]}
-    is_fixed = len(rows) >= _ALIKE_ROWS and len(decimals) == 1 and min(decimals) > 2
-    lacks_some = is_fixed and last[:1].isdigit() and len(last.partition(".")[2]) < min(decimals)
-    return lacks_some or bool(re.fullmatch(r"-?[\d.]+(\.|e[-+]?)", last))
-
-
-def _column_names(log: Log, line: int, cells: list[str]) -> list[str]:
-    header = [cell.strip().lstrip("#\ufeff ") for cell in cells]
-    if twice := [name for name in header if name and header.count(name) > 1]:
-        raise SetupError(f"Line {line} of {log.path} names {twice[0]!r} twice. Rename one column.")
-    return header
-
-
-def _read_json(path: str, text: str) -> Log:
-    """Reads Hugging Face's ``trainer_state.json``, a list of records, or JSON Lines."""
-    lines = text.split("\n")
-    if _is_record(next(line for line in lines if line.strip())):
-        return _read_json_lines(path, lines)
+def _json_rows(place: Path, log: Log) -> Rows:
+    """Reads Hugging Face's ``trainer_state.json``, a list of records, or a list for each metric."""
     try:
-        document = json.loads(text)
+        document = json.loads(place.read_text(encoding="utf-8-sig"), parse_int=float)
     except json.JSONDecodeError as error:
-        raise SetupError(f"{path} is not valid JSON: {error}. Was it cut short?") from error
+        raise SetupError(f"{place} is not valid JSON: {error}. Was it cut short?") from error
     state = document if isinstance(document, dict) else {"log_history": document}
-    if not isinstance(records := state.get("log_history"), list):
+    records = state.get("log_history")
+    if records is None and _are_columns(state):
+        records = [dict(zip(state, row, strict=True)) for row in zip(*state.values(), strict=True)]
+    if not isinstance(records, list):
         raise SetupError(
-            f"{path} is no list of records, and lacks the log_history of a trainer_state.json."
+            f"{place} is no list of records, and lacks the log_history of a trainer_state.json."
         )
-    rows = [Row(n, dict(_flatten(record))) for n, record in enumerate(records, 1)]
-    planned = state.get("max_steps")
-    horizon = int(planned) if isinstance(planned, int | float) and 0 < planned < 2**63 else None
-    return Log(path, rows, "record", horizon)
+    planned, log.unit = state.get("max_steps"), "record"
+    log.horizon = int(planned) if isinstance(planned, float) and 0 < planned < 2**53 else None
+    return enumerate(map(_cells, records), 1)
+
+
+def _are_columns(document: dict[str, Any]) -> bool:
+    lengths = {len(each) if isinstance(each, list) else 0 for each in document.values()}
+    return len(lengths) == 1 and lengths != {0}
 
 
 def _is_record(line: str) -> bool:
@@ -139,33 +104,63 @@ def _is_record(line: str) -> bool:
         found = json.loads(line)
     except json.JSONDecodeError:
         return False
-    return isinstance(found, dict) and "log_history" not in found
+    return isinstance(found, dict) and not ("log_history" in found or _are_columns(found))
 
 
-def _read_json_lines(path: str, lines: list[str]) -> Log:
-    log = Log(path, [])
+def _json_line_rows(log: Log, lines: Iterable[str]) -> Rows:
+    decode = json.JSONDecoder(parse_int=float).decode
     for number, line in enumerate(lines, 1):
         try:
-            log.rows += [Row(number, dict(_flatten(json.loads(line))))] if line.strip() else []
+            yield number, _cells(decode(line)) if line.strip() else ()
         except json.JSONDecodeError as error:
-            if number < len(lines):
-                raise SetupError(f"Line {number} of {path} is not JSON: {error.msg}.") from error
+            if line.endswith("\n"):
+                raise SetupError(
+                    f"Line {number} of {log.path} is not JSON: {error.msg}."
+                ) from error
             log.remarks.append(f"Line {number} is cut short, and is left out.")
-    return log
 
 
-def _flatten(record: Any, prefix: str = "") -> Iterator[tuple[str, Cell]]:
-    """Yields a record's texts and numbers, with nested names joined by slashes."""
+def _cells(record: Any, prefix: str = "") -> Iterator[tuple[str, Cell]]:
+    """Yields a record's texts and numbers. Nested names are joined by slashes."""
     for name, value in record.items() if isinstance(record, dict) else ():
-        if isinstance(value, str):
+        if isinstance(value, str | float):
             yield prefix + name, value
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            yield prefix + name, str(value) if isinstance(value, int) else value
+        elif isinstance(value, list) and len(value) <= _LONGEST_LIST:
+            # COCO's evaluation gives twelve numbers, of which the first is the AP.
+            is_first_named = len(value) == 1 or "coco_eval" in name
+            places = (
+                f"{name}[{n}]" if n or not is_first_named else name for n in range(len(value))
+            )
+            yield from _cells(dict(zip(places, value, strict=True)), prefix)
         else:
-            yield from _flatten(value, f"{prefix}{name}/")
+            yield from _cells(value, f"{prefix}{name}/")
 
 
-def _read_events(path: Path) -> Log:
+def _metric_rows(files: dict[str, Path], log: Log) -> Rows:
+    """Joins a file for each metric, as MLflow and DVCLive keep them, by time or else by step."""
+
+    def records(name: str, file: Path) -> Iterator[tuple[float, list[tuple[str, Cell]]]]:
+        lines = enumerate(_lines(file), 1)
+        # DVCLive has a header, which ends in the step and the metric.
+        header = next(lines, (0, ""))[1].split() if file.suffix == ".tsv" else None
+        for number, line in lines:
+            if not line.endswith("\n"):
+                log.remarks.append(f"Line {number} of {name!r} is cut short, and is left out.")
+            elif (
+                cells := line.rstrip("\n").split("\t") if header and line.strip() else line.split()
+            ):
+                try:
+                    step, value = cells[-2:] if header else (cells[2], cells[1])
+                    yield float(cells[0]), [("step", step), (name, value)]
+                except (ValueError, IndexError):
+                    raise SetupError(f"Line {number} of {file} is no step and value.") from None
+
+    log.unit = "record"
+    merged = heapq.merge(*itertools.starmap(records, files.items()), key=lambda pair: pair[0])
+    return enumerate((cells for _, cells in merged), 1)
+
+
+def _event_rows(place: Path, log: Log) -> Rows:
     """Reads one file, or all those in a folder in the order in which they were begun."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
     from tensorboard.util.tensor_util import make_ndarray
@@ -174,9 +169,9 @@ def _read_events(path: Path) -> Log:
         # A name has the time to a second, and then a host and counts that don't sort.
         return next((event.wall_time for event in LegacyEventFileLoader(str(file)).Load()), 0)
 
-    rows: list[Row] = []
+    log.unit, count = "event", 0
     scalars = set()  # only a tag's first value need say what it is
-    for file in [path] if path.is_file() else sorted(sorted(path.glob("*tfevents*")), key=begun):
+    for file in [place] if place.is_file() else sorted(sorted(place.glob("*tfevents*")), key=begun):
         for event in LegacyEventFileLoader(str(file)).Load():
             found = {}
             for value in event.summary.value:
@@ -187,7 +182,6 @@ def _read_events(path: Path) -> Log:
                 elif value.tag in scalars and value.HasField("tensor"):  # as TensorFlow writes them
                     found[value.tag] = float(make_ndarray(value.tensor).item())
             if found:
-                rows.append(Row(len(rows) + 1, found | {"global_step": float(event.step)}))
-    if not rows:
-        raise SetupError(f"{path} holds no TensorBoard scalars.")
-    return Log(str(path), rows, "event")
+                yield (count := count + 1), (found | {"global_step": float(event.step)}).items()
+    if not count:
+        raise SetupError(f"{place} holds no TensorBoard scalars.")

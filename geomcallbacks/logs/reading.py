@@ -7,28 +7,23 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from geomcallbacks.detection.logged_losses import facts_about, with_facts
+import numpy as np
+
+from geomcallbacks.detection.logged_losses import Points, facts_about, with_facts
 from geomcallbacks.detection.percent import is_accuracy, is_in_percent, remark_on
 from geomcallbacks.detection.settings import BEHAVIOR, LLC, LOSS, SIGNAL
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import History, Measurement, topics
 from geomcallbacks.history.metrics import groups_of
 
-from .columns import describe_columns, guess_column, is_timms, step_column
-from .curves import (
-    MOST_POINTS,
-    Curves,
-    StepRow,
-    curves_of,
-    grouping_column,
-    rows_with_steps,
-    split_at_restarts,
-    thinned_steps,
-)
+from .axes import axis_of, grouping_column, groups_in, label_columns, stated_horizon, step_column
+from .columns import describe_columns, guess_column, is_timms, logged_with_the_rate
+from .curves import MOST_POINTS, RepeatsError, runs_in, thinned
 from .finding import find_logs, is_history
 from .formats import read_log
-from .rows import STEP_NAMES, Log, Row
+from .rows import ROW, STEP_NAMES, Column, Log
 
+Curves = dict[str, Points]
 Roles = dict[str, str | None]
 
 _ROLES = (SIGNAL, BEHAVIOR, LOSS)
@@ -54,6 +49,7 @@ class LoggedRun:
     Attributes:
         name: Among the runs of its file, if there are several.
         roles: The metric of each. In a history, ``None`` is as it was in the live run.
+        stated_horizon: What states the last step, and that step.
         in_percent: Whether the behaviour was divided by 100.
         remarks: Sentences on how it was read.
         restart: The one of them that says where it begins, if it follows another run in its file.
@@ -63,10 +59,14 @@ class LoggedRun:
     history: History
     roles: Roles
     name: str | None = None
-    horizon: int | None = None
+    stated_horizon: tuple[str, int] | None = None
     in_percent: bool = False
     remarks: Sequence[str] = ()
     restart: str | None = None
+
+    @property
+    def horizon(self) -> int | None:
+        return self.stated_horizon[1] if self.stated_horizon else None
 
     @property
     def title(self) -> str:
@@ -116,95 +116,100 @@ def read_runs(path: str, options: ReadOptions) -> list[LoggedRun]:
 
 def _split_wandb_export(log: Log) -> dict[str | None, Log]:
     """Returns a log for each run of a W&B chart, whose columns are named ``<run> - <metric>``."""
-    columns = [name for name in log.columns() if not name.endswith(_WANDB_BAND)]
-    matches = {name: match for name in columns if (match := _WANDB_COLUMN.fullmatch(name))}
-    found: dict[str | None, Log] = {}
-    for run in dict.fromkeys(match["run"] for match in matches.values()):
-        own = {name: match["metric"] for name, match in matches.items() if match["run"] == run}
-        own = {name: new for name, new in own.items() if new.lower() not in STEP_NAMES}
-        names = {name: name for name in columns if name not in matches} | own
-        rows = [
-            Row(n, {names[k]: v for k, v in cells.items() if k in names}) for n, cells in log.rows
-        ]
-        signs = {names[name] for name in log.with_percent_signs if name in names}
-        found[run] = replace(log, rows=rows, with_percent_signs=signs, remarks=[*log.remarks])
-    return found or {None: log}
+    shared, by_run = {}, defaultdict[str, dict[str, Column]](dict)
+    for name, column in log.columns.items():
+        if not (match := _WANDB_COLUMN.fullmatch(name)):
+            shared[name] = column
+        elif not (name.endswith(_WANDB_BAND) or match["metric"].lower() in STEP_NAMES):
+            by_run[match["run"]][match["metric"]] = column
+    return {run: replace(log, columns=shared | own) for run, own in by_run.items()} or {None: log}
 
 
-def _choose_roles(options: ReadOptions, columns: Sequence[str]) -> Roles:
-    roles = {r: options.roles.get(r) or guess_column(r, columns) for r in _ROLES}
+def _with_training_named(log: Log) -> Log:
+    """Gives the rows whose ``mode`` is ``train``, as in MMCV's logs, columns of their own."""
+    if (mode := log.columns.get("mode")) is None or "train" not in mode.texts:
+        return log
+    is_training = np.zeros(len(log.places), bool)
+    is_training[mode.text_rows] = mode.codes == mode.texts.index("train")
+    columns: dict[str, Column] = {}
+    for name, column in log.columns.items():
+        parts = {f"train/{name}": column.only(is_training), name: column.only(~is_training)}
+        is_split = all(len(each.rows) for each in parts.values()) and name not in STEP_NAMES
+        columns |= parts if is_split else {name: column}
+    return replace(log, columns=columns)
+
+
+def _choose_roles(
+    options: ReadOptions, columns: Sequence[str], of_training: Collection[str] = ()
+) -> Roles:
+    roles = {r: options.roles.get(r) or guess_column(r, columns, of_training) for r in _ROLES}
     if not options.roles.get(LOSS) and roles[BEHAVIOR] in (None, roles[LOSS]):
         roles[LOSS] = None
     return roles
 
 
 def _runs_in(title: str | None, log: Log, options: ReadOptions) -> Iterator[LoggedRun]:
-    columns = log.columns()
-    step = step_column(log, columns, options.step)
-    columns.remove(step)
+    log = log if options.groups else _with_training_named(log)
+    step = step_column(log, options.step)
+    columns = [name for name in log.columns if name != step]
     if unknown := [name for name in options.groups if name not in columns]:
         raise SetupError(f"{log.path} has no column {unknown[0]!r}. {describe_columns(columns)}")
-    roles = _choose_roles(options, columns)
-    names = [name for role in (SIGNAL, BEHAVIOR) if (name := roles[role])]
-    followed = [c for c in columns if any(c == n or groups_of(n, [c]) for n in names)]
-    rows = rows_with_steps(log, step, followed)
-    grouping = options.groups or [*filter(None, [grouping_column(rows, followed)])]
-    if grouping:
-        rows, followed = _group_rows(rows, grouping, step, followed)
-        log.remarks.append(f"Its rows are grouped by {' and '.join(map(repr, grouping))}.")
-    parts = list(split_at_restarts(log, rows, followed))
-    for number, (place, own) in enumerate(parts, 1):
-        name = title if len(parts) == 1 else f"{title or ''} {number}".strip()
-        restart = f"The steps start again at {log.at(place)}." if number > 1 else None
-        part = replace(log, remarks=[*log.remarks, restart] if restart else [*log.remarks])
-        curves = curves_of(part, own, followed)
-        curves.pop(step, None)
-        run = _to_run(part, curves, step, roles, followed, options)
-        yield replace(run, name=name, restart=restart)
+    roles = _choose_roles(options, columns, logged_with_the_rate(log))
+    followed = [c for c in columns if _is_of(roles[SIGNAL], c) or _is_of(roles[BEHAVIOR], c)]
+    _require_numbers(log, followed)
+    axis = axis_of(log, step, followed, is_chosen=bool(options.step))
+    grouping = options.groups or [*filter(None, [grouping_column(log, axis, followed)])]
+    said = [f"Its rows are grouped by {' and '.join(map(repr, grouping))}."] * bool(grouping)
+    runs: defaultdict[int, tuple[Curves, dict[str, None]]] = defaultdict(lambda: ({}, {}))
+    restarts: dict[int, str] = {}
+    try:
+        for label, group in groups_in(log, axis, grouping):
+            for number, (row, own, remarks) in enumerate(runs_in(log, group, {*followed}), 1):
+                runs[number][0].update(
+                    {f"{n}/{label}" if grouping else n: x for n, x in own.items()}
+                )
+                runs[number][1].update(dict.fromkeys(remarks))
+                if number > 1:
+                    restarts.setdefault(number, f"The steps start again at {log.at(row)}.")
+    except RepeatsError as error:
+        labels = " ".join(label_columns(log, log.columns[followed[0]].rows)) or "COLUMN"
+        raise SetupError(
+            f"{error} Name the columns that tell them apart, as in --group-by {labels}, or a finer "
+            f"one with --step, such as --step {ROW}."
+        ) from None
+    stated = stated_horizon(log, axis)
+    for number, (curves, own_remarks) in runs.items():
+        name = title if len(runs) == 1 else f"{title or ''} {number}".strip()
+        remarks = [*log.remarks, *said, *filter(None, [restarts.get(number)]), *own_remarks]
+        run = _to_run(replace(log, remarks=remarks), curves, axis.name, roles, options)
+        yield replace(run, name=name, restart=restarts.get(number), stated_horizon=stated)
 
 
-def _group_rows(
-    rows: Sequence[StepRow], grouping: Sequence[str], step: str, followed: Collection[str]
-) -> tuple[list[StepRow], list[str]]:
-    """Renames each column to ``<column>/<group>``, and returns the rows and the followed keys."""
-    found = []
-    keys: dict[str, None] = {}
-    for at, (place, cells) in rows:
-        labels = (cells.get(name, "") for name in grouping)
-        group = " ".join(f"{x:g}" if isinstance(x, float) else x for x in labels)
-        named = {f"{name}/{group}": x for name, x in cells.items() if name not in (step, *grouping)}
-        keys |= {f"{name}/{group}": None for name in followed if name in cells}
-        found.append(StepRow(at, Row(place, named | {step: float(at)})))
-    return found, list(keys)
+def _require_numbers(log: Log, followed: Collection[str]) -> None:
+    for name in followed:
+        if (column := log.columns[name]).texts and len(column.text_rows):
+            raise SetupError(
+                f"{log.at(column.text_rows[0]).capitalize()} of {log.path} has "
+                f"{column.texts[column.codes[0]]!r} for {name!r}, not a number."
+            )
 
 
-def _to_run(
-    log: Log,
-    curves: Curves,
-    step: str,
-    roles: Roles,
-    followed: Collection[str],
-    options: ReadOptions,
-) -> LoggedRun:
-    behaviors = [key for key in followed if _is_of(roles[BEHAVIOR], key)]
+def _to_run(log: Log, curves: Curves, step: str, roles: Roles, options: ReadOptions) -> LoggedRun:
+    behaviors = [key for key in curves if _is_of(roles[BEHAVIOR], key)]
     in_percent = _to_shares(log, curves, roles[BEHAVIOR], behaviors, options.percent)
-    losses = (
-        x for key, curve in curves.items() if _is_of(roles[LOSS], key) for x in curve.values()
-    )
-    if not options.roles.get(LOSS) and not any(map(math.isfinite, losses)):
+    losses = (curve.values for key, curve in curves.items() if _is_of(roles[LOSS], key))
+    if not options.roles.get(LOSS) and not any(np.isfinite(each).any() for each in losses):
         roles = roles | {LOSS: None}
     said = [f"the steps from {step!r}"] * (log.unit != "event")
     said += [f"the {role} from {column!r}" for role, column in roles.items() if column]
     remarks = [f"Reading {', '.join(said) or 'no column'}.", *log.remarks]
-    if dense := [key for key in followed if len(curves.get(key, ())) > MOST_POINTS]:
-        before, after = len(curves[dense[0]]), len(thinned_steps(list(curves[dense[0]])))
+    followed = [*(key for key in curves if _is_of(roles[SIGNAL], key)), *behaviors]
+    if dense := [key for key in followed if len(curves[key].steps) > MOST_POINTS]:
+        before, after = len(steps := curves[dense[0]].steps), len(thinned(steps))
         remarks.append(f"The {before:,} values of {dense[0]!r} are thinned to {after}.")
     history = _as_history(curves)
     history.path = log.path
-    horizon = log.horizon if step.lower() == "step" else None
-    return LoggedRun(
-        log.path, history, roles, horizon=horizon, in_percent=in_percent, remarks=remarks
-    )
+    return LoggedRun(log.path, history, roles, in_percent=in_percent, remarks=remarks)
 
 
 def _is_of(metric: str | None, key: str) -> bool:
@@ -217,16 +222,15 @@ def _to_shares(
     """Divides the behaviour by 100 if it is in percent, and says whether it is."""
     if behavior is None:
         return False
-    values = [value for key in keys for value in curves.get(key, {}).values()]
-    if log.with_percent_signs & {behavior, *keys}:
-        if is_accuracy(behavior) and any(value > 1 for value in values):
+    finite = (x[np.isfinite(x)] for x in (curves[key].values for key in keys))
+    largest = max((each.max(initial=0) for each in finite), default=0)
+    if any(x.has_percent_signs for name, x in log.columns.items() if _is_of(behavior, name)):
+        if is_accuracy(behavior) and largest > 1:
             raise SetupError(f"Only some values of {behavior!r} in {log.path} have a % sign.")
     elif percent or (
-        percent is None and is_in_percent(behavior, values, is_timms(behavior, log.columns()))
+        percent is None and is_in_percent(behavior, [largest], is_timms(behavior, log.columns))
     ):
-        curves |= {
-            key: {step: x / 100 for step, x in curves[key].items()} for key in keys if key in curves
-        }
+        curves |= {key: Points(curves[key].steps, curves[key].values / 100) for key in keys}
     else:
         return False
     log.remarks.append(remark_on(behavior))
@@ -234,12 +238,13 @@ def _to_shares(
 
 
 def _as_history(curves: Curves) -> History:
+    # Our step 0, on an axis of Lightning's that has step 1 at 0.
+    if any(steps[0] == -1 for steps, _ in curves.values()):
+        curves = {key: Points(steps + 1, values) for key, (steps, values) in curves.items()}
     rows: defaultdict[int, dict[str, float | None]] = defaultdict(dict)
-    for key, curve in curves.items():
-        for step in thinned_steps(list(curve)):
-            rows[step][key] = curve[step] if math.isfinite(curve[step]) else None
-    shift = 1 if -1 in rows else 0  # our step 0, on an axis of Lightning's that has step 1 at 0
-    entries = (Measurement(step + shift, rows[step]) for step in sorted(rows))
-    if shift:
-        curves = {k: {step + 1: x for step, x in curve.items()} for k, curve in curves.items()}
+    for key, (steps, values) in curves.items():
+        kept = thinned(steps)
+        for step, value in zip(steps[kept].tolist(), values[kept].tolist(), strict=True):
+            rows[step][key] = value if math.isfinite(value) else None
+    entries = (Measurement(step, rows[step]) for step in sorted(rows))
     return History(with_facts(entries, facts_about(curves)))

@@ -67,7 +67,7 @@ def test_csv_files_as_they_come(text, arguments, capsys):
     [
         ("step,a,b\n0,1,2", [], "The columns: a, b"),
         ("step,a,b\n0,1,2", ["--signal", "c"], "There are: a, b"),
-        ("t,rankme\n0,1", [], "--step. The columns: t, rankme"),
+        ("t,rankme\n0,1", [], "--step row. The columns: t, rankme"),
         ("Step,a - acc,b - acc\n0,1,1", [], "--run: 'a', 'b'"),
         ("step,rankme\n0,1\n1,high", [], "Line 3"),
         ("", [], "no rows"),

@@ -2,6 +2,9 @@
 
 import json
 import math
+import random
+import tracemalloc
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +67,7 @@ CLEAN = table("step,val_acc,lr", "{s},{a},0.1")
         (table("step,val_acc", '"{s:,}",{a}'), ""),
         (table("step,val_acc", "{s},{p}%"), "percentages"),
         (table("step,val_acc", "{s},{p}"), "percentages"),
-        (table("step,val_acc", "{s},{a}", keep=slice(None, None, -1)), "backwards"),
+        (table("step,val_acc", "{s},{a}", keep=slice(None, None, -1)), "sorted by step"),
         (table("step,train_acc,val_acc,val_acc_top5,grad_accum", "{s},1,{a},1,4"), "'val_acc'"),
         (table("step,val_acc_step,val_acc_epoch", "{s},1,{a}"), "'val_acc_epoch'"),
         (table("Step,a b - eval/acc,a b - eval/acc__MAX,a b - _step", "{s},{a},1,{e}"), "eval/acc"),
@@ -149,7 +152,9 @@ def test_groups_of_the_users_choice(run):
         (table("epoch,val_acc", "{e}.5,{a}"), [], "has 0.5 in the column 'epoch'"),
         (CLEAN.replace("0.72", "72%").replace("0.91", "91"), [], "Only some values"),
         (CLEAN.replace("0.72", "tensor(0.72)"), [], "Line 9 of log.csv has 'tensor(0.72)'"),
-        ("step,acc\n0,0\n5,0\n2,0\n9,0\n7,0\n", [], "aren't in order"),
+        ("step,acc\n0,0\n1e300,1\n", [], "has 1e+300 in the column 'step'"),
+        ("PK\x03\x04", [], "is a workbook"),
+        ("version https://git-lfs.github.com/spec/v1\n", [], "git lfs pull"),
         ("epoch,step,acc\n0,0,0\n0,9,0\n1,0,0\n1,9,0\n", [], "while the epoch goes on"),
         ("step,acc,acc\n0,0,0\n", [], "names 'acc' twice"),
         ('step,acc\n"1,000",1\n', [], "has '1,000' in the column 'step'"),
@@ -234,3 +239,135 @@ def test_a_cut_inside_the_last_cell(cut, steps):
     text = "step,val_acc\n" + "".join(f"{n},{0.1 + 0.0301 * n:.4f}\n" for n in range(9))
     Path("metrics.csv").write_text(text[: len(text) - cut])
     assert read_run("metrics.csv", ReadOptions()).history.series("val_acc")[0] == list(range(steps))
+
+
+def read(path, **options):
+    return read_run(path, ReadOptions(**options))
+
+
+def json_lines(records):
+    return "".join(json.dumps(each) + "\n" for each in records)
+
+
+def test_mmengines_validation_counts_epochs_and_its_training_accuracy_is_passed_over():
+    records = []
+    for epoch, score in enumerate(ACCURACY, 1):
+        training = {"lr": 0.1, "loss": 1 / epoch, "acc_pose": 0.9, "epoch": epoch}
+        records += [training | {"iter": n, "step": n} for n in (50 * epoch - 25, 50 * epoch)]
+        records += [{"coco/AP": score, "coco/AP .5": 1, "coco/AR": 1, "step": epoch}]
+    written(json_lines(records), "work/1/vis_data/scalars.json")
+    found = read("work")
+    assert found.roles["behavior"] == "coco/AP"
+    assert found.history.series("coco/AP") == ([*range(1, 13)], ACCURACY)
+    assert found.history.series("loss")[0] == [*range(1, 13)]
+
+
+def test_mmcvs_modes_are_told_apart_though_its_steps_start_anew_in_each_epoch():
+    records = [{"env_info": "text"}]
+    for epoch, score in enumerate(ACCURACY, 1):
+        records += [{"mode": "train", "epoch": epoch, "iter": n, "top1_acc": 1} for n in (10, 20)]
+        records += [{"mode": "val", "epoch": epoch, "iter": 30, "top1_acc": score}]
+    found = read(written(json_lines(records), "a.log.json"))
+    assert found.history.series(found.roles["behavior"]) == ([*range(1, 13)], ACCURACY)
+
+
+def test_only_cocos_list_stands_for_its_first_element():
+    rows = (
+        {"test_coco_eval_bbox": [a, 1], "acc": [0, a], "epoch": e} for e, a in enumerate(ACCURACY)
+    )
+    history = read(written(json_lines(rows), "log.txt")).history
+    assert history.series("test_coco_eval_bbox")[1] == history.series("acc[1]")[1] == ACCURACY
+    assert "acc" not in history
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "horizon"),
+    [
+        ("step:{s}/20000 val_acc:{a} time:5ms\nstep:{s}/20000 time:7ms", "val_acc", 20000),
+        ("Epoch {s}, loss 3.2 2027-01-02\n\tValidating\n\tval_acc:{a}", "val_acc", None),
+        ("step {s}: train loss 4.1, val acc {a}", "val acc", None),
+        ("[2027-01-02 10:00:01] INFO step={s:,}, val/acc={p}%, lr=1e-3", "val/acc", None),
+        (
+            " iteration {s:8}/   20000 | lm loss: 7.1E+00 | val accuracy: {a} |",
+            "val accuracy",
+            20000,
+        ),
+        ("\x1b[32m{{'eval_accuracy': '{a}', 'step': {s}}}\x1b[0m", "eval_accuracy", None),
+        ("Epoch {s}/20000\n9/9 [===] - 1s 2ms/step - loss: 1.0 - val_acc: {a}", "val_acc", 20000),
+    ],
+)
+def test_printed_values_among_other_output(line, name, horizon):
+    code = "def f(x, step, y):\n    step = 5\n    val_acc = 1\n"
+    torn = line.format(s=12_000, a=0.1, p=1).splitlines()[-1]
+    found = read(written(code + table("", line) + torn * ("\n" not in line), "out.log"))
+    assert (found.roles["behavior"], found.horizon) == (name, horizon)
+    assert found.history.series(name) == (STEPS, pytest.approx(ACCURACY))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_folder_that_mlflow_has_written(monkeypatch):
+    import mlflow
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    client = mlflow.MlflowClient(Path("mlruns").absolute().as_uri())
+    run_id = client.create_run(client.create_experiment("a")).info.run_id
+    for step, score in zip(STEPS, ACCURACY, strict=True):
+        client.log_metric(run_id, "val/acc", score, step=step)
+        client.log_metric(run_id, "train/acc", 1, step=step)
+    assert read("mlruns").history.series("val/acc") == (STEPS, ACCURACY)
+    [file] = Path("mlruns").rglob("val/acc")
+    file.write_text(file.read_text()[:-3])
+    assert read(str(file)).history.series("acc") == (STEPS[:-1], ACCURACY[:-1])
+
+
+def test_dvclives_files_are_one_run(run):
+    written(
+        table("timestamp\tstep\tacc", "17000000{e:05}\t{s}\t{a}"), "live/plots/metrics/eval/acc.tsv"
+    )
+    written(
+        table("timestamp\tstep\tacc", "17000000{e:05}\t{s}\t1"), "live/plots/metrics/train/acc.tsv"
+    )
+    assert run("live")[0] == ACQUIRED
+
+
+def test_shuffled_rows_of_several_groups():
+    header, *rows = table("name,step,acc", "a,{s},{a}\nb,{s},0.1").splitlines()
+    random.Random(0).shuffle(rows)
+    history = read(written("\n".join([header, *rows, ""]))).history
+    assert history.series("acc/a") == (STEPS, ACCURACY)
+
+
+def test_a_resume_in_one_group_leaves_the_others_alone():
+    text = table("name,step,acc", "a,{s},{a}") + table("", "b,{s},0.1") + "b,3000,0.2\n"
+    history = read(written(text), groups=["name"]).history
+    assert history.series("acc/a") == (STEPS, ACCURACY)
+    assert history.series("acc/b") == (STEPS[:4], [0.1, 0.1, 0.1, 0.2])
+
+
+def test_a_groups_name_is_the_same_however_its_accents_are_stored():
+    text = table("name,step,acc", "é,{s},{a}\nb,{s},0").replace(
+        "é", unicodedata.normalize("NFD", "é"), 5
+    )
+    assert read(written(text)).history.series("acc/é") == (STEPS, ACCURACY)
+
+
+@pytest.mark.parametrize(("cell", "horizon"), [("20000", 20_000), ("{s}", None), ("5000", None)])
+def test_a_column_states_the_horizon_unless_it_is_a_running_total(cell, horizon):
+    assert read(written(table("step,acc,total_steps", "{s},{a}," + cell))).horizon == horizon
+
+
+def test_rows_without_steps_are_counted_on_request():
+    for path in (
+        written(table("acc,loss", "{a},1")),
+        written(json.dumps({"acc": ACCURACY}), "h.json"),
+    ):
+        assert read(path, step="row").history.series("acc") == ([*range(1, 13)], ACCURACY)
+
+
+def test_a_long_log_takes_a_few_bytes_a_cell():
+    path = written("step,acc,lr\n" + "".join(f"{n},0.{n},0.1\n" for n in range(30_000)))
+    tracemalloc.start()
+    read(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 90_000 * 40

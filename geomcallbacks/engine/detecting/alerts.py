@@ -1,21 +1,22 @@
 """Telling someone who isn't watching: W&B alerts and a webhook."""
 
-import html
 import json
 import queue
+import re
 import threading
 import time
 import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from geomcallbacks.detection.detector import EVENT_KINDS
 from geomcallbacks.detection.forecast.outlook import ALARM_KINDS
 from geomcallbacks.errors import SetupError
 from geomcallbacks.history import Event
+
+from .messages import message_for
 
 _MOST_LINES = 3
 _TIMEOUT = 10.0  # seconds for one request
@@ -24,7 +25,7 @@ _PAUSES, _LONGEST_PAUSE = (0.5, 2.0, 8.0), 60  # seconds before each further try
 _WANDB_TITLE, _WANDB_TEXT = 63, 4000  # characters
 _URL = "Check its URL."
 _ADVICE = {
-    400: "It refused the JSON. It has to accept what Slack accepts.",
+    400: "It refused the JSON. It has to be Discord's or Teams', or take what Slack does.",
     429: "It limits the rate of requests. Send fewer, with alert_on.",
 }
 _ADVICE_BY_CLASS = {
@@ -75,7 +76,7 @@ def check_webhook(url: str) -> str:
 
 
 class Webhook:
-    """Posts JSON that Slack accepts from a thread of its own, so training never waits.
+    """Posts JSON from a thread of its own, so training never waits.
 
     Attributes:
         failure: Why the latest alert that failed did so, and the remedy.
@@ -89,10 +90,8 @@ class Webhook:
         self._thread.start()
 
     def send(self, events: Sequence[Event]) -> None:
-        # Escaped as Slack asks, so that a group called <!channel> pings nobody.
-        text = html.escape("\n".join([self._run_name, *map(describe_event, events)]), quote=False)
-        body = {"text": text, "mrkdwn": False, "events": [asdict(event) for event in events]}
-        self._pending.put(json.dumps(body).encode())
+        text = "\n".join([self._run_name, *map(describe_event, events)])
+        self._pending.put(json.dumps(message_for(self._url, text, events)).encode())
 
     def close(self) -> None:
         self._pending.put(None)
@@ -113,7 +112,9 @@ class Webhook:
 
     def _post(self, body: bytes) -> None:
         """Posts, and again only if the server says that it didn't take it, so none goes twice."""
-        request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
+        # Discord refuses urllib's own name.
+        headers = {"Content-Type": "application/json", "User-Agent": "geomcallbacks"}
+        request = urllib.request.Request(self._url, body, headers)
         opener = urllib.request.build_opener(_NoRedirects)
         for pause in (*_PAUSES, None):
             try:
@@ -123,8 +124,8 @@ class Webhook:
                 error.close()
                 if pause is None or error.code not in (429, 503):
                     raise
-                asked = error.headers.get("Retry-After", "")
-                time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
+                asked = re.fullmatch(r"\d+(\.\d+)?", error.headers.get("Retry-After", ""))
+                time.sleep(min(float(asked[0]), _LONGEST_PAUSE) if asked else pause)
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
