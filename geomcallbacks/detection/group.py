@@ -71,7 +71,7 @@ class GroupDetector:
         self._progress = ProgressTracker(criterion)
         self._acquisition = AcquisitionTracker(criterion)
         self._awaits_behavior, self._scored_at = BEHAVIOR in wiring.keys, -1
-        self._recorded: dict[int, float] = {}
+        self._recorded: list[Point] = []
         self._fell_at = 0
         self._turns: list[Event] = []
         self._forecast_at: int | None = None
@@ -133,7 +133,7 @@ class GroupDetector:
         if SIGNAL in known:
             performing = self._acquisition.holds if self._scored_at >= 0 else None
             point = Point(step, known[SIGNAL])
-            self._recorded[step] = point.value
+            self._recorded.append(point)
             turn = self._dips.add(point, performing, self._why_harmless, self._judged(step, spent))
         # The rank of what is left of a dead layer may rise, and means nothing.
         if turn and (vitals.symptom is None or turn.kind in ("collapse", "relapse")):
@@ -168,9 +168,13 @@ class GroupDetector:
         ]
 
     def _describe(self, turn: Turn) -> str:
+        origin, reached = self._as_recorded(turn.origin), self._as_recorded(turn.reached)
+        if turn.kind == "recovery":  # from the floor that the figures mark
+            dip = (p for p in self._recorded if self._fell_at <= p.step <= turn.reached.step)
+            origin = min(dip, key=lambda point: point.value, default=origin)
         change = (
-            f"{self._signal_name} {_VERBS[turn.kind]} from {self._quote(turn.origin)} "
-            f"to {self._quote(turn.reached)}"
+            f"{self._signal_name} {_VERBS[turn.kind]} from {origin.value:.3g} at step "
+            f"{origin.step} to {reached.value:.3g} at step {reached.step}"
         )
         if turn.kind == "recovery":
             return change
@@ -180,11 +184,10 @@ class GroupDetector:
             return f"{change}, and {symptom.text}. The model may be dying"
         return f"{change}. {self._progress.describe()}"
 
-    def _quote(self, point: Point) -> str:
-        """Quotes a smoothed point, with the recorded value if that differs."""
-        value, recorded = (f"{each:.3g}" for each in (point.value, self._recorded[point.step]))
-        aside = "" if value == recorded else f" (smoothed; {recorded} was recorded)"
-        return f"{value} at step {point.step}{aside}"
+    def _as_recorded(self, smoothed: Point) -> Point:
+        """Returns the reading that a running median took: its own, or else a neighbour."""
+        alike = (point for point in self._recorded if point.value == smoothed.value)
+        return min(alike, key=lambda point: abs(point.step - smoothed.step))
 
     def _describe_acquisition(self, step: int) -> str:
         side = "below" if self._criterion.mode == "min" else "above"
@@ -193,4 +196,6 @@ class GroupDetector:
             return text
         if gap := real_gap(self._turns, step):
             return f"{text}; hard: {gap} steps after the recovery"
-        return f"{text}; easy: no gap after a collapse"
+        if any(turn.kind == "collapse" for turn in self._turns):
+            return f"{text}; easy: it came with no long wait after the collapse"
+        return f"{text}; easy: no collapse came before it"

@@ -1,5 +1,7 @@
 """The phase that a group's events put it in."""
 
+import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -7,6 +9,7 @@ from geomcallbacks.history import Event
 
 FIRST_PHASE = "initial"
 
+_RISEN = 0.2  # of the lowest value, at two measurements in a row
 _PHASE_AFTER = {
     "collapse": "collapsed",
     "relapse": "collapsed",
@@ -48,6 +51,30 @@ def phase_changes(events: Iterable[Event]) -> list[tuple[int, str]]:
         if phase and phase != changes[-1][1]:
             changes.append((event.step, phase))
     return changes
+
+
+def with_compressions_ended(
+    changes: Sequence[tuple[int, str]], signal: Sequence[tuple[int, float]], acquired: int | None
+) -> list[tuple[int, str]]:
+    """Ends each compression at its lowest point, if the signal has clearly risen from there."""
+    found = []
+    for (start, phase), (end, _) in itertools.pairwise([*changes, (math.inf, "")]):
+        found.append((int(start), phase))
+        inside = (point for point in signal if start <= point[0] <= end)
+        if phase == "compressing" and (low := _turning_point(inside)) is not None:
+            is_acquired = acquired is not None and acquired <= low
+            found.append((low, "acquired" if is_acquired else FIRST_PHASE))
+    return found
+
+
+def _turning_point(points: Iterable[tuple[int, float]]) -> int | None:
+    lowest, above = (0, math.inf), 0
+    for point in points:
+        lowest = min(lowest, point, key=lambda each: each[1])
+        above = above + 1 if point[1] - lowest[1] > _RISEN * abs(lowest[1]) else 0
+        if above == 2:
+            return lowest[0]
+    return None
 
 
 def events_by_group(groups: Iterable[str], events: Iterable[Event]) -> dict[str, list[Event]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from geomcallbacks.history import Event, History, topics
 
 from .forecast import Forecast, forecast_key
-from .phases import is_stalled, phase_changes, real_gap
+from .phases import is_stalled, phase_changes, real_gap, with_compressions_ended
 from .plan import Plan
 from .replaying import plan_of, replay
 from .settings import BEHAVIOR, SIGNAL
@@ -25,6 +25,7 @@ class GroupSummary:
         stalled: Whether a stall was raised, and not withdrawn since.
         keys: The history keys of its ``signal``, ``behavior``, ``loss`` and ``chance``.
         at_target: Whether the last reading met the criterion, be it confirmed or not.
+        phases: Each phase so far, after the step at which it began.
         forecast: The latest one, unless the task is acquired.
     """
 
@@ -41,6 +42,7 @@ class GroupSummary:
     forecast: Forecast | None
     horizon: int | None = None
     at_target: bool = False
+    phases: Sequence[tuple[int, str]] = ()
 
     @property
     def gap(self) -> int | None:
@@ -99,11 +101,12 @@ def summarize_group(
     changes = [info.step for info in history.info(topics.BASELINE) if key in info.data["reasons"]]
     until = min((step for step in changes if step >= (collapse or 0)), default=math.inf)
     floor, floor_step = min((point for point in inside if point[1] <= until), default=(None, None))
+    phases = with_compressions_ended(phase_changes(events), points, acquired)
     score = history.last(wiring.keys.get(BEHAVIOR, ""))
     level = score[1] / (100 if wiring.in_percent else 1) if score else math.nan
     return GroupSummary(
         group=group,
-        phase=phase_changes(events)[-1][1],
+        phase=phases[-1][1],
         keys=wiring.keys,
         events=list(events),
         floor=floor,
@@ -115,6 +118,7 @@ def summarize_group(
         forecast=_latest_forecast(history, group) if acquired is None else None,
         horizon=plan.horizon,
         at_target=plan.criterion.for_group(group).is_met(level, wiring.chance_in(history)),
+        phases=phases,
     )
 
 

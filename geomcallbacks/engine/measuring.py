@@ -16,6 +16,7 @@ from geomcallbacks.errors import (
     is_out_of_memory,
     without_locals,
 )
+from geomcallbacks.functional.estimate import without_more_examples
 from geomcallbacks.functional.tensors import NOT_FINITE
 from geomcallbacks.history import Curve, Info, Measurement, topics
 from geomcallbacks.interrupts import GaveWay, give_way
@@ -173,10 +174,11 @@ class Measurer:
 
     def _compute(self, shared: SharedPass, index: int) -> None:
         measure, group = self._measures[index], shared.group.name
+        is_whole = shared.group.examples < measure.model.spec.size
         with self._attempt(index, group):
             for name, value in measure.compute(shared):
                 key = measure.key(name, group)
-                self._record(key, value, measure.doubt_about(name, shared.group))
+                self._record(key, value, measure.doubt_about(name, shared.group), is_whole)
                 give_way()
         self._leave_gaps(measure, group, _NO_VALUE())
 
@@ -203,7 +205,7 @@ class Measurer:
             if key not in measurement.values:
                 measurement.values[key], measurement.notes[key] = None, reason
 
-    def _record(self, key: str, value: Any, doubt: str | None) -> None:
+    def _record(self, key: str, value: Any, doubt: str | None, is_whole: bool) -> None:
         self._on_activity(key)
         if isinstance(value, Info):
             self._outcome.others.append(value)
@@ -220,6 +222,7 @@ class Measurer:
             ) from error
         measurement = self._outcome.measurement
         note = Note(doubt and UNCONFIRMED(doubt=doubt), getattr(value, "note", None))
+        note = without_more_examples(note) if note and is_whole else note
         measurement.values[key] = number if math.isfinite(number) else None
         if note or not math.isfinite(number):
             measurement.notes[key] = note or _NOT_A_NUMBER(value=number)

@@ -1,11 +1,23 @@
 """A number that can say why it shouldn't be trusted."""
 
 import math
+from dataclasses import replace
 
-from geomcallbacks.notes import Note
+from geomcallbacks.notes import Note, Reason
 
-MORE_EXAMPLES = "Raise HeldOut(size=...) if the group has more examples, or else add some to it."
+MORE_EXAMPLES = "Raise HeldOut(size=...), if the group has more examples."
+_NO_MORE = "The group has no more examples, so compare it only with groups of its size."
 MORE_ROWS = f"{MORE_EXAMPLES} For sequences, pool='tokens' gives a row for each token."
+
+
+def without_more_examples(note: Note) -> Note:
+    """Returns a note whose remedies suit a group that is measured whole."""
+    return Note(
+        *(
+            Reason(replace(kind, remedy=kind.remedy.replace(MORE_EXAMPLES, _NO_MORE)), figures)
+            for kind, figures in note.reasons
+        )
+    )
 
 
 class Estimate(float):

@@ -22,10 +22,10 @@ _TOO_SMALL = NoteKind(
     "a {rows} x {columns} matrix has too few eigenvalues for a power law",
     "Use more rows or a wider layer, whichever is the smaller.",
 )
-_COLLAPSED = NoteKind(
+_UNRESOLVED = NoteKind(
     "unresolved_eigenvalues",
     "only {found} eigenvalues stand above rounding noise, and the fit needs {needed}",
-    "None: the layer is too collapsed to have a slope. Read its RankMe.",
+    "Read its RankMe: it uses too few directions for a slope, as a narrow or untrained layer may.",
 )
 
 
@@ -65,7 +65,7 @@ def _why_unfit(found: Spectrum, first: int, last: int) -> str | None:
     if last - first + 1 < _FEWEST_POINTS:
         return _TOO_SMALL(rows=found.rows, columns=found.columns)
     if len(found.resolved) < last:
-        return _COLLAPSED(found=len(found.resolved), needed=last)
+        return _UNRESOLVED(found=len(found.resolved), needed=last)
     return None
 
 

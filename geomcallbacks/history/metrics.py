@@ -4,9 +4,9 @@ A key is ``[<prefix>/]<metric>/<group>[/<layer>]``. The bundled measures' metric
 so that a log can be read without torch. Any other measure stores its own in the history.
 """
 
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Literal
 
@@ -103,22 +103,37 @@ METRICS = {
     "prefix_matching_heads": _fraction("prefix matching"),
 }
 """The most telling first."""
-_UNTITLED = dict.fromkeys(
-    [
-        *("*_chance", "*_stderr", "event_*_count", "event_*_completed"),
-        *("alpha_req_r2", "nan_share", "zero_share", "rankme_floor", "rankme_floor_step"),
-        *("forecast_low", "forecast_median", "forecast_high", "forecast_final_*"),
-        *("probe_coverage", "probe_initial", "probe_model_accuracy", "probe_model_r2"),
-        *("llc_localization", "llc_nbeta", "llc_step_size", "hessian_top_spread"),
-        *("pga_null", "pga_null_std"),
-    ],
-    _supporting(""),
-) | {
-    "event_*": _share("", role="detail", panel="stages"),
-    "hessian_top_[0-9]*": _detail("", panel="curvature"),
-    "hessian_min": _detail("", panel="curvature"),
+_BY_PATTERN = {
+    "heldout_chance": _supporting("chance level"),
+    "train_chance": _supporting("chance level in training"),
+    "*_chance": _supporting("chance level of {}"),
+    "*_stderr": _supporting("standard error of {}"),
+    "event_*_count": _supporting("cases of the factor {}"),
+    "event_*_completed": _supporting("completion of the factor {}"),
+    "event_*": _share("factor {}", role="detail", panel="stages"),
+    "alpha_req_r2": _supporting("R² of α-ReQ's fit"),
+    "nan_share": _supporting("share of NaNs"),
+    "zero_share": _supporting("share of zeros"),
+    "rankme_floor": _supporting("RankMe's floor"),
+    "rankme_floor_step": _supporting("step of RankMe's floor"),
+    "forecast_final_*": _supporting("forecast final value, {}"),
+    "forecast_low": _supporting("forecast step, low"),
+    "forecast_median": _supporting("forecast step, median"),
+    "forecast_high": _supporting("forecast step, high"),
+    "probe_coverage": _supporting("probe's coverage"),
+    "probe_initial": _supporting("probe at the start"),
+    "probe_model_accuracy": _supporting("model's accuracy on the probe's rows"),
+    "probe_model_r2": _supporting("model's R² on the probe's rows"),
+    "llc_localization": _supporting("LLC's γ"),
+    "llc_nbeta": _supporting("LLC's nβ"),
+    "llc_step_size": _supporting("LLC's step size"),
+    "pga_null": _supporting("PGA of random subspaces"),
+    "pga_null_std": _supporting("spread of random subspaces' PGA"),
+    "hessian_top_spread": _supporting("top eigenvalue's difference between halves"),
+    "hessian_top_*": _detail("Hessian eigenvalue {}", panel="curvature"),
+    "hessian_min": _detail("smallest Hessian eigenvalue", panel="curvature"),
 }
-"""The metrics that go by their names, by pattern. The first that matches counts."""
+"""The other metrics. The first that matches counts, and what its star matches fills its title."""
 CURVES = ("eigenspectrum", "hessian_density", "llc_traces")
 SCORES = ("heldout_accuracy", "heldout_r2", "heldout_average_precision")
 """At most 1, and higher is better. The first that is measured is the default behaviour."""
@@ -158,8 +173,13 @@ def bare(metric: str) -> str:
 @lru_cache(maxsize=4096)
 def declaration(metric: str) -> Metric:
     """Returns what is known of a bundled measure's metric. Of any other, nothing is."""
-    matching = (each for name, each in _UNTITLED.items() if fnmatchcase(bare(metric), name))
-    return METRICS.get(bare(metric)) or next(matching, _detail(""))
+    if known := METRICS.get(name := bare(metric)):
+        return known
+    for pattern, each in _BY_PATTERN.items():
+        if match := re.fullmatch(pattern.replace("*", "(.*)"), name):
+            parts = (METRICS[x].title if x in METRICS else x for x in match.groups())
+            return replace(each, title=each.title.format(*parts))
+    return _detail("")
 
 
 def titled(metric: str, title: str) -> Metric:

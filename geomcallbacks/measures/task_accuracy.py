@@ -32,6 +32,11 @@ _FEW_EXAMPLES = 30  # with fewer, an accuracy's standard error can pass 0.09
 _RARE = 0.8  # the accuracy of guessing, above which accuracy says little
 _AGREES = 0.05  # a mean over batches or classes differs a little from one over targets
 _FEW = NoteKind("few_examples", "scored on only {examples} examples", MORE_EXAMPLES)
+_TRAINED_ON = NoteKind(
+    "trained_on",
+    "not held out: the model trains on these examples too",
+    "Read it as a training score, which memorising can reach.",
+)
 _COUPLED = NoteKind(
     "coupled_loss",
     "the loss couples examples, so it is defined per fixed micro-batch",
@@ -136,9 +141,12 @@ class TaskAccuracy(BaseMeasure):
     def compute(self, shared: SharedPass) -> Readings:
         examples = shared.group.examples
         few = _FEW(examples=examples) if examples < _FEW_EXAMPLES else None
+        is_seen = self.split == "heldout" and shared.group.name in self.model.spec.trained_on
         for name, value in self._readings(shared):
+            seen = _TRAINED_ON() if is_seen and not name.endswith("_chance") else None
             is_score = not name.endswith(("_chance", "_loss"))
-            yield name, Estimate(value, getattr(value, "note", None), few if is_score else None)
+            own = getattr(value, "note", None)
+            yield name, Estimate(value, own, seen, few if is_score else None)
         for name in self._scores(shared.group):
             yield name, shared.result(Scores).value(name)
 

@@ -20,11 +20,23 @@ class Alarm(NamedTuple):
     outcome: Outcome
     sequel: str
     """What came after it, as a clause."""
+    timing: str | None
+    """Whether the acquisition fell between the steps that a precursor gave."""
 
 
 def alarms(view: RunView) -> list[Alarm]:
     raised = (e for e in view.events if e.kind in _SAID and e.group in view.summaries)
-    return [Alarm(event, *_outcome(view, event)) for event in raised]
+    return [Alarm(event, *_outcome(view, event), _timing(view, event)) for event in raised]
+
+
+def _timing(view: RunView, alarm: Event) -> str | None:
+    acquired = view.summaries[alarm.group].acquired
+    forecast = view.forecast_at(alarm.group, alarm.detected_at)
+    if alarm.kind != "precursor" or acquired is None or not (forecast and forecast.high):
+        return None
+    low, high = round(forecast.low or 0), round(forecast.high)
+    side = "no, before" if acquired < low else "no, after" if acquired > high else "yes, within"
+    return f"{side} {step(low)} to {step(high)}"
 
 
 def _outcome(view: RunView, alarm: Event) -> tuple[Outcome, str]:
@@ -56,7 +68,7 @@ def track_record(found: Sequence[Alarm]) -> Iterator[str]:
         )
         yield f"Of {count(len(found), 'alarm')}: {listing(parts)}."
     named = [each for kind in ("wrong", "withdrawn") for each in found if each.outcome == kind]
-    for event, outcome, sequel in (named if len(found) > 1 else found)[:_MOST_NAMED]:
+    for event, outcome, sequel, _ in (named if len(found) > 1 else found)[:_MOST_NAMED]:
         link = "but" if outcome in ("wrong", "withdrawn") else "and"
         said = f"{event.group} {_SAID[event.kind]} at step {step(event.detected_at)}"
         yield f"{outcome.capitalize()}: {said}, {link} {sequel}."

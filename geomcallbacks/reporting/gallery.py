@@ -150,7 +150,7 @@ def _families(view: RunView) -> Iterator[Section]:
         if family := _family_of(view, metric):
             by_group = lines.setdefault((family, sibling(metric, family)), {})
             for group, key in keys.items():
-                by_group.setdefault(group, {})[_line_name(metric)] = key
+                by_group.setdefault(group, {})[_line_name(view, metric)] = key
     for (family, name), by_group in lines.items():
         title, label = _FAMILIES.get(family, (family, "value"))
         draw = partial(plot_together, view, label=label)
@@ -158,7 +158,9 @@ def _families(view: RunView) -> Iterator[Section]:
         yield _section(name, _of_callback(title, name), figures)
 
 
-def _line_name(metric: str) -> str:
+def _line_name(view: RunView, metric: str) -> str:
+    if bare(metric).startswith("hessian_"):
+        return view.catalog.about(metric).title.replace("Hessian ", "")
     return bare(metric).split("_", 1)[-1]
 
 

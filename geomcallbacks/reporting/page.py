@@ -1,4 +1,4 @@
-"""``report.html``: one file, with no script and nothing to fetch."""
+"""``report.html``: one file, with nothing to fetch."""
 
 import os
 import posixpath
@@ -16,6 +16,7 @@ from geomcallbacks.errors import SetupError
 from geomcallbacks.history.files import PathLike, filesystem, full_path, replace_file
 
 from .contents.comparison_page import comparison_contents
+from .contents.explorer import explorer_of
 from .contents.run_page import run_contents
 from .plots.style import PHASES
 from .runs import Runs, views_of
@@ -41,9 +42,10 @@ def write_report(runs: Runs, path: PathLike, *, groups: Sequence[str] | None = N
     fs.makedirs(posixpath.dirname(inside), exist_ok=True)
     if len(views) == 1:
         [(name, view)] = views.items()
-        page = _render("run.html", run_contents(name, view, chosen))
+        template, contents = "run.html", run_contents(name, view, chosen)
     else:
-        page = _render("comparison.html", comparison_contents(views, chosen))
+        template, contents = "comparison.html", comparison_contents(views, chosen)
+    page = _render(template, contents | {"explorer": explorer_of(views)})
     if isinstance(fs, LocalFileSystem):
         _replace(Path(inside), page)
     else:

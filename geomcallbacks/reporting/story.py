@@ -36,10 +36,11 @@ def headline(view: RunView) -> str:
     if not view.steps:
         return "Nothing has been measured yet"
     last, summaries = step(view.steps[-1]), list(view.summaries.values())
-    if view.problems and view.problems[0].kind != "degenerate":
-        return f"At step {last}: {listing(describe_problems(view.problems), 2)}"
-    if summaries and all(each.phase == "degenerate" for each in summaries):
+    has_a_cause = view.problems and view.problems[0].kind != "degenerate"
+    if summaries and all(each.phase == "degenerate" for each in summaries) and not has_a_cause:
         return f"The model has been degenerate since step {step(max(map(died_at, summaries)))}"
+    if view.problems:
+        return f"At step {last}: {listing(describe_problems(view.problems), 2)}"
     if len(tasks := [each for each in summaries if view.key(each.group, BEHAVIOR)]) > 1:
         done = sum(each.acquired is not None for each in tasks)
         return f"{done} of {len(tasks)} tasks acquired by step {last}"
@@ -116,19 +117,20 @@ def _progress(view: RunView) -> Iterator[str]:
         )
 
 
-def _problems(view: RunView) -> Iterator[str]:
-    standing = [each for each in view.problems if each.kind != "degenerate"]
-    for kind in dict.fromkeys(each.kind for each in standing):
-        first, *others = (each for each in standing if each.kind == kind)
-        where = (
-            f" in {first.group}"
-            if len(view.summaries) > 1 and first.group in view.summaries
-            else ""
-        )
-        name = capital(kind.replace("_", " "))
+def standing_problems(view: RunView, but: str | None = None) -> Iterator[str]:
+    """Says of each kind of problem where it is, since when, and what was seen."""
+    for kind in dict.fromkeys(each.kind for each in view.problems if each.kind != but):
+        first, *others = (each for each in view.problems if each.kind == kind)
+        is_one_of_many = len(view.summaries) > 1 and first.group in view.summaries
+        place = " of ".join(filter(None, (first.layer, first.group if is_one_of_many else None)))
+        name, where = capital(kind.replace("_", " ")), f" in {place}" if place else ""
         yield f"{name}{where} at step {step(first.step)}: {first.message}."
         if others:
             yield f"Likewise in {listing(each.layer or each.group for each in others)}."
+
+
+def _problems(view: RunView) -> Iterator[str]:
+    yield from standing_problems(view, but="degenerate")
     if past := past_problems(view.events, view.problems):
         said = (f"{each.kind.replace('_', ' ')} at step {step(each.step)}" for each in past)
         yield f"Over by now: {listing(said)}."

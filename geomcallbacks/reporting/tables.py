@@ -75,9 +75,10 @@ def overview_table(view: RunView, groups: Sequence[str]) -> Table:
         expected = wording.expected_step(forecast) if forecast else None
         floor = None if each.floor is None else float(each.floor)
         now = [latest(view, view.key(group, role)) for role in (SIGNAL, BEHAVIOR)]
-        rows.append([group, view.phase(group), *now, floor, each.acquired, odds, expected])
+        target = float(view.level(group)) if view.key(group, BEHAVIOR) else None
+        rows.append([group, view.phase(group), *now, target, floor, each.acquired, odds, expected])
     header = ["group", "phase now", *(view.title(role) or role for role in (SIGNAL, BEHAVIOR))]
-    header += ["floor", "acquired at", "probability", "expected step"]
+    header += ["target", "floor", "acquired at", "probability", "expected step"]
     return Table(header, rows).without_empty_columns()
 
 
@@ -96,8 +97,9 @@ def events_table(
 
 
 def alarms_table(alarms: Iterable[Alarm]) -> Table:
-    rows = [(e.group, e.kind, e.detected_at, outcome, sequel) for e, outcome, sequel in alarms]
-    return Table(["group", "alarm", "at step", "outcome", "what came of it"], rows)
+    rows = [(event.group, event.kind, event.detected_at, *rest) for event, *rest in alarms]
+    header = ["group", "alarm", "at step", "outcome", "what came of it", "in its 80% interval"]
+    return Table(header, rows).without_empty_columns()
 
 
 def values_table(view: RunView, group: str) -> Table:

@@ -151,12 +151,22 @@ class RunView:
         is_open = forecast and forecast.probability is not None and self.is_short_of_horizon
         return forecast if is_open else None
 
+    def last_probability(self, group: str) -> float | None:
+        """Returns the open forecast's probability or, once the run is over, the last one."""
+        if self.is_short_of_horizon:
+            return forecast.probability if (forecast := self.open_forecast(group)) else None
+        last = self.history.last(forecast_key("probability", group))
+        return last[1] if last else None
+
     def shown_forecast(self, group: str) -> Forecast | None:
         """Returns the open forecast, or else the one that raised the precursor."""
         if forecast := self.open_forecast(group):
             return forecast
         events = self.summaries[group].events
         step = next((event.detected_at for event in events if event.kind == "precursor"), None)
+        return self.forecast_at(group, step)
+
+    def forecast_at(self, group: str, step: int | None) -> Forecast | None:
         entries = self.history.measurements(forecast_key("probability", group))
         return next((Forecast.stored_in(e, group) for e in entries if e.step == step), None)
 

@@ -78,8 +78,9 @@ class Algorithmic(Recipe):
         self.every = PAPER_STEPS if every is None else every
         self.probe_every = self.every if probe_every is None else probe_every
         groups = {part.task.name: part.held_out for part in self.data.parts}
+        small = [part.task.name for part in self.data.parts if part.overlaps]
         self.held_out = HeldOut(
-            groups=groups, size=held_out, batch_size=256, model="net", pool=pool
+            groups=groups, trained_on=small, size=held_out, batch_size=256, model="net", pool=pool
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -114,5 +115,5 @@ class Algorithmic(Recipe):
         ]
 
     def on_fit_start(self) -> None:
-        if small := [part.task.name for part in self.data.parts if part.overlaps]:
+        if small := self.held_out.trained_on:
             self.print(f"Too few problems to hold any out of training: {', '.join(small)}.")

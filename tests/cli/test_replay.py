@@ -85,11 +85,16 @@ def test_an_unfinished_run_gets_its_forecast_in_words(capsys):
     assert "val: at step 1200, " in capsys.readouterr().out
 
 
-def test_a_message_says_where_it_quotes_a_smoothed_value():
+def test_a_message_quotes_only_what_was_recorded():
     collapse, *_ = replay(range(0, 800, 100), [20, 24, 21, 5, 3, 3, 3, 3], [0] * 8).events
     assert "from 21 at step 200 to 5 at step 300." in collapse.message
     collapse, *_ = replay(range(0, 800, 100), [20, 24, 12, 5, 3, 3, 3, 3], [0] * 8).events
-    assert "from 20 at step 100 (smoothed; 24 was recorded) to " in collapse.message
+    assert "from 20 at step 0 to 12 at step 200." in collapse.message
+    rank = [20, 20, 20, 5, 4, 2, 4, 4, 15, 16, 17, 18]
+    events = replay(range(0, 1200, 100), rank, [0] * 12).events
+    assert [e.message for e in events if e.kind == "recovery"] == [
+        "rankme rose from 2 at step 500 to 15 at step 800"
+    ]
 
 
 def test_a_regression_that_had_no_detector_is_judged_by_its_r2(capsys):

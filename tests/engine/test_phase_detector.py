@@ -1,5 +1,6 @@
 """PhaseDetector in a real Trainer, on metrics that follow a script."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from geomcallbacks import (
     geometry_suite,
     replay,
 )
+from geomcallbacks.engine.detecting.messages import message_for
 
 pytestmark = pytest.mark.slow
 
@@ -171,6 +173,32 @@ def test_a_slow_webhook_does_not_stall_training(webhook):
     webhook.may_answer.clear()
     fit([scripted(webhook=webhook.url)], Releasing(), max_steps=14)
     assert len(webhook.received) == 2
+
+
+def test_discord_gets_content_that_mentions_nobody():
+    with webhook_server("api/webhooks/123/secret") as discord:
+        fit([scripted(webhook=discord.url)], Scripted(), max_steps=12)
+    last = discord.received[-1]
+    assert last.keys() == {"content", "allowed_mentions"}
+    assert last["allowed_mentions"] == {"parse": []}
+    assert "<!slow>: acquired at step 9" in last["content"]
+    long = message_for(discord.url, "```@everyone" + "😀" * 3000, [])["content"]
+    assert long.count("```") == 2 and len(long.encode("utf-16-le")) <= 2 * 2000
+
+
+@pytest.mark.parametrize(
+    "path", ["workflows/abc/triggers/manual/paths/invoke?sig=x", "webhookb2/x"]
+)
+def test_teams_gets_an_adaptive_card_without_markup(path):
+    with webhook_server(path) as teams:
+        teams.status = 202
+        fit([scripted(webhook=teams.url)], Scripted(), max_steps=12)
+    assert teams.received[-1]["type"] == "message"
+    [attachment] = teams.received[-1]["attachments"]
+    assert attachment["contentType"] == "application/vnd.microsoft.card.adaptive"
+    [run] = attachment["content"]["body"][-1]["inlines"]
+    assert run["type"] == "TextRun" and run["text"].startswith("<!slow>: acquired at step 9")
+    assert len(json.dumps(message_for(teams.url, "加\n" * 30_000, []))) < 28_000
 
 
 def test_an_alert_that_the_server_puts_off_is_sent_again(webhook, recwarn):

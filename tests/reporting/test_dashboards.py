@@ -104,7 +104,8 @@ def test_tensorboard_has_scalars_figures_and_text(logged):
     assert "2 of 2 tasks acquired" in last_text(events, "p-_overview/summary")
     table = last_text(events, "p-_timeline/events")
     assert history.events
-    assert all(f"{e.group}: {e.kind} at step {e.step}." in table for e in history.events)
+    by_task = dict(part.split("\n", 1) for part in table.split("#### ")[1:])
+    assert all(f"{e.kind} at step {e.step}." in by_task[e.group] for e in history.events)
 
 
 @pytest.mark.slow
@@ -156,8 +157,8 @@ def test_names_stay_text_in_tensorboards_markdown(tmp_path):
     board.show_tables(RunView(history), step=0)
     logger.finalize("success")
     rendered = markdown_to_safe_html(last_text(tensorboard_events(logger), "_timeline/events"))
-    assert set(re.findall(r"<(\w+)", rendered)) == {"ul", "li", "strong"}
-    assert set(AWKWARD) == set(map(html.unescape, re.findall("<strong>(.*?): ", rendered)))
+    assert set(re.findall(r"<(\w+)", rendered)) == {"h4", "ul", "li", "strong"}
+    assert set(AWKWARD) == set(map(html.unescape, re.findall("<h4>(.*?)</h4>", rendered)))
     summary = markdown_to_safe_html(last_text(tensorboard_events(logger), "_overview/summary"))
     assert set(re.findall(r"<(\w+)", summary)) == {"h3", "p", "strong", "pre", "code"}
     assert all(f"\n{name}  " in html.unescape(summary) for name in AWKWARD)

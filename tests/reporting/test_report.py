@@ -40,7 +40,7 @@ class Page(HTMLParser):
             self.rows.append([])
 
     def handle_data(self, data):
-        if data.strip() and self._open != "style":
+        if data.strip() and self._open not in ("style", "script"):
             self.words.append(data.strip())
             if self._open in ("td", "th"):
                 self.rows[-1].append(data)
@@ -100,7 +100,7 @@ def awkward_report(tmp_path_factory):
 def test_it_is_self_contained_and_names_stay_text(awkward_report):
     page = Page(awkward_report)
     assert all(link.startswith(("data:", "#")) for link in page.links)
-    assert "script" not in page.tags
+    assert awkward_report.read_text().count("</script>") == 3  # the data, Plotly and the explorer
     assert set(AWKWARD) <= {row[0] for row in page.rows}
     assert "<img src=x onerror=alert(1)>" in page.text
     assert not any("<script" in image for image in page.images.values())
@@ -116,7 +116,6 @@ def test_chromium_shows_it_with_no_network(awkward_report, tmp_path):
     command = [CHROMIUM, *offline, *options, *outputs, awkward_report.as_uri()]
     shown = subprocess.run(command, capture_output=True, check=True, timeout=300)
     page = Page(shown.stdout.decode())
-    assert "script" not in page.tags
     assert set(AWKWARD) <= {row[0] for row in page.rows}
     pixels = np.array(Image.open(tmp_path / "shot.png").convert("RGB")).astype(int)
     # Far more of each than the glossary's swatches have: the images were decoded and drawn.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class Chains:
     reaches: Tensor
     heat: float
     stiffness: float
+    goes_on: bool = False
 
     @cached_property
     def survivors(self) -> Tensor:
@@ -123,8 +124,10 @@ def _stages(
         if end - burn_in < 4:
             continue
         records = [_record(sampler, walk, burn_in, checks_early and count == 1) for walk in lead]
-        yield (chains := _pooled(sampler, step_size, burn_in, end, records, team))
-        if sampling.draws == "auto" and end >= _FEWEST_STEPS and _is_over(chains, sampling):
+        chains = _pooled(sampler, step_size, burn_in, end, records, team)
+        is_over = sampling.draws == "auto" and end >= _FEWEST_STEPS and _is_over(chains, sampling)
+        yield replace(chains, goes_on=not is_over and count < len(stretches))
+        if is_over:
             break
     records = [_record(sampler, walk, burn_in, with_stiffness=True) for walk in lead]
     lead = walk = None  # type: ignore[assignment]
@@ -164,8 +167,11 @@ def _better_step_size(
     if not chains.is_stable(calibration.TOLERATED_AT_FIRST if is_strict else calibration.TOLERATED):
         stiffness = max(chains.stiffness, 1e-300) if chains.survivors.all() else math.inf
         return calibration.safer_step_size(chains.step_size, stiffness)
+    # A value that is still climbing falls with the step size as the heat does, so cooling by it
+    # would never end.
+    scale = chains.scale / min(1, max(chains.reach, 1e-9)) if chains.goes_on else chains.scale
     # A change ends a comparable series. So it takes more heat, and more than a value near zero.
-    heat = chains.heat / max(chains.scale, abs(earlier.value or 0))
+    heat = chains.heat / max(scale, abs(earlier.value or 0))
     heat *= 1.4 if has_time else 1  # chains that run until they settle can afford smaller steps
     if heat > calibration.NOTABLE_HEAT * (1 if earlier.value is None else 2):
         return calibration.cooler_step_size(chains.step_size, heat)

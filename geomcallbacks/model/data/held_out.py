@@ -1,7 +1,7 @@
 """What to measure on, and how to run the model on it."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, get_args
 
@@ -22,6 +22,7 @@ class HeldOut:
             returns a batch. Its group is ``val``. ``None`` takes the Trainer's validation data,
             and ``"train"`` a sample of its training data.
         groups: Name to any of the above. Every measure is reported per group.
+        trained_on: The groups whose examples the model also trains on. Their scores get a note.
         size: Examples kept per group. They are drawn once, with their random augmentation.
         batch_size: Examples per forward pass. Defaults to the loader's, else 32.
         collate_fn: Makes a batch of examples. Defaults to the loader's.
@@ -47,6 +48,7 @@ class HeldOut:
     data: Any = None
     _: KW_ONLY
     groups: Mapping[str, Any] | None = None
+    trained_on: Sequence[str] = ()
     size: int = 512
     batch_size: int | None = None
     collate_fn: Callable[..., Any] | None = None
@@ -69,6 +71,10 @@ class HeldOut:
             and all(isinstance(name, str) and name for name in self.groups)
         ):
             raise SetupError("groups must map names to data, as in groups={'add': add_set}.")
+        is_listed = isinstance(self.trained_on, list | tuple) and (
+            self.groups is None or all(name in self.groups for name in self.trained_on)
+        )
+        require("HeldOut's trained_on", self.trained_on, is_listed, "a list of its groups' names")
         require_count("HeldOut's size", self.size)
         if self.batch_size is not None:
             require_count("HeldOut's batch_size", self.batch_size)
@@ -104,4 +110,6 @@ def is_loop_data(data: Any) -> bool:
 def _identity(value: object) -> Hashable:
     if isinstance(value, dict):
         return tuple((name, _identity(item)) for name, item in value.items())
+    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        return tuple(value)
     return value if isinstance(value, str | int | None) else ("object", id(value))

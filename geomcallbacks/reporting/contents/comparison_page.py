@@ -8,10 +8,9 @@ from typing import Any
 from geomcallbacks.detection import GroupSummary, compare_runs
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 
-from .. import tables, wording
+from .. import story, tables, wording
 from ..notes import concerns
 from ..plots.comparison import groups_by_metric, plot_comparison, runs_legend, view_with
-from ..story import headline
 from ..tables import Cell, Table
 from ..view import RunView
 from .pictures import Chapter, Picture, select
@@ -23,18 +22,22 @@ _MOST_LINES = 600  # in all figures of a leading metric
 _MOST_LEADING, _MOST_OTHERS = 48, 3  # groups
 _MOST_PAIRED = 4  # with more runs, each is held against the first alone
 _MOST_TOLD = 12  # runs that get a sentence
-_MOST_NOTES = 10  # for each run
+_MOST_NOTES, _MOST_EVENTS = 10, 100  # for each run
 
 
 def comparison_contents(views: Views, groups: Sequence[str]) -> dict[str, Any]:
     trained = any(view.has_course for view in views.values())
-    outcomes = [(name, _outcome(view)) for name, view in views.items() if trained]
+    # Those that failed come first, since not all get a sentence.
+    told = sorted(views if trained else (), key=lambda name: not views[name].problems)
+    outcomes = [(name, _outcome(views[name])) for name in told[:_MOST_TOLD]]
     compared, ranking = f"{len(views)} {'runs' if trained else 'models'} compared", rank(views)
     remarks = [("Comparison", " ".join(ranking.remarks()))] if ranking else []
     return {
         "name": wording.listing(views, 4),
         "headline": ranking.headline() if ranking else compared,
-        "sentences": [*remarks, *_verdict(views), *outcomes[:_MOST_TOLD]],
+        "sentences": [*remarks, *_verdict(views), *outcomes],
+        "told": len(outcomes),
+        "runs": [_run(name, views[name]) for name in told],
         "ranking": ranking and ranking.table(views),
         "trained": trained,
         "agreement": _agreement(views),
@@ -48,9 +51,20 @@ def comparison_contents(views: Views, groups: Sequence[str]) -> dict[str, Any]:
 
 
 def _outcome(view: RunView) -> str:
+    if view.problems:
+        return " ".join(story.standing_problems(view))
     if view.is_short_of_horizon:
-        return f"{headline(view)}, of {wording.step(view.horizon)} planned."
-    return f"{headline(view)}."
+        return f"{story.headline(view)}, of {wording.step(view.horizon)} planned."
+    return f"{story.headline(view)}."
+
+
+def _run(name: str, view: RunView) -> dict[str, Any]:
+    return {
+        "name": name,
+        "headline": story.headline(view),
+        "sentences": story.sentences(view, concerns(view.history)),
+        "events": tables.events_table(view.events[-_MOST_EVENTS:]),
+    }
 
 
 def _verdict(views: Views) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ from geomcallbacks.detection.settings import BEHAVIOR
 
 from ..tables import Cell, Table
 from ..view import RunView
-from ..wording import listing, number, step
+from ..wording import describe_problems, listing, number, step
 
 Views = Mapping[str, RunView]
 
@@ -90,13 +90,13 @@ class Ranking:
             view = views[each.name]
             behind = None if each.score is None or best is None else abs(best - each.score)
             beside = (_score(view, _keys(view, m), self.groups, self.at) for m in others)
-            state = "degenerate" if each.is_dead else None
+            state = listing(describe_problems(view.problems), 2) or None
             scores = [each.score, behind, *beside, each.arrival]
             rank = None if each.score is None else self._place(each)
             rows.append([each.name, rank, *scores, each.final, each.last_step, state])
         header = ["run", "rank", f"{self.title} at step {step(self.at)}", "behind the best"]
         header += [*(titles[metric] for metric in others), "target reached at"]
-        header += [f"last {self.title}", "last step", "state"]
+        header += [f"last {self.title}", "last step", "problem"]
         return Table(header, rows).without_empty_columns()
 
     def _place(self, entry: Entry) -> int:

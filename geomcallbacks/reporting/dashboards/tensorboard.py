@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from geomcallbacks.console import spelled_out
+from geomcallbacks.detection.phases import events_by_group
 from geomcallbacks.history import History
 
 from .. import story, tables
@@ -29,11 +30,13 @@ class TensorBoard:
 
     def show_events(self, history: History, step: int) -> None:
         # The earlier ones too, since TensorBoard serves only ten samples of a text.
-        items = (
-            _item(f"{event.group}: {event.kind} at step {event.step:,}", event.message)
-            for event in reversed(history.events[-_MOST_EVENTS:])
+        events = sorted(history.events[-_MOST_EVENTS:], key=lambda event: event.step)
+        parts = (
+            f"#### {tables.as_markdown(group)}\n\n"
+            + "\n".join(_item(f"{e.kind} at step {e.step:,}", e.message) for e in own)
+            for group, own in events_by_group(sorted({e.group for e in events}), events).items()
         )
-        self._write(f"{_TIMELINE}/events", "\n".join(items), step)
+        self._write(f"{_TIMELINE}/events", "\n\n".join(parts), step)
 
     def show_tables(self, view: RunView, step: int) -> None:
         found = concerns(view.history)

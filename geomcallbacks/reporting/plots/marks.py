@@ -8,7 +8,6 @@ from matplotlib.axes import Axes
 
 from geomcallbacks.detection import Forecast, GroupSummary
 from geomcallbacks.detection.detector import EVENT_KINDS
-from geomcallbacks.detection.phases import phase_changes
 
 from ..view import RunView
 from ..wording import is_plausible
@@ -30,7 +29,7 @@ _BEGUN_BY = {
 
 def phase_spans(view: RunView, summary: GroupSummary) -> list[tuple[int, int, str]]:
     """Returns the first and last step of each phase."""
-    changes = phase_changes(summary.events)
+    changes = summary.phases
     starts = [max(start, view.steps[0]) for start, _ in changes]
     ends = [*starts[1:], view.steps[-1]]
     return list(zip(starts, ends, (phase for _, phase in changes), strict=True))
@@ -60,7 +59,7 @@ def farthest(forecasts: Iterable[Forecast | None]) -> float:
 def legend_entries(view: RunView, groups: Sequence[str], kinds: Collection[str]) -> list[Artist]:
     """Lists what these groups show. A phase shares an entry with the event that begins it."""
     summaries = [view.summaries[group] for group in groups]
-    phases = {phase for each in summaries for _, phase in phase_changes(each.events)}
+    phases = {phase for each in summaries for _, phase in each.phases}
     happened = {event.kind for each in summaries for event in each.events}
     entries: list[Artist] = []
     for phase in (phase for phase in PHASES if phase in phases):

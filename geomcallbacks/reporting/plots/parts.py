@@ -99,12 +99,13 @@ def draw_series(axes: Axes, series: Series, color: str, **style: Any) -> None:
 
 
 def _mark_along(axes: Axes, series: Series, places: Sequence[float], style: dict[str, Any]) -> None:
-    """Marks a line at these shares of its length, on a logarithmic axis."""
+    """Marks the measurements nearest to these shares of a line's length, on a logarithmic axis."""
     if len(series := series.take(series.steps > 0)):
         along = np.log(series.steps)
         chosen = along[0] + (along[-1] - along[0]) * np.array(places)
+        marked = series.take(np.unique(np.abs(along - chosen[:, None]).argmin(axis=1)))
         style = style | {"linestyle": "", "zorder": 3}
-        axes.plot(np.exp(chosen), np.interp(chosen, along, series.values), **style)
+        axes.plot(marked.steps, marked.values, **style)
 
 
 def line_style(index: int) -> tuple[str, str]:

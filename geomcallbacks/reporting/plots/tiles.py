@@ -64,13 +64,15 @@ def _key(view: RunView, groups: Sequence[str]) -> list[str]:
     parts += [f"{DOUBT} in doubt"] * any(map(view.is_doubted, groups))
     if any(map(view.open_forecast, groups)):
         parts.append(f"% likely by step {wording.step(view.horizon)}")
+    elif any(view.last_probability(group) is not None for group in groups):
+        parts.append("% its last forecast")
     unbroken = "   ".join(part.replace(" ", "\xa0") for part in parts)
     return [line.replace("\xa0", " ") for line in textwrap.wrap(unbroken, 72)]
 
 
 def _state(view: RunView, group: str) -> str:
-    phase, forecast = view.summaries[group].phase, view.open_forecast(group)
-    return f"{phase} {wording.percent(forecast.probability or 0)}" if forecast else phase
+    phase, odds = view.summaries[group].phase, view.last_probability(group)
+    return phase if odds is None else f"{phase} {wording.percent(odds)}"
 
 
 def _values(view: RunView, group: str) -> str:

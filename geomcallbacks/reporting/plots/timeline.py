@@ -49,13 +49,14 @@ def plot_timeline(
 
 
 def timeline_card(view: RunView, group: str) -> Sheet:
-    """Draws a timeline for a dashboard, whose overview has the key to the phases."""
-    entries = [line_key("target", MUTED, ":", lw=1)] * bool(view.key(group, BEHAVIOR))
+    """Draws a timeline for a dashboard, with a key to its own phases and marks."""
+    entries: list[Artist] = [line_key("target", MUTED, ":", lw=1)] * bool(view.key(group, BEHAVIOR))
     entries += [line_key("probability", FORECAST, "--", lw=1)] * bool(len(_odds(view, group)))
     if marks.farthest([view.shown_forecast(group)]):
         entries.append(line_key("expected step", FORECAST, marker="o", ms=4, lw=2))
+    entries += marks.legend_entries(view, [group], marks.MARKERS)
     key, sheet = Legend(entries, WIDTH), Sheet(WIDTH, CARD_HEIGHT)
-    _draw_panel(sheet, view, group, 0, -0.08, CARD_HEIGHT + 0.1 - key.height * 0.8)
+    _draw_panel(sheet, view, group, 0, -0.08, CARD_HEIGHT + 0.1 - key.height + 0.05)
     key.draw(sheet)
     return sheet
 

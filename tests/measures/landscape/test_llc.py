@@ -108,6 +108,17 @@ def test_chains_run_until_they_have_settled_or_say_that_they_have_not(monkeypatc
         assert found.value < 90 and "Raise draws" in found.value.note.reasons[0].kind.remedy
 
 
+def test_the_noise_is_not_held_against_a_value_that_is_still_climbing():
+    def better(goes_on):
+        excess = 4 + 0.1 * torch.randn(1, 30, generator=torch.Generator().manual_seed(0))
+        orders, reach = torch.zeros(1, 30, dtype=torch.long), torch.tensor([0.1])
+        chains = running.Chains(1e-4, 10.0, 10, 1, excess.double(), orders, reach, 8, 1, goes_on)
+        return running._better_step_size(chains, running.Earlier(), False, False)
+
+    assert better(goes_on=True) is None
+    assert better(goes_on=False) < 1e-4
+
+
 def test_the_gradients_of_all_minibatches_are_not_taken_for_a_shorter_chain():
     seen = set()
     llc(lambda w, b: seen.add(b) or w.square().sum(), torch.ones(9), nbeta=9, batches=999, draws=20)
