@@ -9,16 +9,16 @@ from .detector import EVENT_KINDS
 from .diagnosis import Diagnosis
 from .logged_losses import with_jumps
 from .phases import events_by_group, phase_changes
-from .replaying import plan_of
+from .replaying import plan_of, replay
 
 
 def standing_problems(history: History) -> list[Event]:
     """Returns the events of the problems that stand, the earliest first."""
     plan, is_live = plan_of(history), bool(history.info(topics.DETECTOR))
     diagnosis = Diagnosis(plan)
-    entries = history.entries if is_live else with_jumps(history)
-    found = [event for entry in entries for event in diagnosis.feed(entry)]
-    events = history.events if is_live else found
+    for entry in history.entries if is_live else with_jumps(history):
+        diagnosis.feed(entry)
+    events = history.events if is_live else replay(history).events
     since = {key: first.detected_at for key, first in diagnosis.situation.problems.items()}
     for group, own in events_by_group(plan.wirings, events).items():
         step, phase = phase_changes(own)[-1]

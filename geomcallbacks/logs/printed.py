@@ -1,6 +1,7 @@
 """Reads the names and numbers that a script has printed, among its other output."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from .rows import STEP_NAMES, Cell, Log, Rows
@@ -13,7 +14,10 @@ _PAIR = re.compile(
     (?:\s*/\s*(?P<total>\d+))?""",
     re.VERBOSE | re.IGNORECASE,
 )
-_ESCAPES = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+# Colours, and the split in MMEngine's "Epoch(val) [8]".
+_ASIDES = re.compile(r"\x1b\[[\d;]*[A-Za-z]|(?<=Epoch)\(\w+\)")
+# After a number that is no value, as in "AP .5: 0.7" and "eta: 2:04:34".
+_MORE = re.compile(r"\s*[:=]\s*[-+]?\.?\d")
 _LONGEST_LINE = 5000  # characters
 
 
@@ -26,7 +30,7 @@ def printed_rows(log: Log, lines: Iterable[str], step: str | None) -> Rows:
     steps = {step.lower()} if step else set(STEP_NAMES)
     latest: dict[str, Cell] = {}
     for number, line in enumerate(lines, 1):
-        cells = dict(_pairs(_ESCAPES.sub("", line[:_LONGEST_LINE]), steps))
+        cells = dict(_pairs(_ASIDES.sub("", line[:_LONGEST_LINE]), steps))
         own = {name: cell for name, cell in cells.items() if name.lower() in steps}
         if own and (latest or len(own) < len(cells)):
             latest = latest | own
@@ -37,10 +41,15 @@ def printed_rows(log: Log, lines: Iterable[str], step: str | None) -> Rows:
 
 
 def _pairs(line: str, steps: set[str]) -> Iterator[tuple[str, Cell]]:
+    seen = Counter[str]()
     for match in _PAIR.finditer(line):
         name, last = match["name"], match["name"].rpartition(" ")[2]
         if last.lower() in steps or "_" in last or "/" in last:  # the words before it are no part
             name = last
-        yield name, match["value"].replace(",", "")
+        if name.lower() not in steps and _MORE.match(line, match.end()):
+            continue
+        seen[name] += 1
+        suffix = f" ({seen[name]})" if seen[name] > 1 else ""  # as for training, then validation
+        yield name + suffix, match["value"].replace(",", "")
         if match["total"] and name.lower() in steps:
             yield f"total_{name.lower().removesuffix('s')}s", match["total"]

@@ -93,7 +93,7 @@ def test_a_message_quotes_only_what_was_recorded():
     rank = [20, 20, 20, 5, 4, 2, 4, 4, 15, 16, 17, 18]
     events = replay(range(0, 1200, 100), rank, [0] * 12).events
     assert [e.message for e in events if e.kind == "recovery"] == [
-        "rankme rose from 2 at step 500 to 15 at step 800"
+        "signal rose from 2 at step 500 to 15 at step 800"
     ]
 
 

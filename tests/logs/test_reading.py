@@ -285,6 +285,8 @@ def test_only_cocos_list_stands_for_its_first_element():
     [
         ("step:{s}/20000 val_acc:{a} time:5ms\nstep:{s}/20000 time:7ms", "val_acc", 20000),
         ("Epoch {s}, loss 3.2 2027-01-02\n\tValidating\n\tval_acc:{a}", "val_acc", None),
+        ("Epoch(val) [{s}][6/6]  coco/AP: {a}  coco/AP .5: 0.9  eta: 2:04:34", "coco/AP", None),
+        ("Epoch {s}: 100% val_acc={a}", "val_acc", None),
         ("step {s}: train loss 4.1, val acc {a}", "val acc", None),
         ("[2027-01-02 10:00:01] INFO step={s:,}, val/acc={p}%, lr=1e-3", "val/acc", None),
         (

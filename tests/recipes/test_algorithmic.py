@@ -126,6 +126,15 @@ def test_list_and_a_mistyped_name(capsys):
     assert "Did you mean algorithmic/quick" in capsys.readouterr().err
 
 
+def test_a_mistyped_setting_in_yaml_gets_a_short_message(capsys):
+    detector = "{class_path: geomcallbacks.PhaseDetector, init_args: {stop_on: ACQUIRED}}"
+    model = "model: {class_path: geomrecipes.grokking.Grokking}"
+    Path("own.yaml").write_text(f"{model}\ntrainer: {{max_steps: 1, callbacks: [{detector}]}}")
+    assert main(["train", "own.yaml", "--out", "out"]) == 2
+    said = capsys.readouterr().err
+    assert "ACQUIRED" in said and "Union" not in said
+
+
 def test_an_empty_trainer_section_is_fine(capsys, monkeypatch):
     monkeypatch.setattr("geomcallbacks.cli.train.write_report", lambda history, path: path)
     Path("own.yaml").write_text("model:\n  class_path: geomrecipes.grokking.Grokking\ntrainer:\n")

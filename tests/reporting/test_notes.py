@@ -82,7 +82,7 @@ def test_joined_notes_keep_each_remedy_and_a_users_braces():
     value = pickle.loads(pickle.dumps(Estimate(1.0, capped.note, "mind {this} {0}", ODD())))
     [(_, why, remedy)] = note_rows(report(recorded(value, value)))
     assert why == f"{capped.note}; mind {{this}} {{0}}; it is odd"
-    assert remedy.startswith("Raise HeldOut(size=...), if") and remedy.endswith(" Look again.")
+    assert remedy.startswith("The group has no more") and remedy.endswith(" Look again.")
 
 
 def test_kinds_with_one_code_and_figures_that_are_not_finite_are_stored():
@@ -138,10 +138,10 @@ def test_a_group_that_is_trained_on_or_has_no_more_examples_says_so():
     groups = {"large": blobs(64), "small": blobs(8)}
     measure = TaskAccuracy(HeldOut(groups=groups, trained_on=["small"], size=16))
     fit([measure], max_steps=1)
-    stored = History.load(".")
-    [few] = stored.notes("heldout_accuracy/large")[0].reasons
+    stored = History.load(".").measurements("heldout_accuracy/large")[0].notes
+    [few] = stored["heldout_accuracy/large"].reasons
     assert few.kind.remedy.startswith("Raise HeldOut(size=...)")
-    seen, few = stored.notes("heldout_accuracy/small")[0].reasons
+    seen, few = stored["heldout_accuracy/small"].reasons
     assert str(seen).startswith("not held out")
     assert few.kind.remedy.startswith("The group has no more examples")
     with pytest.raises(SetupError, match="trained_on"):

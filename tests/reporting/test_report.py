@@ -233,7 +233,7 @@ def test_finished_models_are_compared_by_depth():
     [
         (["nowhere"], "There is no file or folder nowhere"),
         (["empty"], "There is no geometry.jsonl under empty"),
-        (["notes.txt"], "has no rows below its header"),
+        (["notes.txt"], "has no rows: neither a table"),
         (["run", "--out", "run/geometry.jsonl"], "is the name of a history"),
         (["run", "--out", "notes.txt"], "notes.txt exists, and is no report"),
         (["run", "--out", "notes.txt/report.html"], "Choose a place with --out"),

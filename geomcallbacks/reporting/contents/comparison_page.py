@@ -31,7 +31,7 @@ def comparison_contents(views: Views, groups: Sequence[str]) -> dict[str, Any]:
     told = sorted(views if trained else (), key=lambda name: not views[name].problems)
     outcomes = [(name, _outcome(views[name])) for name in told[:_MOST_TOLD]]
     compared, ranking = f"{len(views)} {'runs' if trained else 'models'} compared", rank(views)
-    remarks = [("Comparison", " ".join(ranking.remarks()))] if ranking else []
+    remarks = [("Comparison", said)] if ranking and (said := " ".join(ranking.remarks())) else []
     return {
         "name": wording.listing(views, 4),
         "headline": ranking.headline() if ranking else compared,

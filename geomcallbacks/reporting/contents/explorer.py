@@ -16,10 +16,10 @@ import numpy as np
 from plotly.offline import get_plotlyjs
 
 from geomcallbacks.console import spelled_out
-from geomcallbacks.detection.detector import EVENT_KINDS
 from geomcallbacks.detection.settings import BEHAVIOR, SIGNAL
 from geomcallbacks.history.metrics import TRAINING_GROUP
 
+from ..plots.marks import GLYPHS
 from ..plots.style import LINES
 from ..series import Series
 from ..view import RunView
@@ -28,6 +28,7 @@ MOST_VALUES = 300_000
 """In one page. Beyond that, the longest lines keep evenly spaced points."""
 _MOST_EVENTS = 2000  # of each run
 _ERROR = "_stderr"
+_GLYPHS = {"collapse": "▽", "relapse": "▽", "recovery": "△", "compression": "□"} | GLYPHS
 
 
 @dataclass(frozen=True)
@@ -141,11 +142,10 @@ def _numbers(series: Series) -> list[float | None]:
 
 def _events(view: RunView) -> Iterator[dict[str, Any]]:
     for event in view.events[-_MOST_EVENTS:]:
-        kind = EVENT_KINDS.get(event.kind)
         said = f"{event.kind.replace('_', ' ')} at step {event.step:,}: {event.message}"
         yield {
             "group": None if event.group == TRAINING_GROUP else spelled_out(event.group),
             "step": event.step,
-            "glyph": (kind and kind.glyph) or "!",
+            "glyph": _GLYPHS.get(event.kind, "!"),
             "text": spelled_out(said),
         }

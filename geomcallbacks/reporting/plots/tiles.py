@@ -36,6 +36,7 @@ def plot_tiles(view: RunView, groups: Sequence[str]) -> Sheet:
     first, rows = (len(title) + 0.3) * _LINE, math.ceil(len(groups) / columns)
     width, height = _WIDTH / columns, (_HEIGHT - first - len(key) * _LINE) / rows
     names = lettering.told_apart(groups, int(width / lettering.inches("n")) - 5)
+    size = FONT_SIZE - (1.5 if columns == 4 else 0.5)
     for index, (group, name) in enumerate(zip(groups, names, strict=True)):
         left, top = index % columns * width, first + index // columns * height
         color = PHASES[view.summaries[group].phase]
@@ -48,7 +49,7 @@ def plot_tiles(view: RunView, groups: Sequence[str]) -> Sheet:
         start = top + height / 2 - 0.075 * len(lines)
         sheet.write(left + 0.05, start, " ".join(filter(None, marks)), weight="bold")
         for number, line in enumerate(lines, 1):
-            sheet.write(left + 0.05, start + 0.15 * number, line, size=FONT_SIZE - 0.5)
+            sheet.write(left + 0.05, start + 0.15 * number, line, size=size)
     return sheet
 
 

@@ -31,7 +31,7 @@
     const group = lines.find((line) => line.metric === metrics[0])?.group;
     return {
       metric: new Set(metrics),
-      group: new Set([group]),
+      group: new Set([group, "train"]),
       layer: new Set(names.layer),
       run: new Set(names.run),
     };
@@ -100,8 +100,20 @@
     };
   }
 
+  // A value that was computed in float32 needs no more digits than tell it from its neighbours.
+  function shortest(value) {
+    const roundings = [6, 7, 8, 9].map((digits) => Number(value.toPrecision(digits)));
+    return roundings.find((rounded) => Math.fround(rounded) === value) ?? value;
+  }
+
+  function readingOf(line, index) {
+    const point = pointOf(line, index);
+    for (const field of ["value", "error"]) point[field] &&= shortest(point[field]);
+    return point;
+  }
+
   function tipOf(line, index) {
-    const { step, value, error, note } = pointOf(line, index);
+    const { step, value, error, note } = readingOf(line, index);
     const reading = `step ${step.toLocaleString("en")}: ${value}${error === null ? "" : ` ± ${error}`}`;
     return [plain(labelOf(line)), reading, wrapped(note)].filter(Boolean).join("<br>");
   }
@@ -221,7 +233,7 @@
     const wanted = part("step").valueAsNumber;
     const some = Number.isNaN(wanted) ? [] : chosenLines().slice(0, MOST_LINES);
     const rows = some.filter((line) => line.steps.length).map((line) => {
-      const { step, value, error, note } = pointOf(line, nearest(line, wanted));
+      const { step, value, error, note } = readingOf(line, nearest(line, wanted));
       const cells = [titles.get(line.metric), labelOf(line), step, value ?? "missing", error ?? "", note];
       return element("tr", {}, ...cells.map((cell) => element("td", {}, `${cell}`)));
     });
