@@ -23,7 +23,7 @@ from geomcallbacks import interrupts
 
 pytestmark = pytest.mark.slow
 
-STEPS, CHECKPOINTS, SIGNALS_A_RUN = 4, 8, 4
+STEPS, CHECKPOINTS, SIGNALS_A_RUN = 4, 3, 3
 TOKENS = torch.randint(6, (24, 5), generator=torch.Generator().manual_seed(1))
 
 

@@ -16,7 +16,7 @@ PACKAGE = Path(geomcallbacks.__file__).parent
 PAGE = Path(__file__).parents[1] / "docs" / "architecture.md"
 PRIVATE = re.compile(r"_[a-zA-Z]\w+")
 # Parts of metric keys, a column of W&B's exports and TensorBoard's tags; and namedtuple's methods.
-NOT_NAMES = {"_layers", "_heads", "_step", "_overview", "_timeline", "_make", "_replace"}
+NOT_NAMES = {"_layers", "_heads", "_stderr", "_step", "_overview", "_timeline", "_make", "_replace"}
 NOT_NAMES |= {"_chance", "_count", "_completed", "_joint", "_r2", "_loss", "_accuracy"}
 NOT_NAMES |= {
     "_average_precision",

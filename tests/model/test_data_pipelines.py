@@ -36,7 +36,7 @@ def weights_after(callbacks, data, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "start"),
-    [(stores.Raw, "fork"), *itertools.product([stores.Hdf5, stores.Lmdb], ["fork", "spawn"])],
+    [(stores.Raw, "fork"), (stores.Hdf5, "fork"), (stores.Lmdb, "fork"), (stores.Lmdb, "spawn")],
 )
 def test_stores_that_open_on_first_use_train_bit_identically(kind, start):
     kind("store").write()

@@ -182,7 +182,8 @@ class Walk:
         start, batches = len(self.order), self._sampler.batches
         while len(self.order) < end:
             self.order += self._shuffler.permutation(batches)[: end - len(self.order)].tolist()
-        probes = min(_NOISE_PROBES, 1 + (end - start) // 8) * (batches > 1 and 0 in self.chains)
+        is_probed = batches > 1 and (0 in self.chains or self._sampler.width > 1)
+        probes = min(_NOISE_PROBES, 1 + (end - start) // 8) * is_probed
         probed = np.linspace(end - 1, start, probes + 1, dtype=int)[:-1].tolist()
         for step in range(start, end):
             self._step(step, step in probed)

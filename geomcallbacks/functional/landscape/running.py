@@ -26,7 +26,7 @@ _NOTABLE_DRIFT, _PRECISE = 0.15, 0.03  # as shares of the value
 
 @dataclass(frozen=True)
 class Chains:
-    """Holds chains as far as they have run. Stiffness and heat are those of the first."""
+    """Holds chains as far as they have run. The stiffness is that of the first."""
 
     step_size: float
     nbeta: float
@@ -183,10 +183,9 @@ def _record(
 ) -> tuple[Sequence[int], Tensor]:
     """Returns a row for each chain: 1, its reach, heat and stiffness, losses and minibatches."""
     excess, facts = walk.excess(), torch.zeros(len(walk.chains), 4, dtype=torch.float64)
-    facts[:, 0], facts[:, 1] = 1, walk.reach(burn_in)
-    if 0 in walk.chains:
-        facts[0, 2] = walk.heat(burn_in)
-        facts[0, 3] = calibration.stiffness_reached(sampler, walk) if with_stiffness else 0
+    facts[:, 0], facts[:, 1], facts[:, 2] = 1, walk.reach(burn_in), walk.heat(burn_in)
+    if with_stiffness and 0 in walk.chains:
+        facts[0, 3] = calibration.stiffness_reached(sampler, walk)
     return walk.chains, torch.cat([facts, excess, torch.tensor(walk.order).expand_as(excess)], 1)
 
 
@@ -204,4 +203,5 @@ def _pooled(
     table = team.total(table)
     facts, excess, orders = table[table[:, 0] > 0].split([4, steps, steps], 1)
     settings = step_size, sampler.sampling.nbeta, burn_in, sampler.batches
-    return Chains(*settings, excess, orders.long(), facts[:, 1], *facts[0, 2:].tolist())
+    heat = facts[:, 2].sum() / facts[:, 2].count_nonzero().clamp(min=1)  # not all are probed
+    return Chains(*settings, excess, orders.long(), facts[:, 1], float(heat), float(facts[0, 3]))
