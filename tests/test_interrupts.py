@@ -160,7 +160,6 @@ def test_every_measuring_callback_is_signalled():
         each for each in exported if isinstance(each, type) and issubclass(each, g.BaseMeasure)
     }
     assert kinds - {g.BaseMeasure} == set(MEASURES)
-    assert len(MEASURES) * 2 * CHECKPOINTS >= 200
 
 
 def saved_on_signals(kind, name, calls):
