@@ -38,7 +38,8 @@ def show(browser):
 
     def opened(runs):
         page.goto(Path(write_report(runs, "report.html")).resolve().as_uri())
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+        page.evaluate("[...document.images].forEach(image => image.loading = 'eager')")
+        page.evaluate("Promise.all([...document.images].map(image => image.decode()))")
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         lost = "[...document.links].filter(a => !document.getElementById(a.hash.slice(1))).length"
         assert page.evaluate(lost) == 0

@@ -113,6 +113,7 @@ def test_chromium_shows_it_with_no_network(awkward_report, tmp_path):
     options = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage"]
     options += ["--no-first-run", "--no-proxy-server", f"--user-data-dir={tmp_path / 'profile'}"]
     outputs = ["--window-size=1280,2400", f"--screenshot={tmp_path / 'shot.png'}", "--dump-dom"]
+    outputs += ["--virtual-time-budget=5000"]  # the figures load after the page
     command = [CHROMIUM, *offline, *options, *outputs, awkward_report.as_uri()]
     shown = subprocess.run(command, capture_output=True, check=True, timeout=300)
     page = Page(shown.stdout.decode())
