@@ -1,5 +1,6 @@
 """One group's readings in, its events and forecasts out."""
 
+import bisect
 import re
 from collections.abc import Collection, Iterator, Mapping
 
@@ -170,7 +171,7 @@ class GroupDetector:
     def _describe(self, turn: Turn) -> str:
         origin, reached = self._as_recorded(turn.origin), self._as_recorded(turn.reached)
         if turn.kind == "recovery":  # from the floor that the figures mark
-            dip = (p for p in self._recorded if self._fell_at <= p.step <= turn.reached.step)
+            dip = self._recorded[self._place(self._fell_at) : self._place(turn.reached.step) + 1]
             origin = min(dip, key=lambda point: point.value, default=origin)
         change = (
             f"{self._signal_name} {_VERBS[turn.kind]} from {origin.value:.3g} at step "
@@ -186,8 +187,13 @@ class GroupDetector:
 
     def _as_recorded(self, smoothed: Point) -> Point:
         """Returns the reading that a running median took: its own, or else a neighbour."""
-        alike = (point for point in self._recorded if point.value == smoothed.value)
-        return min(alike, key=lambda point: abs(point.step - smoothed.step))
+        place = self._place(smoothed.step)
+        around = self._recorded[max(0, place - 1) : place + 2]
+        alike = (point for point in around if point.value == smoothed.value)
+        return min(alike, key=lambda point: abs(point.step - smoothed.step), default=smoothed)
+
+    def _place(self, step: int) -> int:
+        return bisect.bisect_left(self._recorded, step, key=lambda point: point.step)
 
     def _describe_acquisition(self, step: int) -> str:
         side = "below" if self._criterion.mode == "min" else "above"
